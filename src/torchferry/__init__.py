@@ -1,0 +1,64 @@
+"""PyTorch training on whatever device you have.
+
+Names load on first use, so importing this package imports no torch and changes nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from torchferry._moving import to
+    from torchferry.amp import GradScaler, autocast
+    from torchferry.checkpoint import Checkpoints, load, save
+    from torchferry.devices import capabilities, device
+    from torchferry.errors import CheckpointError
+    from torchferry.launch.session import activate
+    from torchferry.tensors import detach, to_numpy
+
+__all__ = [
+    "CheckpointError",
+    "Checkpoints",
+    "GradScaler",
+    "activate",
+    "autocast",
+    "capabilities",
+    "detach",
+    "device",
+    "load",
+    "save",
+    "to",
+    "to_numpy",
+]
+
+_HOMES = {
+    "CheckpointError": "errors",
+    "Checkpoints": "checkpoint",
+    "GradScaler": "amp",
+    "activate": "launch.session",
+    "autocast": "amp",
+    "capabilities": "devices",
+    "detach": "tensors",
+    "device": "devices",
+    "load": "checkpoint",
+    "save": "checkpoint",
+    "to": "_moving",
+    "to_numpy": "tensors",
+}
+_PUBLIC_MODULES = ("amp", "errors", "export", "fixes", "simulator")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PUBLIC_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PUBLIC_MODULES, "__version__"])

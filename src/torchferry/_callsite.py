@@ -1,0 +1,102 @@
+"""Whose code is calling: the script's own, an installed library's, torch's or ours."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+OWN, LIBRARY, TORCH, PLUMBING = "own", "library", "torch", "plumbing"
+
+PACKAGE_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+
+# Thin layers of torch that say nothing about where a problem lies.
+_TORCH_PLUMBING = (
+    *("nn/functional.py", "functional.py", "_tensor.py", "_ops.py", "overrides.py", "_jit_internal.py", "_utils.py"),
+    *("nn/modules/", "autograd/", "utils/_", "_dynamo/", "_compile.py", "library.py", "_library/", "amp/", "cuda/"),
+)
+
+_adopted: set[str] = set()
+
+
+def adopt(packages: Iterable[str]) -> None:
+    """Count these installed packages, and no others, as the script's own code."""
+    _adopted.clear()
+    _adopted.update(packages)
+    author_of.cache_clear()
+
+
+@functools.cache
+def author_of(filename: str) -> str:
+    if filename.startswith("<"):
+        return PLUMBING if filename.startswith(("<frozen ", "<eval_with_key")) else OWN
+    path = os.path.abspath(filename)
+    if path.startswith(PACKAGE_FOLDER) or f"{os.sep}torchinductor_" in path:
+        return PLUMBING
+    torch_folder = _folder_of("torch")
+    if torch_folder and path.startswith(torch_folder):
+        inside = path[len(torch_folder) :].replace(os.sep, "/")
+        return PLUMBING if inside.startswith(_TORCH_PLUMBING) else TORCH
+    package = _installed_package(path)
+    if package is None:
+        return PLUMBING if path.startswith(_STANDARD_LIBRARY) else OWN
+    is_script = filename == getattr(sys.modules.get("__main__"), "__file__", None)
+    return OWN if package in _adopted or is_script else LIBRARY
+
+
+def _folder_of(module: str) -> str | None:
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return file and os.path.dirname(os.path.abspath(file)) + os.sep
+
+
+def _installed_package(path: str) -> str | None:
+    """The top-level package of a file that an installer put there."""
+    parts = path.split(os.sep)
+    for position in range(len(parts) - 2, 0, -1):
+        if parts[position] in ("site-packages", "dist-packages"):
+            return parts[position + 1].removesuffix(".py")
+    for entry in sys.path:
+        root = os.path.abspath(entry) + os.sep
+        top = path.removeprefix(root).split(os.sep)[0]
+        if path.startswith(root) and top in _installed_in(root):
+            return top.removesuffix(".py")
+    return None
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """What `pip install --target` left in a folder."""
+    names: set[str] = set()
+    try:
+        for entry in os.listdir(folder):
+            if entry.endswith(".dist-info"):
+                with open(os.path.join(folder, entry, "RECORD"), errors="replace") as record:
+                    names.update(line.split(",")[0].split("/")[0] for line in record)
+    except OSError:
+        pass
+    return frozenset(names)
+
+
+def lines_from(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    """The file and line of a frame and of each of its callers."""
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+def main_thread_frame() -> FrameType | None:
+    """Where the program waits while autograd's worker, which has no frames of its own, runs."""
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the innermost line outside torchferry and torch."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and author_of(frame.f_code.co_filename) in (PLUMBING, TORCH):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

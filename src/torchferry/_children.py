@@ -1,0 +1,61 @@
+"""Reaching child processes: a variable holds the settings, and a `sitecustomize` on PYTHONPATH reads it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import MutableMapping
+from typing import Any
+
+from torchferry._patching import Patches
+
+JOB_VARIABLE = "TORCHFERRY_JOB"
+SIMULATOR_VARIABLE = "TORCHFERRY_SIMULATOR"
+# The process that prints the job's summary.
+OWNER_VARIABLE = "TORCHFERRY_JOB_OWNER"
+
+_BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
+
+
+def with_boot_folder(environment: MutableMapping[str, str]) -> MutableMapping[str, str]:
+    entries = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    if entries[:1] != [_BOOT_FOLDER]:
+        environment["PYTHONPATH"] = os.pathsep.join([_BOOT_FOLDER, *(e for e in entries if e != _BOOT_FOLDER)])
+    return environment
+
+
+def pass_on(patches: Patches, variables: dict[str, str]) -> None:
+    """Make every Python process started from now on boot torchferry with these variables."""
+    for name in (*variables, "PYTHONPATH"):
+        patches.on_undo(functools.partial(_restore, name, os.environ.get(name)))
+    os.environ.update(variables)
+    with_boot_folder(os.environ)
+
+
+def survive_path_changes(patches: Patches) -> None:
+    """Launchers often overwrite PYTHONPATH before they start their workers."""
+
+    def is_wanted(environment: Any) -> bool:
+        return JOB_VARIABLE in environment or SIMULATOR_VARIABLE in environment
+
+    def make(original: Any) -> Any:
+        @functools.wraps(original)
+        def start(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("env") is not None:
+                if is_wanted(kwargs["env"]):
+                    kwargs["env"] = with_boot_folder(dict(kwargs["env"]))
+            elif is_wanted(os.environ):
+                with_boot_folder(os.environ)
+            return original(*args, **kwargs)
+
+        return start
+
+    patches.when_imported("subprocess", lambda module: patches.wrap(module.Popen, "__init__", make))
+    patches.when_imported("multiprocessing.process", lambda module: patches.wrap(module.BaseProcess, "start", make))
+
+
+def _restore(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -1,0 +1,67 @@
+"""Differences between torch releases, and the private names that the library relies on."""
+
+from __future__ import annotations
+
+import re
+import sys
+from typing import Any
+
+import torch
+
+Version = tuple[int, ...]
+
+VERSION: Version = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:3])
+
+# Untyped on purpose: which private names exist depends on the release.
+C: Any = torch._C
+TORCH: Any = torch
+
+FLOAT8_TYPES = frozenset(
+    dtype for name, dtype in vars(torch).items() if name.startswith("float8_") and isinstance(dtype, torch.dtype)
+)
+
+
+def version_text(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def untyped_storage(tensor: torch.Tensor) -> Any:
+    if VERSION >= (2, 0):
+        return tensor.untyped_storage()
+    return C._TensorBase._storage(tensor)
+
+
+def has_kernel(operator: str, key: str) -> bool:
+    """Whether an operator such as "aten::add.out" has a kernel of its own for a dispatch key."""
+    try:
+        return any(line.startswith(f"{key}:") for line in C._dispatch_dump(operator).splitlines())
+    except RuntimeError:
+        return False
+
+
+def find_operator(name: str) -> Any:
+    """The overload that the dispatcher calls "aten::add.out"."""
+    namespace, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def is_dtensor(value: object) -> bool:
+    """Tell a DTensor without importing its module, which is slow."""
+    module = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile or torch.export is tracing, so that tensors hold no values."""
+    return VERSION >= (2, 3) and (
+        torch.compiler.is_compiling() or C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
+    )

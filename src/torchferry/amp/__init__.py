@@ -1,0 +1,7 @@
+"""Mixed precision that behaves the same on every device."""
+
+from torchferry.amp.region import autocast
+from torchferry.amp.scaler import GradScaler
+from torchferry.amp.thinc import ThincGradScaler
+
+__all__ = ["GradScaler", "ThincGradScaler", "autocast"]

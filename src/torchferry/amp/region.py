@@ -1,0 +1,73 @@
+"""`torchferry.autocast`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from torchferry import _callsite, _torch, devices
+from torchferry.amp import policy
+from torchferry.errors import TorchferryWarning
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _decide(device: devices.DeviceLike | None, precision: str | torch.dtype) -> tuple[str, torch.dtype, bool]:
+    """The device type, the dtype, and whether this torch has autocast there at all."""
+    wanted = policy.PRECISIONS.get(precision) if isinstance(precision, str) else precision
+    if precision != "auto" and wanted not in policy.PRECISIONS.values():
+        raise ValueError(f"precision must be 'auto', 'fp32', 'bf16', 'fp16' or one of those dtypes, not {precision!r}")
+    real = devices.resolve(device)
+    choice = policy.Choice(policy.fastest(real)) if wanted is None else policy.choose(real, wanted, insist=True)
+    if choice.reason:
+        _callsite.warn(f"{choice.reason}; running in {_torch.dtype_name(choice.dtype)} instead", TorchferryWarning)
+    return real.type, choice.dtype, bool(devices.backend_of(real).autocast_types(real))
+
+
+# What torch.compiler.assume_constant_result sets, without its slow import: the tracer calls this, not traces it.
+_decide._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class autocast:
+    """A mixed-precision region, as a context manager or a decorator.
+
+    `precision="auto"` picks the fastest safe type that the hardware really has, which may be float32.
+    "fp32", "bf16" and "fp16" are honoured wherever torch can run them, and otherwise warn.
+    `dtype` is the type that was picked. float16 needs a `GradScaler`.
+
+    >>> with autocast("cpu", precision="bf16"):
+    ...     (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
+    torch.bfloat16
+    """
+
+    def __init__(self, device: devices.DeviceLike | None = None, precision: str | torch.dtype = "auto") -> None:
+        self._device_type, self.dtype, self._has_autocast = _decide(device, precision)
+        self._open_regions: list[Any] = []
+
+    def __enter__(self) -> autocast:
+        region = self._new_region()
+        region.__enter__()
+        self._open_regions.append(region)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._open_regions.pop().__exit__(*error)
+
+    def __call__(self, function: F) -> F:
+        @functools.wraps(function)
+        def in_region(*args: Any, **kwargs: Any) -> Any:
+            with self._new_region():
+                return function(*args, **kwargs)
+
+        return cast(F, in_region)
+
+    def _new_region(self) -> Any:
+        if not self._has_autocast:
+            return contextlib.nullcontext()
+        if self.dtype is torch.float32:
+            return torch.autocast(self._device_type, enabled=False)
+        return torch.autocast(self._device_type, dtype=self.dtype)

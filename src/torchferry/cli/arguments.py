@@ -1,0 +1,117 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from torchferry import __version__
+from torchferry.errors import TorchferryError
+
+_PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TorchferryError(f"{message} (see `{self.prog} --help`)")
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"expected a whole number, {lowest} or more, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(prog="torchferry", description="PyTorch training on whatever device you have.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"torchferry {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+
+    run = add("run", "train a CUDA script on the best device here", _PROGRAM_USAGE)
+    run.add_argument("--device", choices=("auto", "cpu", "mps", "xpu", "cuda"), default="auto", help="default: auto")
+    run.add_argument(
+        "--precision",
+        choices=("auto", "keep", "fp32", "bf16", "fp16"),
+        default="auto",
+        help="the type of autocast regions: keep the script's, or (auto) replace one that the hardware emulates",
+    )
+    run.add_argument("--gpus", type=_at_least(0), metavar="N", help="how many GPUs the script sees; 0 leaves CUDA absent")
+    run.add_argument("--strict", action="store_true", help="make every downcast, fallback and precision change an error")
+    run.add_argument("--quiet", action="store_true", help="print neither the opening line nor the summary")
+    run.add_argument("--report", metavar="FILE.json", help="write everything that was changed to a file")
+    run.add_argument("--simulate", action="store_true", help="run on the simulated Mac")
+
+    check = add("check", "list every line that would break on a Mac", _PROGRAM_USAGE)
+    check.add_argument("--steps", type=_at_least(1), metavar="N", help="stop after N optimizer steps")
+    check.add_argument("--format", choices=("text", "json", "github"), default="text", help="default: text")
+    check.add_argument(
+        "--accept",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="do not count findings at a FILE or FILE:LINE, or of a kind or operator (repeatable); "
+        "a `# torchferry: accept` comment does the same for its line",
+    )
+
+    simulate = add("simulate", "plain Python on a simulated Mac: fails as a Mac fails", _PROGRAM_USAGE)
+    for command in (run, check):
+        command.add_argument(
+            "--own",
+            action="append",
+            default=[],
+            metavar="PACKAGE",
+            help="count an installed package as the script's own code (repeatable)",
+        )
+    for command in (run, check, simulate):
+        command.add_argument("--macos", metavar="VERSION", help="the simulated Mac's system (default: 15.0)")
+        command.add_argument("--memory", metavar="SIZE", help="the simulated Mac's memory (default: 16GB)")
+
+    doctor = add("doctor", "show versions, devices, capabilities and fixes")
+    inspect = add("inspect", "show what a checkpoint holds, and what would stop it loading on a Mac")
+    inspect.add_argument("file", metavar="FILE")
+    inspect.add_argument("--verify", action="store_true", help="check every checksum")
+    for command in (doctor, inspect):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    convert = add("convert", "rewrite a checkpoint as one that opens on any machine")
+    convert.add_argument("source", metavar="IN")
+    convert.add_argument("destination", metavar="OUT", help="a name that ends in .safetensors selects that format")
+    convert.add_argument(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16", "float64", "fp32", "fp16", "bf16"),
+        help="convert floating-point tensors to this type",
+    )
+    convert.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="MODULE.CLASS",
+        help="import this class and let the file build it; only for files that you trust (repeatable)",
+    )
+    return parser, {"run": run, "check": check, "simulate": simulate}
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """As with Python, everything from the script's name or `-m` onwards belongs to the program."""
+    parser, launchers = _build()
+    if not argv or argv[0] not in launchers:
+        return parser.parse_args(argv)
+    launcher = launchers[argv[0]]
+    takes_value = {flag for action in launcher._actions if action.nargs != 0 for flag in action.option_strings}
+    end = 1
+    while end < len(argv) and argv[end].startswith("-") and argv[end] not in ("-", "--") and argv[end][:2] != "-m":
+        end += 2 if argv[end] in takes_value else 1
+    options = launcher.parse_args(argv[1:end], argparse.Namespace(command=argv[0]))
+    program = argv[end + 1 :] if argv[end : end + 1] == ["--"] else argv[end:]
+    if program and program[0].startswith("-m") and program[0] != "-m":
+        program = ["-m", program[0][2:], *program[1:]]
+    if program in ([], ["-m"]):
+        launcher.error("name a script, or a module after -m")
+    options.program = program
+    return options

@@ -1,0 +1,58 @@
+"""torch.compile evaluates `is_cuda` and `torch.cuda`'s questions while it traces. It must hear the eager answers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchferry import _callsite, _torch
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, StandIn, wrap_method
+from torchferry.cuda.target import Target
+
+# Their answers hold for a whole compiled function, or there is nothing to do when it runs.
+_CONSTANT = frozenset(
+    """is_available is_initialized is_built device_count current_device current_device_index current_accelerator
+    is_bf16_supported is_tf32_supported get_device_capability get_device_name is_current_stream_capturing
+    is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype version is_nccl_available
+    synchronize empty_cache range_push range_pop mark""".split()  # noqa: SIM905
+)
+
+
+def install(patches: Patches, target: Target) -> None:
+    if target.pretend and _torch.VERSION >= (2, 2):
+        patches.when_imported("torch._dynamo", lambda dynamo: _patch_tracer(patches, target, dynamo))
+
+
+def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
+    variables = dynamo.variables
+
+    def is_own(tracer: Any) -> bool:
+        return _callsite.author_of(tracer.f_code.co_filename) is _callsite.OWN
+
+    def make_call(original: Function) -> Function:
+        def call_function(tracer: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+            value = getattr(function, "value", None)
+            if isinstance(value, StandIn) and value in target.answers and is_own(tracer):
+                if value.__name__ in _CONSTANT and all(arg.is_python_constant() for arg in [*args, *kwargs.values()]):
+                    answer = target.answers[value](
+                        *(arg.as_python_constant() for arg in args),
+                        **{name: arg.as_python_constant() for name, arg in kwargs.items()},
+                    )
+                    return tracer.push(variables.ConstantVariable.create(answer))
+                function = variables.SkipFunctionVariable(value)  # a graph break, so that it runs eagerly
+            return original(tracer, function, args, kwargs)
+
+        return call_function
+
+    def make_getattr(original: Function) -> Function:
+        def get_attribute(tensor: Any, tracer: Any, *args: Any) -> Any:
+            if isinstance(tensor.device, torch.device) and is_own(tracer.output.current_tx):
+                return variables.ConstantVariable.create(tensor.device == target.device and target.cuda_was_mentioned)
+            return original(tensor, tracer, *args)
+
+        return get_attribute
+
+    wrap_method(patches, dynamo.symbolic_convert.InstructionTranslatorBase, "call_function", make_call)
+    wrap_method(patches, variables.TensorVariable, "method_attr_is_cuda", make_getattr)

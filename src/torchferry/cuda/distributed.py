@@ -1,0 +1,137 @@
+"""nccl becomes the real device's backend, and the data-parallel wrappers work without GPU indices."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchferry import _torch, devices, tensors
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_function, wrap_method
+from torchferry.cuda import sync_batch_norm
+from torchferry.cuda.namespace import answer_own_code
+from torchferry.cuda.target import Target
+
+_NO_NCCL = "RuntimeError: Distributed package doesn't have NCCL built in"
+
+
+def install(patches: Patches, target: Target) -> None:
+    if target.pretend:
+        _patch_data_parallel(patches, target)
+    if not dist.is_available():
+        return
+    for owner in (dist, dist.distributed_c10d):
+        for name in ("init_process_group", "new_group", "barrier"):
+            wrap_function(patches, owner, name, functools.partial(_without_cuda, target, name))
+    answer_own_code(patches, target, dist, "is_nccl_available", lambda: True)
+    _patch_ddp(patches, target)
+    sync_batch_norm.install(patches, target)
+    patches.when_imported("torch.distributed.device_mesh", functools.partial(_patch_meshes, patches, target))
+    patches.when_imported("torch.distributed.fsdp", functools.partial(_patch_fsdp1, patches, target))
+
+
+def _without_cuda(target: Target, name: str, original: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        given = bound.arguments
+        if "nccl" in str(given.get("backend")).lower():
+            given["backend"] = devices.capabilities(target.device).distributed_backend or "gloo"
+            given.pop("pg_options", None)
+            advice = "Use 'nccl' only `if torch.cuda.is_available()`, and 'gloo' otherwise."
+            target.note(f"torch.distributed.{name}", f"nccl -> {given['backend']}", _NO_NCCL, advice)
+        given.pop("device_id", None)
+        given.pop("device_ids", None)
+        return original(*bound.args, **bound.kwargs)
+
+    return call
+
+
+def _on_target(target: Target, inputs: Any) -> Any:
+    """With GPU indices, both wrappers move their inputs to the device."""
+    return inputs if target.device.type == "cpu" else tensors.map_tensors(inputs, lambda t: t.to(target.device))
+
+
+def _patch_ddp(patches: Patches, target: Target) -> None:
+    def make_init(original: Function) -> Function:
+        def init(ddp: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any) -> None:
+            if device_ids:
+                target.note("DistributedDataParallel(device_ids)", f"{device_ids} -> {target.device}")
+            original(ddp, module, None, None, *args, **kwargs)
+            ddp._moves_inputs = bool(device_ids)
+
+        return init
+
+    def make_forward(original: Function) -> Function:
+        def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+            if getattr(ddp, "_moves_inputs", False):
+                args, kwargs = _on_target(target, (args, kwargs))
+            return original(ddp, *args, **kwargs)
+
+        return forward
+
+    wrap_method(patches, torch.nn.parallel.DistributedDataParallel, "__init__", make_init)
+    if target.device.type != "cpu":
+        wrap_method(patches, torch.nn.parallel.DistributedDataParallel, "forward", make_forward)
+
+
+class _PretendedIndices(list[Any]):
+    """Saved as the empty list that a DataParallel has without GPUs."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, ()
+
+
+def _patch_data_parallel(patches: Patches, target: Target) -> None:
+    def init(wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
+        torch.nn.Module.__init__(wrapper)
+        target.note("DataParallel", f"the whole batch runs on {target.device}")
+        wrapper.device_ids = _PretendedIndices(range(target.count()) if device_ids is None else device_ids)
+        wrapper.output_device, wrapper.dim, wrapper.src_device_obj = 0, dim, target.device
+        wrapper.module = module.to(target.device)
+
+    def forward(wrapper: Any, *inputs: Any, **kwargs: Any) -> Any:
+        return data_parallel(wrapper.module, inputs, module_kwargs=kwargs)
+
+    def data_parallel(
+        module: Any, inputs: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0, module_kwargs: Any = None
+    ) -> Any:
+        inputs = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
+        args, kwargs = _on_target(target, (inputs, module_kwargs or {}))
+        return module(*args, **kwargs)
+
+    wrap_method(patches, torch.nn.DataParallel, "__init__", lambda _: init)
+    wrap_method(patches, torch.nn.DataParallel, "forward", lambda _: forward)
+    wrap_function(patches, torch.nn.parallel, "data_parallel", lambda _: data_parallel)
+
+
+def _patch_meshes(patches: Patches, target: Target, module: Any) -> None:
+    def real_type(device_type: str) -> str:
+        real = target.redirect(device_type, "DeviceMesh")
+        return real if isinstance(real, str) else real.type
+
+    def make_init(original: Function) -> Function:
+        return lambda mesh, device_type, *args, **kwargs: original(mesh, real_type(device_type), *args, **kwargs)
+
+    def make_function(original: Function) -> Function:
+        return lambda device_type, *args, **kwargs: original(real_type(device_type), *args, **kwargs)
+
+    wrap_method(patches, module.DeviceMesh, "__init__", make_init)
+    wrap_function(patches, module, "init_device_mesh", make_function)
+    wrap_function(patches, _torch.TORCH.distributed, "init_device_mesh", make_function)
+
+
+def _patch_fsdp1(patches: Patches, target: Target, module: Any) -> None:
+    def make(original: Function) -> Function:
+        def init(*args: Any, **kwargs: Any) -> None:
+            bound = inspect.signature(original).bind(*args, **kwargs)
+            bound.arguments["device_id"] = target.device
+            target.note("FullyShardedDataParallel", f"shards on {target.device}")
+            original(*bound.args, **bound.kwargs)
+
+        return init
+
+    wrap_method(patches, module.FullyShardedDataParallel, "__init__", make)

@@ -1,0 +1,93 @@
+"""`torch.cuda.FloatTensor` and its kin, wherever a tensor type can be named."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_function, wrap_method
+from torchferry.cuda.target import Target
+
+TYPE_NAMES = tuple(
+    f"{name}Tensor" for name in ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
+)
+
+
+def install(patches: Patches, target: Target) -> None:
+    class TensorType(type):
+        dtype: torch.dtype
+
+        def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
+            real = target.redirect("cuda", f"torch.cuda.{cls.__name__}")
+            if args and isinstance(args[0], torch.Tensor):
+                return args[0].to(real, cls.dtype)
+            return getattr(torch, cls.__name__)(*args, **kwargs).to(real)
+
+        def __instancecheck__(cls, value: Any) -> bool:
+            is_match = isinstance(value, torch.Tensor) and value.dtype is cls.dtype and not value.is_sparse
+            return is_match and target.is_own() and target.looks_like_cuda(value.device)
+
+    dtypes: dict[Any, torch.dtype] = {}
+    for name in TYPE_NAMES:
+        real_type = getattr(torch.cuda, name)
+        members = {"dtype": real_type.dtype, "is_cuda": True, "is_sparse": False, "layout": torch.strided}
+        stand_in = TensorType(name, (), {**members, "__module__": "torch.cuda"})
+        patches.set(torch.cuda, name, stand_in)
+        dtypes.update(dict.fromkeys([real_type, stand_in, f"torch.cuda.{name}"], real_type.dtype))
+
+    def make_type(original: Function) -> Function:
+        def type_(tensor: torch.Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+            if isinstance(dtype, str | type) and dtype in dtypes:
+                return tensor.to(target.redirect("cuda", "Tensor.type"), dtypes[dtype], non_blocking)
+            return original(tensor, dtype, non_blocking, **kwargs)
+
+        return type_
+
+    default = _DefaultOnTarget(patches, target)
+
+    def make_set_default(original: Function) -> Function:
+        def set_default_tensor_type(kind: Any) -> None:
+            if kind in dtypes:
+                target.redirect("cuda", "torch.set_default_tensor_type")
+                torch.set_default_dtype(dtypes[kind])
+            else:
+                original(kind)
+            default.switch(kind in dtypes)
+
+        return set_default_tensor_type
+
+    wrap_method(patches, torch.Tensor, "type", make_type)
+    wrap_function(patches, torch, "set_default_tensor_type", make_set_default)
+
+
+class _DefaultOnTarget:
+    """A CUDA default type places factories' results, and also `torch.Tensor(...)`, which a default device does not."""
+
+    def __init__(self, patches: Patches, target: Target) -> None:
+        self._target = target
+        self._while_on: Patches | None = None
+        patches.on_undo(lambda: self.switch(False))
+
+    def switch(self, on: bool) -> None:
+        if self._while_on and not on:
+            self._while_on.undo()
+            self._while_on = None
+        elif on and not self._while_on and self._target.device.type != "cpu":
+            if _torch.VERSION < (2, 1):
+                raise self._target.refuse("torch.set_default_tensor_type", "A CUDA default type", "Upgrade to torch 2.1.")
+            self._while_on = Patches()
+            torch.set_default_device(self._target.device)
+            self._while_on.on_undo(lambda: torch.set_default_device(None))
+            self._while_on.wrap(torch.Tensor, "__new__", self._make_new)
+
+    def _make_new(self, original: Function) -> Any:
+        def new(cls: type, *args: Any, **kwargs: Any) -> torch.Tensor:
+            if cls is not torch.Tensor or (args and isinstance(args[0], torch.Tensor)):
+                return original(cls, *args, **kwargs)
+            kwargs.pop("device", None)
+            return original(cls, *args, **kwargs).to(self._target.device)
+
+        return staticmethod(new)

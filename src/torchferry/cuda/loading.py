@@ -1,0 +1,72 @@
+"""Files that name a device: `torch.load`'s tags and `map_location`, TorchScript archives and safetensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_function, wrap_method
+from torchferry.cuda.target import Target
+
+_CANNOT_DESERIALIZE = "RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False"
+
+
+def install(patches: Patches, target: Target) -> None:
+    restore = torch.serialization.default_restore_location
+
+    def restore_location(storage: Any, location: Any) -> Any:
+        if isinstance(location, str) and location.startswith("cuda") and not target.pretend:
+            advice = "Pass `map_location='cpu'`, or the device chosen at run time, to torch.load."
+            target.note("torch.load", f"cuda -> {target.device}", _CANNOT_DESERIALIZE, advice)
+            return restore(storage, str(target.device))
+        real = target.redirect(location, "torch.load")
+        return restore(storage, location if real is location else str(real))
+
+    def storage_cuda(storage: Any, *args: Any, **kwargs: Any) -> Any:
+        real = target.redirect("cuda", "Storage.cuda")
+        return storage if storage.device == real else restore(storage.cpu(), str(real))
+
+    def make_storage_to(original: Function) -> Function:
+        def to(storage: Any, *, device: Any, **kwargs: Any) -> Any:
+            return original(storage, device=target.redirect(device, "Storage.to"), **kwargs)
+
+        return to
+
+    def make_jit_load(original: Function) -> Function:
+        def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+            start = f.tell() if hasattr(f, "tell") else None
+            try:
+                return original(f, target.redirect(map_location, "torch.jit.load"), *args, **kwargs)
+            except RuntimeError as error:
+                # The tags are read in C++, so failing is the only way to learn of them.
+                if map_location is not None or not any(kind in str(error).lower() for kind in target.absent_types):
+                    raise
+            if start is not None:
+                f.seek(start)
+            return original(f, target.redirect("cuda", "torch.jit.load"), *args, **kwargs)
+
+        return load
+
+    def patch_safetensors(module: Any) -> None:
+        class Opener(type):
+            def __call__(cls, filename: Any, framework: str, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
+                real = target.redirect(device, "safetensors")
+                return opener(filename, framework, device if real is device else real.type, *args, **kwargs)
+
+            def __instancecheck__(cls, value: Any) -> bool:
+                return isinstance(value, opener)
+
+        opener = module.safe_open
+        stand_in = Opener("safe_open", (), {})
+        patches.set(module, "safe_open", stand_in)
+        patches.when_imported("safetensors.torch", lambda user: patches.set(user, "safe_open", stand_in))
+
+    wrap_function(patches, torch.serialization, "default_restore_location", lambda _: restore_location)
+    storage_base = _torch.TORCH.storage._StorageBase
+    wrap_method(patches, storage_base, "cuda", lambda _: storage_cuda)
+    wrap_method(patches, storage_base, "to", make_storage_to)
+    wrap_function(patches, torch.jit, "load", make_jit_load)
+    patches.when_imported("safetensors", patch_safetensors)

@@ -1,0 +1,151 @@
+"""Putting the stand-ins and refusals into `torch.cuda`, and into the names that sit beside it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torchferry import _callsite, _torch
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_function
+from torchferry.cuda import surface
+from torchferry.cuda.stand_ins import StandIns
+from torchferry.cuda.target import Target
+
+Decide = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
+
+# torch.accelerator's names for the same things.
+_ACCELERATOR_NAMES = {
+    "current_device_index": "current_device",
+    "current_device_idx": "current_device",
+    "set_device_index": "set_device",
+    "set_device_idx": "set_device",
+    "get_memory_info": "mem_get_info",
+}
+
+
+def install(patches: Patches, target: Target) -> None:
+    stand_ins = StandIns(target)
+    for group in surface.GROUPS:
+        if group.how not in ("elsewhere", "as-is"):
+            for name in group.names.split():
+                submodule, _, attribute = name.rpartition(".")
+                patch = functools.partial(_patch, patches, target, attribute, *_behaviour(stand_ins, group, name))
+                patches.when_imported(f"torch.cuda.{submodule}".rstrip("."), patch)
+    if target.pretend:
+        _patch_accelerator(patches, stand_ins)
+        _patch_attributes(patches, stand_ins)
+
+
+def _behaviour(stand_ins: StandIns, group: surface.Group, name: str) -> tuple[Function, Decide]:
+    """What the script's own code gets, and how a call is routed between that and torch's own function."""
+    target, operator = stand_ins.target, f"torch.cuda.{name}"
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise target.refuse(operator, group.behaviour, group.way_round)
+
+    def lacking(*args: Any, **kwargs: Any) -> Any:
+        return None if group.how == "nothing" else stand_ins.without_figure(name)
+
+    answer = refuse if group.how == "refuse" else getattr(stand_ins, name, lacking)
+
+    def decide(original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frame = sys._getframe(1).f_back
+        author = _callsite.author_of(frame.f_code.co_filename) if frame else _callsite.PLUMBING
+        if author is _callsite.OWN and target.pretend:
+            return answer(*args, **kwargs)
+        may_repair = author is _callsite.OWN or (
+            group.how != "own" and (author is _callsite.LIBRARY or group.how == "nothing" or bool(args or kwargs))
+        )
+        try:
+            return original(*args, **kwargs)
+        except Exception as error:
+            if not (may_repair and target.redirects):
+                raise
+            problem = f"{type(error).__name__}: {error}"
+        if group.how != "refuse":
+            target.note(operator, f"answered by {target.device}", problem)
+        return answer(*args, **kwargs)
+
+    return answer, decide
+
+
+def _patch(patches: Patches, target: Target, name: str, answer: Function, decide: Decide, module: ModuleType) -> None:
+    original = getattr(module, name, None)
+    if isinstance(original, type):
+        _patch_class(patches, original, decide)
+    elif original is not None:
+        target.answers[original] = answer
+        home = sys.modules.get(original.__module__)
+        for owner in {module, home} if getattr(home, name, None) is original else {module}:
+            wrap_function(patches, owner, name, lambda real: lambda *args, **kwargs: decide(real, args, kwargs))
+
+
+def _patch_class(patches: Patches, kind: Any, decide: Decide) -> None:
+    """Classes keep their identity, since torch subclasses them and tests for them. Only construction changes."""
+    plain_new = kind.__new__
+
+    def build(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return plain_new(cls) if plain_new is object.__new__ else plain_new(cls, *args, **kwargs)
+
+    def new(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return decide(functools.partial(build, cls), args, kwargs)
+
+    if "__new__" not in vars(kind):
+        # CPython cannot go back to `object.__new__` once a class has had another, so an equivalent stays.
+        kind.__new__ = staticmethod(build)
+    patches.set(kind, "__new__", staticmethod(new))
+
+
+def _patch_accelerator(patches: Patches, stand_ins: StandIns) -> None:
+    """Recent scripts reach their GPU through torch.accelerator."""
+    target, module = stand_ins.target, getattr(torch, "accelerator", None)
+
+    def current_accelerator(check_available: bool = False) -> torch.device:
+        return torch.device("cuda" if target.device.type == "cpu" else target.device.type)
+
+    for name in getattr(module, "__all__", ()):
+        answer = getattr(stand_ins, _ACCELERATOR_NAMES.get(name, name), None)
+        answer = current_accelerator if name == "current_accelerator" else answer
+        is_real_answer_right = name == "get_device_capability" or (target.device.type != "cpu" and "stream" in name)
+        if answer is not None and not is_real_answer_right:
+            answer_own_code(patches, target, module, name, answer)
+    if hasattr(module, "device_index"):
+        _patch_class(patches, module.device_index, lambda real, a, k: stand_ins.device(*a) if target.is_own(3) else real(*a))  # type: ignore[union-attr]
+
+
+def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, answer: Function) -> None:
+    def make(original: Function) -> Function:
+        target.answers[original] = answer
+        return lambda *args, **kwargs: (answer if target.is_own() else original)(*args, **kwargs)
+
+    wrap_function(patches, owner, name, make)
+
+
+def _patch_attributes(patches: Patches, stand_ins: StandIns) -> None:
+    """Scripts that have seen CUDA go on to parse these versions, so they get the lowest there could be."""
+    target = stand_ins.target
+
+    class VersionModule(ModuleType):
+        @property
+        def cuda(self) -> str | None:
+            return vars(self)["cuda"] or ("0.0" if target.is_own() and target.cuda_was_mentioned else None)
+
+        @cuda.setter
+        def cuda(self, value: str | None) -> None:
+            vars(self)["cuda"] = value
+
+    class Generators(tuple[torch.Generator, ...]):
+        def __getitem__(self, index: Any) -> Any:
+            return stand_ins.generator()
+
+    _torch.TORCH.version.__class__ = VersionModule
+    patches.on_undo(lambda: setattr(torch.version, "__class__", ModuleType))
+    patches.set(torch.cuda, "default_generators", Generators())
+    answer_own_code(patches, target, torch.backends.cudnn, "version", lambda: 0)
+    answer_own_code(patches, target, torch.backends.cuda, "is_built", stand_ins.is_available)

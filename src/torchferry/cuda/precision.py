@@ -1,0 +1,158 @@
+"""Autocast regions and gradient scalers written for CUDA, acting on the real device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_function, wrap_method
+from torchferry.amp import policy
+from torchferry.amp.scaler import GradScaler, TorchScaler
+from torchferry.cuda import mixed_types
+from torchferry.cuda.namespace import answer_own_code
+from torchferry.cuda.target import Target
+from torchferry.findings import Change
+
+_USE_THE_DEVICE_TYPE = "Pass the type of the device chosen at run time, as in `{}(device.type)`."
+
+
+def install(patches: Patches, target: Target) -> None:
+    if target.redirects or target.precision in policy.PRECISIONS:
+        regions = _Regions(patches, target)
+        wrap_method(patches, torch.autocast, "__init__", regions.make_init)
+    if target.redirects:
+        _patch_queries(patches, target)
+        _patch_scaler(patches, target)
+
+
+class _Regions:
+    def __init__(self, patches: Patches, target: Target) -> None:
+        self._patches, self._target = patches, target
+        self._kind = target.device.type
+        self._has_autocast = bool(target.backend.autocast_types(target.device))
+        self._plan = functools.cache(self._make_plan)
+        self._prepared_for: set[torch.dtype] = set()
+
+    def make_init(self, original: Function) -> Function:
+        def init(
+            region: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
+        ) -> None:
+            kind = device_type.partition(":")[0] if isinstance(device_type, str) else None
+            is_foreign = kind in self._target.absent_types
+            if not is_foreign and kind != self._kind:
+                return original(region, device_type, dtype, enabled, cache_enabled)
+            if not self._has_autocast:
+                if enabled:
+                    self._note(kind, dtype or torch.float16)
+                return original(region, "cpu", None, False, cache_enabled)
+            # torch re-enters a region with the type that it found there, as in activation checkpointing.
+            is_reentry = dtype is torch.float32 and dtype in self._prepared_for
+            if enabled and not is_reentry and (is_foreign or self._target.precision in policy.PRECISIONS):
+                dtype = self._note(kind, dtype or self._default_type(is_foreign))
+            in_float32 = enabled and dtype is torch.float32 and dtype in self._prepared_for
+            if dtype is torch.float32 and (in_float32 or not enabled):
+                # An autocast to float32 rather than none, so that explicit `.half()` inputs are still cast.
+                can_cast = in_float32 and _torch.VERSION >= (2, 2)
+                original(region, self._kind, None, can_cast, cache_enabled)
+                region.fast_dtype = dtype if can_cast else region.fast_dtype
+                return None
+            return original(region, self._kind, dtype if enabled or not is_foreign else None, enabled, cache_enabled)
+
+        return init
+
+    def _default_type(self, is_foreign: bool) -> torch.dtype:
+        return torch.get_autocast_gpu_dtype() if is_foreign else autocast_dtype(self._kind)
+
+    def _note(self, kind: Any, wanted: torch.dtype) -> torch.dtype:
+        change, dtype = self._plan(kind, wanted)
+        if change:
+            self._target.log.note(change)
+        if dtype not in self._prepared_for and (dtype is not wanted or dtype is torch.float32):
+            mixed_types.install(self._patches, self._kind, dtype, first=not self._prepared_for)
+            self._prepared_for.add(dtype)
+        return dtype
+
+    def _make_plan(self, kind: str, wanted: torch.dtype) -> tuple[Change | None, torch.dtype]:
+        precision = self._target.precision
+        choice = policy.choose(self._target.device, policy.PRECISIONS.get(precision, wanted), precision != "auto")
+        old, new = _torch.dtype_name(wanted), _torch.dtype_name(choice.dtype)
+        problem = "UserWarning: CUDA is not available. Disabling autocast." if kind == "cuda" else ""
+        advice = _USE_THE_DEVICE_TYPE.format("torch.autocast")
+        if choice.dtype is not wanted:
+            action = f"{old} -> {new} ({choice.reason or f'--precision {precision}'})"
+            advice = "`--precision keep` uses the script's type." if self._target.pretend else advice
+            return Change("precision", "torch.autocast", action, problem, advice), choice.dtype
+        if kind != self._kind:
+            return Change("redirect", "torch.autocast", f"{kind} -> {self._kind}, in {new}", problem, advice), wanted
+        return None, wanted
+
+
+def autocast_dtype(kind: str) -> torch.dtype:
+    if _torch.VERSION >= (2, 4):
+        return torch.get_autocast_dtype(kind)
+    return torch.get_autocast_cpu_dtype() if kind == "cpu" else torch.get_autocast_gpu_dtype()
+
+
+def _patch_queries(patches: Patches, target: Target) -> None:
+    kind = target.device.type
+    if _torch.VERSION < (2, 4):
+        if kind == "cpu":
+            answer_own_code(patches, target, torch, "is_autocast_enabled", torch.is_autocast_cpu_enabled)
+        return
+    is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+
+    def real(device_type: str) -> str:
+        return kind if device_type in target.absent_types else device_type
+
+    def dtype_for(device_type: str = "cuda") -> torch.dtype:
+        # Outside a region the script expects CUDA's default, which it may pass to the next one.
+        return get_dtype(real(device_type) if is_enabled(kind) else device_type)
+
+    def make_decorator(original: Function) -> Function:
+        return lambda *args, device_type, **kwargs: original(*args, device_type=real(device_type), **kwargs)
+
+    if target.backend.autocast_types(target.device):
+        answer_own_code(patches, target, torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled(real(device_type)))
+        answer_own_code(patches, target, torch, "get_autocast_dtype", dtype_for)
+        answer_own_code(patches, target, torch, "get_autocast_gpu_dtype", dtype_for)
+        wrap_function(patches, torch.amp, "custom_fwd", make_decorator)
+        wrap_function(patches, torch.amp, "custom_bwd", make_decorator)
+
+
+def _patch_scaler(patches: Patches, target: Target) -> None:
+    """torch's scaler, asked for CUDA, turns into ours as it is built. So every import path and `isinstance` hold."""
+    cuda_scaler: Any = torch.cuda.amp.GradScaler
+    takes_device = cuda_scaler is not TorchScaler
+
+    class Ferried(GradScaler, cuda_scaler):  # type: ignore[misc]
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            # A checkpoint that holds the whole scaler must open without torchferry.
+            state = {**self.__getstate__(), "_per_optimizer_states": self._per_optimizer_states.copy()}
+            del state["_skips"]
+            return TorchScaler, (), state
+
+    def make(original: Function) -> Function:
+        def init(scaler: Any, *args: Any, **kwargs: Any) -> None:
+            if takes_device and args:
+                device, args = args[0], args[1:]
+            else:
+                device = kwargs.pop("device", "cuda")
+            if str(device).partition(":")[0] not in target.absent_types:
+                return original(scaler, device, *args, **kwargs)
+            if kwargs.get("enabled", args[4] if len(args) > 4 else True):
+                problem = "UserWarning: torch.cuda.amp.GradScaler is enabled, but CUDA is not available. Disabling."
+                advice = _USE_THE_DEVICE_TYPE.format("torch.amp.GradScaler")
+                target.log.note(Change("redirect", "GradScaler", f"cuda -> {target.device.type}", problem, advice))
+            if type(scaler) in (TorchScaler, cuda_scaler):
+                scaler.__class__ = Ferried
+                return GradScaler.__init__(scaler, target.device, *args, **kwargs)
+            # A subclass builds on torch's private methods, so it keeps torch's implementation.
+            return original(scaler, *[target.device.type] * takes_device, *args, **kwargs)
+
+        return init
+
+    wrap_method(patches, TorchScaler, "__init__", make)

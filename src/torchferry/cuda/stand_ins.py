@@ -1,0 +1,261 @@
+"""`torch.cuda`'s functions, answered by the real device. Each method has the name of the one it replaces."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from torchferry import _callsite, devices
+from torchferry.cuda import streams
+from torchferry.cuda.target import Target
+from torchferry.errors import TorchferryWarning
+
+# The first generation with bfloat16, so that scripts take their modern path. No kernel depends on it.
+_CAPABILITY = (8, 0)
+
+
+class _Identity:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def is_available(self) -> bool:
+        self.target.cuda_was_mentioned = True
+        return True
+
+    is_initialized = is_available
+
+    def init(self) -> None:
+        self.is_available()
+
+    def device_count(self) -> int:
+        self.target.cuda_was_mentioned = True
+        return self.target.count()
+
+    def is_bf16_supported(self, including_emulation: bool = True) -> bool:
+        if including_emulation:
+            return torch.bfloat16 in self.target.backend.autocast_types(self.target.device)
+        return devices.capabilities(self.target.device).native_bfloat16
+
+    def is_tf32_supported(self) -> bool:
+        return False
+
+    def get_arch_list(self) -> list[str]:
+        return []
+
+    def can_device_access_peer(self, device: Any, peer_device: Any) -> bool:
+        return True
+
+    def get_device_name(self, device: Any = None) -> str:
+        return f"{self.target.backend.name(self.target.device)} ({self.target.device.type}, through torchferry)"
+
+    def get_device_capability(self, device: Any = None) -> tuple[int, int]:
+        return _CAPABILITY
+
+    def get_device_properties(self, device: Any = None) -> SimpleNamespace:
+        return SimpleNamespace(
+            name=self.get_device_name(),
+            major=_CAPABILITY[0],
+            minor=_CAPABILITY[1],
+            total_memory=self.target.backend.total_memory(self.target.device),
+            multi_processor_count=os.cpu_count() or 1,
+            max_threads_per_multi_processor=1,
+            warp_size=1,
+            L2_cache_size=0,
+            is_integrated=1,
+            is_multi_gpu_board=0,
+            gcnArchName=self.get_device_name(),
+            uuid=f"torchferry-{self.target.device.type}",
+        )
+
+    def current_device(self) -> int:
+        return self.target.current_index
+
+    def set_device(self, device: Any) -> None:
+        index = device if isinstance(device, int) or device is None else torch.device(device).index
+        if index is not None and index >= 0:
+            self.target.current_index = index
+
+    @contextlib.contextmanager
+    def device(self, device: Any) -> Iterator[None]:
+        previous = self.target.current_index
+        self.set_device(device)
+        try:
+            yield
+        finally:
+            self.target.current_index = previous
+
+    def device_of(self, obj: Any) -> Any:
+        return self.device(None)
+
+
+class _Random:
+    """On the CPU one generator serves as both the host's and the GPU's."""
+
+    target: Target
+
+    def generator(self) -> torch.Generator:
+        self.target.begin_use()
+        generator = self.target.backend.generator(self.target.device)
+        if generator is None:
+            raise self.target.refuse("torch.cuda.random", "Access to the generator", "Upgrade to torch 2.0.")
+        return generator
+
+    def manual_seed(self, seed: int) -> None:
+        if self.target.device.type != "cpu" or self.target.was_used:
+            self.generator().manual_seed(int(seed))
+        elif int(seed) != torch.initial_seed():
+            # So far every draw was meant for the host, and CUDA's seed must not disturb those.
+            self.target.before_first_use = lambda: torch.default_generator.manual_seed(int(seed))
+
+    manual_seed_all = manual_seed
+
+    def seed(self) -> None:
+        self.manual_seed(torch.Generator().seed())
+
+    seed_all = seed
+
+    def initial_seed(self) -> int:
+        return self.generator().initial_seed()
+
+    def get_rng_state(self, device: Any = "cuda") -> torch.Tensor:
+        return self.generator().get_state()
+
+    def get_rng_state_all(self) -> list[torch.Tensor]:
+        return [self.get_rng_state() for _ in range(self.target.count())]
+
+    def set_rng_state(self, new_state: torch.Tensor, device: Any = "cuda") -> None:
+        if new_state.numel() == self.get_rng_state().numel():
+            self.generator().set_state(new_state.cpu())
+            return
+        problem = f"this state comes from another kind of device, so {self.target.device.type} cannot continue its stream"
+        self.target.note("torch.cuda.set_rng_state", f"left the generator as it was: {problem}")
+        _callsite.warn(f"torch.cuda.set_rng_state: {problem}", TorchferryWarning)
+
+    def set_rng_state_all(self, new_states: Iterable[torch.Tensor]) -> None:
+        for state in list(new_states)[:1]:
+            self.set_rng_state(state)
+
+
+class _Memory:
+    target: Target
+    _peak = 0
+    _fraction = 1.0
+
+    def memory_allocated(self, device: Any = None) -> int:
+        on_cpu = self.target.device.type == "cpu"
+        meaning = "the process's resident memory" if on_cpu else f"memory allocated on {self.target.device.type}"
+        self.target.note("torch.cuda memory figures", f"{meaning}; the peak is the highest that was read")
+        used = self.target.backend.used_memory(self.target.device)
+        self._peak = max(self._peak, used)
+        return used
+
+    memory_reserved = memory_cached = device_memory_used = memory_allocated
+
+    def max_memory_allocated(self, device: Any = None) -> int:
+        return max(self.memory_allocated(), self._peak)
+
+    max_memory_reserved = max_memory_cached = max_memory_allocated
+
+    def reset_peak_memory_stats(self, device: Any = None) -> None:
+        self._peak = 0
+
+    reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+
+    def mem_get_info(self, device: Any = None) -> tuple[int, int]:
+        total = self.target.backend.total_memory(self.target.device)
+        return max(total - self.memory_allocated(), 0), total
+
+    def memory_stats_as_nested_dict(self, device: Any = None) -> dict[str, Any]:
+        figures = {"current": self.memory_allocated(), "peak": self._peak}
+        return {f"{kind}_bytes": {"all": dict(figures)} for kind in ("allocated", "reserved", "active", "requested")}
+
+    def memory_stats(self, device: Any = None) -> dict[str, int]:
+        nested = self.memory_stats_as_nested_dict()
+        flat = {f"{kind}.all.{when}": n for kind, pools in nested.items() for when, n in pools["all"].items()}
+        return defaultdict(int, flat)  # the caching allocator's other counters stay at zero
+
+    def memory_summary(self, device: Any = None, abbreviated: bool = False) -> str:
+        used = self.memory_allocated() / 2**20
+        return f"torchferry: no CUDA allocator here. {used:.0f} MiB in use on {self.target.device.type}."
+
+    def empty_cache(self) -> None:
+        self.target.backend.empty_cache()
+
+    def set_per_process_memory_fraction(self, fraction: float, device: Any = None) -> None:
+        self._fraction = fraction
+        if limit := getattr(self.target.backend.module, "set_per_process_memory_fraction", None):
+            limit(float(fraction))
+        else:
+            self.target.note("torch.cuda.set_per_process_memory_fraction", "no limit was set")
+
+    def get_per_process_memory_fraction(self, device: Any = None) -> float:
+        return self._fraction
+
+
+class StandIns(_Identity, _Random, _Memory):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._default_stream = target.current_stream = streams.Stream(target)
+
+    def synchronize(self, device: Any = None) -> None:
+        self.target.backend.synchronize(self.target.device)
+
+    def Event(self, *args: Any, **kwargs: Any) -> streams.Event:
+        return streams.Event(self.target, *args, **kwargs)
+
+    def Stream(self, *args: Any, **kwargs: Any) -> streams.Stream:
+        return streams.Stream(self.target, *args, **kwargs)
+
+    def stream(self, stream: Any) -> Any:
+        return stream if type(stream) is streams.Stream else contextlib.nullcontext()
+
+    StreamContext = stream
+
+    def current_stream(self, device: Any = None) -> streams.Stream:
+        return self.target.current_stream
+
+    def default_stream(self, device: Any = None) -> streams.Stream:
+        return self._default_stream
+
+    def set_stream(self, stream: Any) -> None:
+        self.target.current_stream = stream or self.target.current_stream
+
+    def is_current_stream_capturing(self) -> bool:
+        return False
+
+    def caching_allocator_disabled(self) -> Any:
+        return contextlib.nullcontext()
+
+    def cudart(self) -> Any:
+        return _Runtime(self.target)
+
+    def without_figure(self, name: str) -> Any:
+        """A figure that only NVIDIA's tools know."""
+        empty: dict[str, Any] = {
+            "host_memory_stats": {},
+            "host_memory_stats_as_nested_dict": {},
+            "memory_snapshot": [],
+            "list_gpu_processes": "torchferry: there is no CUDA device here",
+            "get_allocator_backend": "native",
+            "nccl.version": (0, 0, 0),
+        }
+        self.target.note(f"torch.cuda.{name}", f"{self.target.device.type} has no such figure; gave {empty.get(name, 0)!r}")
+        return empty.get(name, 0)
+
+
+class _Runtime:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("cudaProfiler"):
+            return lambda *args: 0
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise self._target.refuse(f"torch.cuda.cudart().{name}", "The CUDA runtime", "Use torch's own operators.")

@@ -1,0 +1,86 @@
+"""TorchScript runs in C++, past every wrapper, so the redirection is written into its graphs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchferry import _callsite, _torch
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_function
+from torchferry.cuda.target import Target
+
+_HELPERS = """
+def place(device: Device) -> Device:
+    return torch.device("{real}") if device.type in {absent} else device
+
+def place_optional(device: Optional[Device]) -> Optional[Device]:
+    return None if device is None else place(device)
+
+def cuda(tensor: Tensor) -> Tensor:
+    return tensor.to("{real}")
+
+def is_cuda(tensor: Tensor) -> bool:
+    return tensor.device.type == "{kind}"
+"""
+
+
+def install(patches: Patches, target: Target) -> None:
+    @functools.cache
+    def helpers() -> Any:
+        source = _HELPERS.format(real=target.device, kind=target.device.type, absent=list(target.absent_types))
+        return torch.jit.CompilationUnit(source)
+
+    def make_compile(original: Function) -> Function:
+        def compile_function(*args: Any, **kwargs: Any) -> Any:
+            function = original(*args, **kwargs)
+            _rewrite(function.graph, target, helpers)
+            return function
+
+        return compile_function
+
+    def make_module(original: Function) -> Function:
+        def create_module(*args: Any, **kwargs: Any) -> Any:
+            module = original(*args, **kwargs)
+            for name in module._c._method_names():
+                _rewrite(module._c._get_method(name).graph, target, helpers)
+            return module
+
+        return create_module
+
+    wrap_function(patches, _torch.C, "_jit_script_compile", make_compile)
+    wrap_function(patches, _torch.TORCH.jit._recursive, "create_script_module_impl", make_module)
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in list(block.nodes()):
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _rewrite(graph: Any, target: Target, helpers: Any) -> None:
+    def call_before(node: Any, helper: str, value: Any) -> Any:
+        with graph.insert_point_guard(node):
+            return graph.insertGraph(getattr(helpers(), helper).inlined_graph, [value])[0]
+
+    for node in list(_nodes(graph)):
+        kind, inputs = node.kind(), list(node.inputs())
+        if kind == "aten::cuda" or (kind == "prim::is_cuda" and target.pretend and _is_own(node)):
+            if kind == "aten::cuda":
+                target.redirect("cuda", "torch.jit.script")
+            node.output().replaceAllUsesWith(call_before(node, kind.partition("::")[2], inputs[0]))
+            node.destroy()
+        elif kind.startswith("aten::") and any(str(output.type()) == "Tensor" for output in node.outputs()):
+            for position, value in enumerate(inputs):
+                helper = {"Device": "place", "Optional[Device]": "place_optional"}.get(str(value.type()))
+                if helper and value.node().kind() != "prim::device":  # a tensor's own device is already real
+                    node.replaceInput(position, call_before(node, helper, value))
+
+
+def _is_own(node: Any) -> bool:
+    file = node.sourceRange().partition('File "')[2].partition('"')[0] or node.sourceRange().partition("(")[0]
+    return _callsite.author_of(file) is _callsite.OWN

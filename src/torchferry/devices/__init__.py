@@ -1,0 +1,93 @@
+"""Choosing a device, and asking what it can do."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+import torch
+
+from torchferry.devices.base import Backend, Capabilities
+from torchferry.devices.cpu import CPU
+from torchferry.devices.cuda import CUDA
+from torchferry.devices.mps import MPS
+from torchferry.devices.xpu import XPU
+from torchferry.errors import DeviceError
+
+DeviceLike = str | int | torch.device
+
+# In order of preference.
+BACKENDS: dict[str, Backend] = {backend.type: backend for backend in (CUDA(), MPS(), XPU(), CPU())}
+
+
+def device(request: DeviceLike = "auto") -> torch.device:
+    """Return a device that has just been shown to work.
+
+    "auto" takes `TORCHFERRY_DEVICE` if it is set, and otherwise the first of CUDA, MPS, XPU and CPU.
+    The result compares equal to the `.device` of tensors on it.
+
+    >>> device("cpu")
+    device(type='cpu')
+    """
+    origin = ""
+    if request == "auto":
+        request = os.environ.get("TORCHFERRY_DEVICE", "").strip().lower() or "auto"
+        origin = " (from TORCHFERRY_DEVICE)"
+    if request == "auto":
+        return next(_working_devices())
+    try:
+        return _prove(request)
+    except Exception as error:  # torch raises assertion, import, type and runtime errors here
+        choices = ", ".join(map(str, available()))
+        raise DeviceError(
+            f"device {str(request)!r}{origin} is not available. This machine has: {choices}. Name one of them, or 'auto'."
+        ) from error
+
+
+def resolve(request: DeviceLike | None) -> torch.device:
+    """As `device`, but cheap enough to call on every training step."""
+    if request is None or request == "auto":
+        return device()
+    try:
+        return torch.empty(0, device=request).device
+    except Exception:
+        return device(request)
+
+
+def available() -> list[torch.device]:
+    """Every device that works, best first."""
+    return list(_working_devices())
+
+
+def capabilities(device: DeviceLike = "auto") -> Capabilities:
+    """What a device can do.
+
+    >>> capabilities("cpu").float64
+    True
+    """
+    real = resolve(device)
+    return backend_of(real).capabilities(real)
+
+
+def backend_of(device: torch.device) -> Backend:
+    if device.type not in BACKENDS:
+        raise DeviceError(f"torchferry knows nothing about {device.type!r} devices. It knows: {', '.join(BACKENDS)}.")
+    return BACKENDS[device.type]
+
+
+def describe(device: torch.device) -> str:
+    return f"{device} ({backend_of(device).name(device)})"
+
+
+def _working_devices() -> Iterator[torch.device]:
+    for backend in BACKENDS.values():
+        for index in range(backend.count()):
+            try:
+                yield _prove(torch.device(backend.type, index))
+            except RuntimeError:
+                continue
+
+
+def _prove(request: DeviceLike) -> torch.device:
+    """Hosted Macs have reported an MPS device on which the first allocation fails."""
+    return torch.ones(1, dtype=torch.float32, device=request).device

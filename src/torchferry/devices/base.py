@@ -1,0 +1,77 @@
+"""The contract that each kind of device fulfils."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a device can do. The 16-bit types count as native only where the hardware does not emulate them."""
+
+    float64: bool
+    float8: bool
+    native_float16: bool
+    native_bfloat16: bool
+    pinned_memory: bool
+    distributed_backend: str | None
+
+
+class Backend:
+    """The defaults suit any accelerator whose `torch.<type>` module follows torch's conventions."""
+
+    type: str
+
+    @property
+    def module(self) -> Any:
+        return getattr(torch, self.type, None)
+
+    def count(self) -> int:
+        """How many devices torch reports. Only an allocation proves that one works."""
+        return self.module.device_count() if self.module and self.module.is_available() else 0
+
+    def name(self, device: torch.device) -> str:
+        return self.module.get_device_name(device)
+
+    def capabilities(self, device: torch.device) -> Capabilities:
+        raise NotImplementedError
+
+    def autocast_types(self, device: torch.device) -> tuple[torch.dtype, ...]:
+        """The types that this release of torch can autocast to, natively or not."""
+        raise NotImplementedError
+
+    def synchronize(self, device: torch.device) -> None:
+        self.module.synchronize(device)
+
+    def generator(self, device: torch.device) -> torch.Generator | None:
+        """The default generator, where this release exposes it."""
+        self.module.init()
+        return self.module.default_generators[device.index or 0]
+
+    def total_memory(self, device: torch.device) -> int:
+        return self.module.get_device_properties(device).total_memory
+
+    def used_memory(self, device: torch.device) -> int:
+        return self.module.memory_allocated(device)
+
+    def empty_cache(self) -> None:
+        self.module.empty_cache()
+
+
+def distributed_backend(*candidates: str) -> str | None:
+    """The first of these torch.distributed backends that this build has."""
+    for name in candidates:
+        if getattr(torch.distributed, f"is_{name}_available", bool)():
+            return name
+    return None
+
+
+def physical_memory() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError):  # Windows
+        return 0

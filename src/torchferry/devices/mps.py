@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import functools
+import subprocess
+import sys
+
+import torch
+
+from torchferry import _torch
+from torchferry.devices.base import Backend, Capabilities, physical_memory
+
+
+@functools.cache
+def _chip() -> str:
+    if hasattr(torch.backends.mps, "get_name"):
+        return torch.backends.mps.get_name()
+    if sys.platform != "darwin":
+        return "Apple GPU (simulated)"
+    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "Apple GPU"
+
+
+class MPS(Backend):
+    type = "mps"
+
+    def count(self) -> int:
+        return int(torch.backends.mps.is_available())
+
+    def name(self, device: torch.device) -> str:
+        return _chip()
+
+    def capabilities(self, device: torch.device) -> Capabilities:
+        # Metal has bfloat16 from macOS 14, but the M1 family emulates it.
+        has_bfloat16 = torch.bfloat16 in self.autocast_types(device)
+        return Capabilities(
+            float64=False,
+            float8=False,
+            native_float16=True,
+            native_bfloat16=has_bfloat16 and "M1" not in _chip().split(),
+            pinned_memory=False,
+            distributed_backend=None,
+        )
+
+    def autocast_types(self, device: torch.device) -> tuple[torch.dtype, ...]:
+        if _torch.VERSION < (2, 5):
+            return ()
+        if _torch.VERSION >= (2, 6) and torch.backends.mps.is_macos_or_newer(14, 0):
+            return torch.bfloat16, torch.float16
+        return (torch.float16,)
+
+    def synchronize(self, device: torch.device) -> None:
+        if self.module:
+            self.module.synchronize()
+        else:
+            torch.ones(1, device=device).cpu()  # before torch 2.0, only a copy waits for the queue
+
+    def generator(self, device: torch.device) -> torch.Generator | None:
+        return self.module._get_default_mps_generator() if self.module else None
+
+    def total_memory(self, device: torch.device) -> int:
+        return getattr(self.module, "recommended_max_memory", physical_memory)()
+
+    def used_memory(self, device: torch.device) -> int:
+        return self.module.current_allocated_memory() if self.module else 0
+
+    def empty_cache(self) -> None:
+        if self.module:
+            self.module.empty_cache()

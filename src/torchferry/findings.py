@@ -1,0 +1,205 @@
+"""What was changed or refused, where and how often, and its rendering as text, JSON or annotations."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torchferry import _callsite
+from torchferry.errors import StrictError, UnsupportedError
+
+# The kinds that alter results or speed, and so are errors in strict mode.
+_STRICT_KINDS = frozenset({"downcast", "overflow", "fallback", "precision"})
+REPORT_VERSION = 1
+
+
+class Change(NamedTuple):
+    """Something that torchferry does in place of what the program asked for."""
+
+    kind: str
+    operator: str
+    action: str  # what was done instead
+    problem: str = ""  # what a Mac would do without torchferry; empty where nothing would break
+    advice: str = ""  # the edit that cures it
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+    library: str = ""  # file:line, where the call went through a library
+
+
+@dataclass
+class Finding:
+    kind: str
+    operator: str
+    action: str
+    problem: str
+    advice: str
+    file: str
+    line: int
+    library: str
+    count: int = 1
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.file, self.line, self.kind, self.operator, self.action, self.library
+
+    @property
+    def place(self) -> str:
+        return f"{short_path(self.file)}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+UNKNOWN_SITE = Site("<unknown>", 0)
+
+
+def site_in(lines: Iterable[tuple[str, int]]) -> Site:
+    """The script's own line in a stack, given innermost first, and the library line that it led to."""
+    innermost: dict[str, tuple[str, int]] = {}
+    for file, line in lines:
+        author = _callsite.author_of(file)
+        innermost.setdefault(author, (file if file.startswith("<") else os.path.abspath(file), line))
+        if author is _callsite.OWN:
+            break
+    library = innermost.get(_callsite.LIBRARY) or innermost.get(_callsite.TORCH)
+    if _callsite.OWN in innermost:
+        return Site(*innermost[_callsite.OWN], "{}:{}".format(*library) if library else "")
+    return Site(*library) if library else UNKNOWN_SITE
+
+
+def site_of(frame: FrameType | None) -> Site:
+    site = site_in(_callsite.lines_from(frame))
+    return site_in(_callsite.lines_from(_callsite.main_thread_frame())) if site is UNKNOWN_SITE else site
+
+
+class Log:
+    """The findings of one process."""
+
+    def __init__(self, strict: bool = False, on_first: Callable[[Finding], object] | None = None) -> None:
+        self.strict = strict
+        self.on_first = on_first
+        # Names the forward line of the backward operator that is running, where that is recorded.
+        self.forward_site: Callable[[], Site | None] = lambda: None
+        self._by_site: dict[tuple[Change, Site], Finding] = {}
+        self._by_instruction: dict[tuple[Change, int, int], tuple[Finding, object]] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._by_site.values())
+
+    def note(self, change: Change) -> None:
+        """Count a change at the script's line. In strict mode, one that alters results raises."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code.co_filename.startswith(_callsite.PACKAGE_FOLDER):
+            frame = frame.f_back
+        known = frame and self._by_instruction.get((change, id(frame.f_code), frame.f_lasti))
+        if known:
+            known[0].count += 1
+        else:
+            forward = self.forward_site()
+            finding = self.note_at(change, forward or site_of(frame))
+            if frame and not forward and _callsite.author_of(frame.f_code.co_filename) is _callsite.OWN:
+                # Finding a line number is slow. Holding the code object keeps its id unique.
+                self._by_instruction[change, id(frame.f_code), frame.f_lasti] = finding, frame.f_code
+        if self.strict and change.kind in _STRICT_KINDS:
+            raise StrictError(f"{change.operator}: strict mode refuses this change: {change.action}. {change.advice}")
+
+    def note_at(self, change: Change, site: Site) -> Finding:
+        finding = self._by_site.get((change, site))
+        if finding is None:
+            finding = self._by_site[change, site] = Finding(*change, *site)
+            if self.on_first:
+                self.on_first(finding)
+        else:
+            finding.count += 1
+        return finding
+
+    def refusal(self, operator: str, reason: str, advice: str) -> UnsupportedError:
+        """Record that something cannot be honoured, and return the error to raise."""
+        self.note(Change("refused", operator, "refused", reason, advice))
+        return UnsupportedError(f"{reason} ({operator}). {advice}")
+
+    def clear(self) -> None:
+        self._by_site.clear()
+        self._by_instruction.clear()
+
+
+def merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Add up the findings of several processes, in order of place, with a crash last."""
+    total: dict[tuple[Any, ...], Finding] = {}
+    for finding in findings:
+        total.setdefault(finding.identity, replace(finding, count=0)).count += finding.count
+    return sorted(total.values(), key=lambda finding: (finding.kind == "crash", finding.identity))
+
+
+def short_path(path: str) -> str:
+    try:
+        return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    except OSError:
+        return path
+
+
+def plain(text: str) -> str:
+    """One line with no control characters, so that a user's text cannot act on a terminal or a CI log."""
+    text = " ".join(text.split()).replace("##[", "## [")
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def as_summary(findings: Sequence[Finding], most: int = 15) -> str:
+    """A line a finding. Where there are too many, plain redirections are the first to go."""
+    shown = sorted(findings, key=lambda finding: finding.kind == "redirect")[:most]
+    shown = merged(shown)
+    width = max(len(finding.place) for finding in shown)
+    lines = [f"  {plain(f.place):<{width}}  {plain(f.operator)}: {plain(f.action)} ({f.count}x)" for f in shown]
+    if len(findings) > most:
+        lines.append(f"  and {len(findings) - most} more; --report FILE.json lists them all")
+    return "\n".join(lines)
+
+
+def as_text(findings: Sequence[Finding]) -> str:
+    blocks = []
+    for finding in findings:
+        rows = {
+            "code": finding.source,
+            "in library": finding.library,
+            "on a Mac": finding.problem,
+            "cure": finding.advice,
+        }
+        head = plain(f"{finding.place}: {finding.kind}: {finding.operator} ({finding.count}x)")
+        blocks.append("\n".join([head, *(f"    {label}: {plain(text)}" for label, text in rows.items() if text)]))
+    return "\n\n".join(blocks)
+
+
+def as_json(findings: Sequence[Finding], **about: Any) -> str:
+    rows = [{**asdict(finding), "file": short_path(finding.file), "source": finding.source} for finding in findings]
+    return json.dumps({"version": REPORT_VERSION, **about, "findings": rows}, indent=2)
+
+
+def as_github(findings: Sequence[Finding]) -> str:
+    """GitHub Actions workflow commands, escaped as its runner unescapes them."""
+
+    def data(text: str) -> str:
+        return text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
+
+    def option(text: str) -> str:
+        return data(text).replace(":", "%3A").replace(",", "%2C")
+
+    workspace = os.environ.get("GITHUB_WORKSPACE", "").rstrip(os.sep)
+    lines = []
+    for finding in findings:
+        file = short_path(finding.file.removeprefix(workspace + os.sep) if workspace else finding.file)
+        title = f"torchferry {finding.kind}: {finding.operator}"
+        parts = [finding.problem, finding.library and f"In library: {finding.library}", finding.advice]
+        body = data("\n".join(filter(None, parts)))
+        lines.append(f"::error file={option(file)},line={finding.line},title={option(title)}::{body}")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Composing the redirection, the fixes and the simulator, and starting programs under them."""

@@ -1,0 +1,38 @@
+"""Choosing the device that a job runs on, and the patches that go with it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import torch
+
+from torchferry import _children, cuda, devices
+from torchferry._patching import Patches
+from torchferry.findings import Log
+from torchferry.launch.job import Job
+
+
+def choose(job: Job) -> torch.device:
+    request = job.device if job.device != "auto" else os.environ.get("TORCHFERRY_DEVICE", "auto").strip().lower()
+    # Allocating would initialise CUDA before the script has set CUDA_VISIBLE_DEVICES or forked.
+    if request in ("auto", "cuda", "") and torch.cuda.device_count():
+        return torch.device("cuda", 0)
+    return devices.device(job.device)
+
+
+def install(patches: Patches, job: Job, device: torch.device, log: Log) -> None:
+    if device.type == "mps":
+        from torchferry.fixes import registry
+
+        registry.install(patches, log, registry.applicable())
+    precision = "keep" if job.checking else job.precision
+    cuda.install(patches, cuda.Target(device, log, precision, job.gpus, pretend=not job.checking))
+
+
+def opening_line(job: Job, device: torch.device) -> str:
+    if device.type == "cuda":
+        return "running on cuda; nothing is redirected"
+    is_simulated = device.type == "mps" and _children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
+    name = f"{device} (a simulated Mac, computing on this CPU)" if is_simulated else devices.describe(device)
+    return f"running on {name}" + ("; CUDA stays absent" if job.gpus == 0 else " in place of CUDA")

@@ -1,0 +1,232 @@
+"""Moving and converting nests of tensors while identity and shared storage stay as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from torchferry import _aliasing, _callsite, _nests, _torch, devices
+from torchferry.errors import TorchferryWarning
+
+T = TypeVar("T")
+Retype = dict[torch.dtype, torch.dtype]
+
+NARROWED: Retype = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+# float16 holds every value of the float8 types but the one that is all exponent.
+WIDENED: Retype = {dtype: torch.float32 if "e8m0" in str(dtype) else torch.float16 for dtype in _torch.FLOAT8_TYPES}
+
+_MODULE_STORES = ("_parameters", "_buffers", "_modules")
+
+
+def detach(obj: T) -> T:
+    """Detach every tensor in a nest. The results share memory with the originals.
+
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> first, second = detach([weight, weight])
+    >>> first is second, first.requires_grad
+    (True, False)
+    """
+    return map_tensors(obj, torch.Tensor.detach)
+
+
+def to_numpy(obj: Any) -> Any:
+    """Turn a tensor, or every tensor in a nest, into a numpy array. Types that numpy lacks become float32.
+
+    >>> to_numpy(torch.ones(2, dtype=torch.bfloat16, requires_grad=True))
+    array([1., 1.], dtype=float32)
+    """
+    retype: Retype = dict.fromkeys([torch.bfloat16, *WIDENED], torch.float32) | {torch.complex32: torch.complex64}
+    plain = detach(obj)
+    on_cpu = convert((tensor for _, tensor in named_tensors(plain)), torch.device("cpu"), retype)
+
+    def as_array(tensor: torch.Tensor) -> Any:
+        tensor = on_cpu.get(id(tensor), tensor)
+        dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
+        return dense.resolve_conj().resolve_neg().numpy()
+
+    return map_tensors(plain, as_array)
+
+
+def map_tensors(obj: Any, replace: Callable[[torch.Tensor], Any]) -> Any:
+    return _nests.Rebuilder(lambda leaf: replace(leaf) if isinstance(leaf, torch.Tensor) else leaf)(obj)
+
+
+def named_tensors(obj: Any) -> Iterator[tuple[_nests.Path, torch.Tensor]]:
+    """Every tensor in a nest under each of its names, modules' plain attributes and optimizers' state included."""
+    return ((path, leaf) for path, leaf in _nests.leaves(obj, _contents) if isinstance(leaf, torch.Tensor))
+
+
+def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(node, torch.nn.Module):
+        registered = [item for store in _MODULE_STORES for item in getattr(node, store).items()]
+        return [*registered, *(item for item in vars(node).items() if item[0] not in _MODULE_STORES)]
+    if isinstance(node, torch.optim.Optimizer):
+        return [("param_groups", node.param_groups), ("state", list(node.state.values()))]
+    return _nests.children(node)
+
+
+def retype_for(device: torch.device) -> Retype:
+    """The types that a device lacks, and what stands in for each."""
+    if device.type in ("cpu", "cuda") or device.type not in devices.BACKENDS:
+        return {}
+    able = devices.capabilities(device)
+    return {**({} if able.float64 else NARROWED), **({} if able.float8 else WIDENED)}
+
+
+def warn_of_retyping(named: Iterable[tuple[_nests.Path, torch.Tensor]], device: torch.device, retype: Retype) -> None:
+    by_type: dict[torch.dtype, list[str]] = {}
+    for path, tensor in named:
+        if tensor.dtype in retype:
+            note = " (some values overflow to infinity)" if overflows(tensor) else ""
+            by_type.setdefault(tensor.dtype, []).append(_nests.path_text(path) + note)
+    for dtype, names in by_type.items():
+        old, new = _torch.dtype_name(dtype), _torch.dtype_name(retype[dtype])
+        _callsite.warn(f"{device.type} has no {old}, so these became {new}: {_nests.name_some(names)}", TorchferryWarning)
+
+
+def overflows(tensor: torch.Tensor) -> bool:
+    """Whether narrowing to single precision would turn a finite value into infinity."""
+    if tensor.dtype not in NARROWED or not _aliasing.is_dense(tensor) or _torch.is_compiling():
+        return False
+    values = tensor.detach()
+    return bool((values.to(NARROWED[tensor.dtype]).isinf() & values.isfinite()).any())
+
+
+def convert(
+    tensors: Iterable[torch.Tensor], device: torch.device | None, retype: Retype, copy: bool = False
+) -> dict[int, torch.Tensor]:
+    """Detached twins, by id, of the tensors that must change. `device=None` leaves each where it is."""
+    twins: dict[int, torch.Tensor] = {}
+    for group in _aliasing.alias_groups(tensors):
+        target = device or group[0].device
+        for views in _convertible_together(group, retype):
+            first = views[0]
+            if not (copy or first.dtype in retype or first.device != target):
+                continue
+            if len(views) > 1 and target.type != "meta":
+                twins.update(zip(map(id, views), _aliasing.copy_group(views, target, retype), strict=True))
+                continue
+            for view in views:
+                lazy = torch.nn.parameter.is_lazy(view)
+                source = (view.data if lazy else view.detach()).to(retype.get(view.dtype, view.dtype))
+                twins[id(view)] = source.to(target, copy=copy and source.dtype == view.dtype)
+    return twins
+
+
+def _convertible_together(group: Sequence[torch.Tensor], retype: Retype) -> Iterable[list[torch.Tensor]]:
+    """A view that reads a retyped tensor's bits as another type cannot go on sharing them."""
+    parts: dict[Any, list[torch.Tensor]] = {}
+    for view in group:
+        family = str(view.dtype).replace("complex128", "float64").replace("complex64", "float32")
+        parts.setdefault(family if view.dtype in retype else None, []).append(view)
+    return parts.values()
+
+
+def restore_role(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
+    """Make a detached twin a leaf of the original's class, with its attributes and `requires_grad`."""
+    requires_grad = original.requires_grad and (twin.is_floating_point() or twin.is_complex())
+    if type(twin) is not type(original):
+        twin = torch.Tensor._make_subclass(type(original), twin, requires_grad)
+    if _aliasing.is_dense(original):
+        vars(twin).update(vars(original))
+    return twin.requires_grad_(requires_grad)
+
+
+class _Connect(torch.autograd.Function):
+    """Gives a moved twin the autograd history that `original.to(device)` would have."""
+
+    @staticmethod
+    def forward(ctx: Any, original: torch.Tensor, twin: list[torch.Tensor]) -> torch.Tensor:
+        ctx.home = original.device, original.dtype
+        return twin[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        device, dtype = ctx.home
+        return gradient.to(device).to(dtype), None
+
+
+class _Move:
+    """One call of `move`. Everything is copied before anything is changed, so a failure changes nothing."""
+
+    def __init__(self, obj: Any, device: torch.device) -> None:
+        self.owners: dict[int, Any] = {}
+        named = [(path, leaf) for path, leaf in _nests.leaves(obj, self._enter) if isinstance(leaf, torch.Tensor)]
+        owned = {id(tensor): tensor for _, tensor in named_tensors(list(self.owners.values()))}
+        self.owned_leaves = {key: tensor for key, tensor in owned.items() if _is_trainable_leaf(tensor)}
+        gradients = [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
+        staying = {id(step) for owner in self.owners.values() for step in _host_side_steps(owner)}
+        named = [(path, tensor) for path, tensor in named if id(tensor) not in staying]
+        retype = retype_for(device)
+        warn_of_retyping(named, device, retype)
+        self.twins = convert([*(tensor for _, tensor in named), *gradients], device, retype)
+        self.rebuild = _nests.Rebuilder(self._replace)
+
+    def _enter(self, node: Any) -> Iterable[tuple[Any, Any]] | None:
+        if isinstance(node, torch.nn.Module | torch.optim.Optimizer):
+            self.owners[id(node)] = node
+        return _contents(node)
+
+    def _replace(self, leaf: Any) -> Any:
+        twin = self.twins.get(id(leaf))
+        if twin is None:
+            return leaf
+        if id(leaf) in self.owned_leaves:
+            gradient = self.twins.get(id(leaf.grad), leaf.grad)
+            if torch._has_compatible_shallow_copy_type(leaf, twin) and not _torch.is_dtensor(leaf):
+                leaf.grad, leaf.data = None, twin  # in place, since an optimizer may hold it
+            else:
+                leaf = restore_role(leaf, twin)
+            leaf.grad = gradient
+            return leaf
+        if leaf.requires_grad and not isinstance(leaf, torch.nn.Parameter):
+            return _Connect.apply(leaf, [twin])
+        return restore_role(leaf, twin)
+
+    def update_owners(self) -> None:
+        for owner in self.owners.values():
+            if isinstance(owner, torch.optim.Optimizer):
+                for group in owner.param_groups:
+                    group.update(self.rebuild(group))
+                state = {self.rebuild(key): self.rebuild(value) for key, value in owner.state.items()}
+                owner.state.clear()
+                owner.state.update(state)
+            else:
+                replace_attributes(owner, self.rebuild)
+        for owner in self.owners.values():
+            if isinstance(owner, torch.nn.RNNBase):
+                owner.flatten_parameters()
+
+
+def replace_attributes(module: torch.nn.Module, rebuild: Callable[[Any], Any]) -> None:
+    """Pass a module's own parameters, buffers and plain attributes through `rebuild`."""
+    stores: list[Any] = [module._parameters, module._buffers, vars(module)]
+    for store in stores:
+        for name, value in list(store.items()):
+            if name not in _MODULE_STORES and (new := rebuild(value)) is not value:
+                store[name] = new
+
+
+def _is_trainable_leaf(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def _host_side_steps(owner: Any) -> Iterator[torch.Tensor]:
+    """torch's optimizers count steps on the CPU unless they are fused or capturable."""
+    for group in owner.param_groups if isinstance(owner, torch.optim.Optimizer) else ():
+        if not (group.get("fused") or group.get("capturable")):
+            for parameter in group["params"]:
+                step = owner.state.get(parameter, {}).get("step")
+                if isinstance(step, torch.Tensor) and step.device.type == "cpu":
+                    yield step
+
+
+def move(obj: T, device: torch.device) -> T:
+    """Move a nest. Modules and optimizers change in place; containers are rebuilt."""
+    job = _Move(obj, device)
+    if not job.twins:
+        return obj
+    job.update_owners()
+    return job.rebuild(obj)
