@@ -116,7 +116,7 @@ def hide_from_compiler(patches: Patches, package: str) -> None:
     patches.when_imported("torch._dynamo", hide)
 
 
-def register_kernels(patches: Patches, key: str, kernels: dict[str, Any]) -> None:
+def register_kernels(patches: Patches, key: str, kernels: dict[str, Any], **options: Any) -> None:
     """Give operators such as "aten::cat" a Python kernel for one dispatch key, in place of any that they have."""
     libraries: dict[str, Any] = {}
     with warnings.catch_warnings():
@@ -126,7 +126,7 @@ def register_kernels(patches: Patches, key: str, kernels: dict[str, Any]) -> Non
             if namespace not in libraries:
                 libraries[namespace] = library = torch.library.Library(namespace, "IMPL")
                 patches.on_undo(library._destroy)
-            libraries[namespace].impl(name, kernel, key)
+            libraries[namespace].impl(name, kernel, key, **options)
 
 
 def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callable[[str, str], object]) -> None:

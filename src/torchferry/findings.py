@@ -15,7 +15,7 @@ from torchferry import _callsite
 from torchferry.errors import StrictError, UnsupportedError
 
 # The kinds that alter results or speed, and so are errors in strict mode.
-_STRICT_KINDS = frozenset({"downcast", "overflow", "fallback", "precision"})
+STRICT_KINDS = frozenset({"downcast", "overflow", "fallback", "precision"})
 REPORT_VERSION = 1
 
 
@@ -111,7 +111,7 @@ class Log:
             if frame and not forward and _callsite.author_of(frame.f_code.co_filename) is _callsite.OWN:
                 # Finding a line number is slow. Holding the code object keeps its id unique.
                 self._by_instruction[change, id(frame.f_code), frame.f_lasti] = finding, frame.f_code
-        if self.strict and change.kind in _STRICT_KINDS:
+        if self.strict and change.kind in STRICT_KINDS:
             raise StrictError(f"{change.operator}: strict mode refuses this change: {change.action}. {change.advice}")
 
     def note_at(self, change: Change, site: Site) -> Finding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -67,12 +68,14 @@ def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
     return _nests.children(node)
 
 
+@functools.cache
 def retype_for(device: torch.device) -> Retype:
     """The types that a device lacks, and what stands in for each."""
     if device.type in ("cpu", "cuda") or device.type not in devices.BACKENDS:
         return {}
-    able = devices.capabilities(device)
-    return {**({} if able.float64 else NARROWED), **({} if able.float8 else WIDENED)}
+    held = devices.backend_of(device).float8_types()
+    widened = {old: new for old, new in WIDENED.items() if old not in held}
+    return widened if devices.capabilities(device).float64 else NARROWED | widened
 
 
 def warn_of_retyping(named: Iterable[tuple[_nests.Path, torch.Tensor]], device: torch.device, retype: Retype) -> None:

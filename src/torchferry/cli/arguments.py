@@ -70,7 +70,7 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
             help="count an installed package as the script's own code (repeatable)",
         )
     for command in (run, check, simulate):
-        command.add_argument("--macos", metavar="VERSION", help="the simulated Mac's system (default: 15.0)")
+        command.add_argument("--macos", metavar="VERSION", help="the simulated Mac's system (default: 15.6)")
         command.add_argument("--memory", metavar="SIZE", help="the simulated Mac's memory (default: 16GB)")
 
     doctor = add("doctor", "show versions, devices, capabilities and fixes")

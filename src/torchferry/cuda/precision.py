@@ -10,8 +10,7 @@ import torch
 from torchferry import _torch
 from torchferry._patching import Patches
 from torchferry._wrapping import Function, wrap_function, wrap_method
-from torchferry.amp import policy
-from torchferry.amp.scaler import GradScaler, TorchScaler
+from torchferry.amp import policy, takeover
 from torchferry.cuda import mixed_types
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
@@ -124,35 +123,9 @@ def _patch_queries(patches: Patches, target: Target) -> None:
 
 
 def _patch_scaler(patches: Patches, target: Target) -> None:
-    """torch's scaler, asked for CUDA, turns into ours as it is built. So every import path and `isinstance` hold."""
-    cuda_scaler: Any = torch.cuda.amp.GradScaler
-    takes_device = cuda_scaler is not TorchScaler
+    def report() -> None:
+        problem = "UserWarning: torch.cuda.amp.GradScaler is enabled, but CUDA is not available. Disabling."
+        advice = _USE_THE_DEVICE_TYPE.format("torch.amp.GradScaler")
+        target.log.note(Change("redirect", "GradScaler", f"cuda -> {target.device.type}", problem, advice))
 
-    class Ferried(GradScaler, cuda_scaler):  # type: ignore[misc]
-        def __reduce_ex__(self, protocol: Any) -> Any:
-            # A checkpoint that holds the whole scaler must open without torchferry.
-            state = {**self.__getstate__(), "_per_optimizer_states": self._per_optimizer_states.copy()}
-            del state["_skips"]
-            return TorchScaler, (), state
-
-    def make(original: Function) -> Function:
-        def init(scaler: Any, *args: Any, **kwargs: Any) -> None:
-            if takes_device and args:
-                device, args = args[0], args[1:]
-            else:
-                device = kwargs.pop("device", "cuda")
-            if str(device).partition(":")[0] not in target.absent_types:
-                return original(scaler, device, *args, **kwargs)
-            if kwargs.get("enabled", args[4] if len(args) > 4 else True):
-                problem = "UserWarning: torch.cuda.amp.GradScaler is enabled, but CUDA is not available. Disabling."
-                advice = _USE_THE_DEVICE_TYPE.format("torch.amp.GradScaler")
-                target.log.note(Change("redirect", "GradScaler", f"cuda -> {target.device.type}", problem, advice))
-            if type(scaler) in (TorchScaler, cuda_scaler):
-                scaler.__class__ = Ferried
-                return GradScaler.__init__(scaler, target.device, *args, **kwargs)
-            # A subclass builds on torch's private methods, so it keeps torch's implementation.
-            return original(scaler, *[target.device.type] * takes_device, *args, **kwargs)
-
-        return init
-
-    wrap_method(patches, TorchScaler, "__init__", make)
+    takeover.replace_torch_scaler(patches, target.absent_types, target.device.type, report)

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torchferry import _torch
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -43,6 +45,10 @@ class Backend:
     def autocast_types(self, device: torch.device) -> tuple[torch.dtype, ...]:
         """The types that this release of torch can autocast to, natively or not."""
         raise NotImplementedError
+
+    def float8_types(self) -> frozenset[torch.dtype]:
+        """The 8-bit floats that the device can hold. `Capabilities.float8` means all of them."""
+        return _torch.FLOAT8_TYPES
 
     def synchronize(self, device: torch.device) -> None:
         self.module.synchronize(device)

@@ -48,6 +48,9 @@ class MPS(Backend):
             return torch.bfloat16, torch.float16
         return (torch.float16,)
 
+    def float8_types(self) -> frozenset[torch.dtype]:
+        return frozenset({torch.float8_e4m3fn, torch.float8_e8m0fnu} if _torch.VERSION >= (2, 15) else ())
+
     def synchronize(self, device: torch.device) -> None:
         if self.module:
             self.module.synchronize()

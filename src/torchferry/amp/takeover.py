@@ -1,0 +1,45 @@
+"""For the runner and the fixes: torch's scaler turns into ours as it is built, so every import path keeps working."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_method
+from torchferry.amp.scaler import GradScaler, TorchScaler
+
+_CudaScaler: Any = torch.cuda.amp.GradScaler
+_TAKES_DEVICE = _CudaScaler is not TorchScaler
+
+
+class _TakenOver(GradScaler, _CudaScaler):  # type: ignore[misc]
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A checkpoint that holds the whole scaler must open without torchferry.
+        state = {**self.__getstate__(), "_per_optimizer_states": self._per_optimizer_states.copy()}
+        del state["_skips"]
+        return TorchScaler, (), state
+
+
+def replace_torch_scaler(patches: Patches, asked_for: Collection[str], real_type: str, report: Callable[[], object]) -> None:
+    def make(original: Function) -> Function:
+        def init(scaler: Any, *args: Any, **kwargs: Any) -> None:
+            if _TAKES_DEVICE and args:
+                device, args = args[0], args[1:]
+            else:
+                device = kwargs.pop("device", "cuda")
+            if str(device).partition(":")[0] in asked_for:
+                device = real_type
+                if kwargs.get("enabled", args[4] if len(args) > 4 else True):
+                    report()
+                # A subclass builds on torch's private methods, so it keeps torch's implementation.
+                if type(scaler) in (TorchScaler, _CudaScaler):
+                    scaler.__class__ = _TakenOver
+                    return GradScaler.__init__(scaler, device, *args, **kwargs)
+            return original(scaler, *[device] * _TAKES_DEVICE, *args, **kwargs)
+
+        return init
+
+    wrap_method(patches, TorchScaler, "__init__", make)

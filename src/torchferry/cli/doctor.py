@@ -1,0 +1,68 @@
+from __future__ import annotations
+
+import argparse
+import json
+import platform
+from dataclasses import asdict
+from typing import Any
+
+from torchferry import __version__, simulator
+from torchferry.errors import DeviceError
+from torchferry.launch.program import require_torch
+
+
+def main(options: argparse.Namespace) -> int:
+    require_torch()
+    report = _examine()
+    print(json.dumps(report, indent=2) if options.json else _as_text(report))
+    return 0
+
+
+def _examine() -> dict[str, Any]:
+    import torch
+
+    from torchferry import _torch, devices
+    from torchferry.fixes import registry
+
+    found = devices.available()
+    has_mps = any(device.type == "mps" for device in found)
+    try:
+        default = str(devices.device())
+    except DeviceError as error:
+        default = f"none: {error}"
+
+    def about(fix: registry.Fix) -> dict[str, Any]:
+        suits = fix.suits(_torch.VERSION)
+        why = f"for torch {fix.versions}" + ("" if has_mps or not suits else ", on MPS, which is not here")
+        fields = {name: getattr(fix, name) for name in ("summary", "device", "upstream", "verified")}
+        return {"name": fix.name, "applies": suits and has_mps, "why": why, **fields}
+
+    return {
+        "torchferry": __version__,
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "default_device": default,
+        "devices": [
+            {
+                "device": str(device),
+                "name": devices.backend_of(device).name(device),
+                "simulated": device.type == "mps" and simulator.is_enabled(),
+                "capabilities": asdict(devices.capabilities(device)),
+            }
+            for device in found
+        ],
+        "fixes": [about(fix) for fix in registry.FIXES],
+    }
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    lines = [f"{name:<11}{report[name]}" for name in ("torchferry", "torch", "python", "platform")]
+    lines += ["", f"Devices (default: {report['default_device']})"]
+    for device in report["devices"]:
+        lines.append(f"  {device['device']}: {device['name']}")
+        for name, value in device["capabilities"].items():
+            lines.append(f"    {name.replace('_', ' '):<21}{value if isinstance(value, str) else 'yes' if value else 'no'}")
+    lines += ["", "Fixes"]
+    lines += [f"  {fix['name']:<20}{'applies' if fix['applies'] else 'not needed':<12}{fix['why']}" for fix in report["fixes"]]
+    return "\n".join(lines)

@@ -1,0 +1,121 @@
+"""gloo moves only CPU memory, so MPS tensors are staged through it. DDP, DTensor and FSDP2 follow from that."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchferry import _torch, _wrapping
+from torchferry._patching import Patches
+from torchferry._wrapping import Function
+from torchferry.findings import Change, Log
+from torchferry.fixes import detour
+
+# Each operator leaves its result in its first argument, except these, which have none.
+_WITHOUT_RESULT = ("c10d::send", "c10d::barrier", "c10d::monitored_barrier_", "c10d::check_for_nan")
+
+
+def install(patches: Patches, log: Log) -> None:
+    if not (torch.backends.mps.is_available() and dist.is_available()):
+        return
+    registered = _torch.C._dispatch_get_registrations_for_dispatch_key
+    names = {name for name in registered("CPU") if name.startswith("c10d::")} - set(registered("MPS"))
+    _wrapping.register_kernels(patches, "MPS", {name: _staged(name, log) for name in names})
+    _wrapping.wrap_method(patches, dist.ProcessGroup, "_register_backend", _make_register)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.distributed") and "_get_device_handle" in vars(module):
+            _wrapping.wrap_method(patches, module, "_get_device_handle", _make_device_handle)
+
+
+def _staged(name: str, log: Log) -> Function:
+    problem = f"NotImplementedError: The operator '{name}' is not currently implemented for the MPS device."
+    advice = "Communicate CPU tensors, or skip distributed training when there is one device."
+    change = Change("fallback", name, "went through the CPU: gloo cannot send MPS memory", problem, advice)
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        log.note(change)
+        staging = detour.Staging()
+        with torch.no_grad():
+            result = _torch.find_operator(name)(*staging.to_host(args), **kwargs)
+        if name in _WITHOUT_RESULT:
+            return result
+        work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+
+        def finish() -> None:
+            work.wait()
+            with torch.no_grad():
+                staging.write_back(args[0])
+
+        if name.startswith("c10d::recv"):
+            return _receiving(work, finish).boxed()
+        finish()
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(args[0] if isinstance(args[0], list) else [args[0]])
+        finished = _torch.C._distributed_c10d._create_work_from_future(done).boxed()
+        return (args[0], finished) if isinstance(result, tuple) else finished
+
+    return kernel
+
+
+_unfinished: set[Any] = set()  # C++ does not keep the Python half of a Work alive
+
+
+def _receiving(work: Any, finish: Function) -> Any:
+    """Waiting at once would deadlock two ranks that each post a receive before their send."""
+
+    class Receiving(dist.Work):
+        def wait(self, timeout: Any = None) -> bool:
+            if self in _unfinished:
+                finish()
+                _unfinished.remove(self)
+            return True
+
+    receiving = Receiving()
+    _unfinished.add(receiving)
+    return receiving
+
+
+def _make_register(original: Function) -> Function:
+    def register(group: Any, device: torch.device, kind: Any, backend: Any = None) -> None:
+        serves_both = kind == dist.ProcessGroup.BackendType.GLOO and device.type in ("cpu", "mps")
+        for served in (torch.device("cpu"), torch.device("mps")) if serves_both else (device,):
+            original(group, served, kind, backend)
+
+    return register
+
+
+class _InOrder:
+    """Both the stream and the event of a device that runs everything on one queue."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.device = detour.MPS
+
+    def record_event(self, *args: Any) -> _InOrder:
+        return self
+
+    def wait(self, *args: Any) -> None:
+        """Later work already follows earlier work."""
+
+    record = synchronize = wait_event = wait_stream = wait
+
+
+def _make_device_handle(original: Function) -> Function:
+    """Device meshes and FSDP2 expect `torch.cuda`'s streams of any device module, and `torch.mps` has none."""
+    handle = SimpleNamespace(
+        Stream=_InOrder,
+        Event=_InOrder,
+        current_stream=_InOrder,
+        stream=lambda stream: contextlib.nullcontext(),
+        current_device=lambda: 0,
+        set_device=lambda device: None,
+        device_count=lambda: 1,
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        synchronize=lambda *args: torch.mps.synchronize(),
+    )
+    return lambda device_type="cuda": handle if device_type == "mps" else original(device_type)

@@ -1,0 +1,100 @@
+"""Compiling the core against the installed torch, once per torch build. torch is not imported."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+
+from torchferry.errors import SimulatorError
+
+OLDEST_TORCH = (2, 13)
+_SOURCE = Path(__file__).with_name("core.cpp")
+
+
+def torch_folder() -> Path:
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise SimulatorError(f"torch is not installed. Install it with: {sys.executable} -m pip install torch")
+    return Path(spec.origin).parent
+
+
+def torch_version(folder: Path) -> tuple[int, int]:
+    match = re.search(r"__version__ = ['\"](\d+)\.(\d+)", (folder / "version.py").read_text())
+    return (int(match[1]), int(match[2])) if match else (0, 0)
+
+
+def built_core(folder: Path) -> Path:
+    """The path of the compiled core, which is built now if need be."""
+    if (version := torch_version(folder)) < OLDEST_TORCH:
+        raise SimulatorError(
+            "the simulated Mac needs torch {}.{} or newer, and this is {}.{}. ".format(*OLDEST_TORCH, *version)
+            + "Upgrade torch, or simulate in a second environment."
+        )
+    identity = [_SOURCE.read_bytes(), (folder / "version.py").read_bytes(), os.uname().machine.encode()]
+    identity.append(str((folder / "lib" / "libtorch_cpu.so").stat().st_size).encode())
+    cache = Path(os.environ.get("TORCHFERRY_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchferry"))
+    library = cache.absolute() / f"simulator-{hashlib.sha256(b'|'.join(identity)).hexdigest()[:20]}.so"
+    if not _is_whole(library):
+        try:
+            _build_once(folder, library)
+        except OSError as error:
+            raise SimulatorError(
+                f"cannot build the simulated Mac in {cache}: {error.strerror}. Set TORCHFERRY_CACHE to a writable folder."
+            ) from error
+    return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a cut library would crash. An ELF file ends with its section table, whose place its header gives."""
+    try:
+        with library.open("rb") as file:
+            header = file.read(64)
+            return header[:4] == b"\x7fELF" and int.from_bytes(header[40:48], sys.byteorder) < file.seek(0, os.SEEK_END)
+    except OSError:
+        return False
+
+
+def _build_once(folder: Path, library: Path) -> None:
+    """The kernel frees the lock of a builder that is killed, and the library appears only when it is whole."""
+    import fcntl
+    import subprocess
+    import time
+
+    command = [*_compiler(), "-std=c++20", "-O2", "-shared", "-fPIC", "-w", str(_SOURCE)]
+    command += [f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-ltorch_cpu", "-lc10"]
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if _is_whole(library):
+            return
+        for leftover in library.parent.glob(f"{library.stem}.*.partial"):
+            leftover.unlink()
+        print("torchferry: building the simulated Mac for this torch (once; under a minute)...", file=sys.stderr, flush=True)
+        started, partial = time.monotonic(), library.with_suffix(f".{os.getpid()}.partial")
+        done = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        if done.returncode or not _is_whole(partial):
+            library.with_suffix(".log").write_text(done.stderr)
+            raise SimulatorError(
+                f"{command[0]} could not build the simulated Mac; its output is in {library.with_suffix('.log')}. "
+                "It needs C++20 (g++ 11 or clang 14), which CXX selects. If torch is newer than torchferry, upgrade torchferry."
+            )
+        partial.replace(library)
+        print(f"torchferry: built in {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
+
+
+def _compiler() -> list[str]:
+    import shlex
+    import shutil
+
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for candidate in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(candidate[0]):
+            return candidate
+    raise SimulatorError(
+        f"the simulated Mac is built on first use and needs a C++ compiler{f', but CXX={chosen[0]} was not found' if chosen else ''}. "
+        "Install g++ (`apt-get install g++`, `dnf install gcc-c++`), or set CXX to one."
+    )

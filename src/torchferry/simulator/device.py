@@ -1,0 +1,61 @@
+"""Registering the simulated device's operators. Every operator that is left out fails as it does on a Mac."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patching import Patches
+from torchferry.simulator import kernel_table, kernels, limits, modules, rules
+from torchferry.simulator.core import Core, Mode
+from torchferry.simulator.mac import Mac
+
+# Their CPU kernels touch no element, only sizes, strides and storages.
+_GENERIC = {
+    "MPS": """as_strided view unfold _reshape_alias view_as_real view_as_complex resize_ is_set_to permute
+        set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor""",
+    "SparseMPS": """empty.memory_format empty_like copy_ copy_sparse_to_sparse_ clone zero_ resize_as_sparse_
+        _sparse_coo_tensor_with_dims _sparse_coo_tensor_with_dims_and_tensors sparse_resize_ sparse_resize_and_clear_
+        _indices _values indices values _nnz sparse_dim dense_dim _dimI _dimV is_coalesced _coalesced_""",
+    "SparseCsrMPS": """empty.memory_format empty_like copy_ clone zero_ resize_ resize_as_sparse_ values _nnz
+        crow_indices col_indices ccol_indices row_indices sparse_dim dense_dim""",
+}
+
+# A Mac runs these through code that is compiled out of a Linux build, or that calls a Metal kernel directly.
+_COMPILED_OUT = """copy_ convolution _convolution convolution_backward"""
+
+# Kernels that only that compiled-out code calls, and that have no CPU counterpart.
+_UNREACHABLE = """_copy_from _copy_from_and_resize max_pool2d max_pool2d_backward _fused_rms_norm"""
+
+_libraries: list[Any] = []  # registrations last as long as these do
+
+
+def install(core: Core, mac: Mac, falls_back: bool) -> None:
+    applicable = limits.applicable(_torch.VERSION, mac.macos)
+    judge = rules.Rules(core, mac, applicable, falls_back)
+    core.state.missing_types = core.type_mask(rules.missing_types(core.type_names))
+    core.state.pinned_is_device_memory = _torch.VERSION < (2, 14)  # pytorch/pytorch#181374
+
+    consulted = torch.library.Library("torchferry_simulator", "IMPL")
+    consulted.impl("consult", judge.consult, "CPU")
+    aten = torch.library.Library("aten", "IMPL")
+    _libraries.extend([consulted, aten])
+
+    def watched(operator: str) -> int:
+        return core.type_mask(name for limit in applicable.get(operator, ()) for name in limit.types or core.type_names)
+
+    registered = {name.removeprefix("aten::") for name in _torch.C._dispatch_get_registrations_for_dispatch_key("MPS")}
+    taken = {*registered, *kernels.install(aten, core, judge), *_UNREACHABLE.split(), *rules.ALWAYS_ON_CPU}
+    generic = {key: set(names.split()) for key, names in _GENERIC.items()}
+    table = dict.fromkeys([*kernel_table.mps_kernels(), *((name, "MPS") for name in _COMPILED_OUT.split())])
+    for operator, key in table:
+        if key != "MPS" or operator not in taken:
+            core.register(operator, key, Mode.GENERIC if operator in generic[key] else Mode.ON_HOST, watched(operator))
+    for operator in rules.ALWAYS_ON_CPU:
+        core.register(operator, "MPS", Mode.ON_HOST, core.type_mask(core.type_names))
+    for operator in limits.COMPOSITES.intersection(applicable):
+        for key in ("MPS", "AutogradMPS"):
+            core.register(operator, key, Mode.COMPOSITE, watched(operator))
+    modules.install(Patches(), core, mac)

@@ -1,0 +1,88 @@
+"""The few operators that a Mac has and that no CPU kernel can stand in for as it is."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry.simulator.core import Core, Mode
+from torchferry.simulator.rules import ALWAYS_ON_CPU, Rules
+
+aten: Any = torch.ops.aten
+
+_CPU_ATTENTION = (
+    "_fused_sdp_choice",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+)
+
+
+def install(library: Any, core: Core, rules: Rules) -> list[str]:
+    """Returns the names of the operators that now have an MPS kernel."""
+    attention = functools.partial(_attention, rules)
+    written = {"linear_backward": _linear_backward, "native_dropout": _dropout, "scaled_dot_product_attention": attention}
+    for name, kernel in written.items():
+        library.impl(name, kernel, "MPS")
+    library.impl("scaled_dot_product_attention", attention, "AutogradMPS")
+    if "linalg_svd" in ALWAYS_ON_CPU:
+        library.impl("linalg_svd", functools.partial(_svd, rules), "AutogradMPS")
+    for name in _CPU_ATTENTION:
+        core.register(name, "MPS", Mode.ON_HOST)
+    return [*written, *_CPU_ATTENTION]
+
+
+def _linear_backward(input: torch.Tensor, gradient: torch.Tensor, weight: torch.Tensor, wanted: list[bool]) -> Any:
+    if weight.dim() == 1:
+        of_input, of_weight, of_bias = _linear_backward(input, gradient[..., None], weight[None], wanted)
+        return of_input, None if of_weight is None else of_weight[0], of_bias
+    rows = gradient.reshape(input.shape[:-1].numel(), weight.shape[0])
+    return (
+        rows.mm(weight.conj()).view(input.shape) if wanted[0] else None,
+        rows.t().mm(input.reshape(len(rows), weight.shape[1]).conj()) if wanted[1] else None,
+        rows.sum(0) if wanted[2] else None,
+    )
+
+
+def _dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The CPU's kernel takes no generator, and so would draw from the CPU's."""
+    if train is False:
+        return input.clone(), torch.ones_like(input, dtype=torch.bool)
+    kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
+    return input.mul(kept).mul_(1 / (1 - p) if p < 1 else 0.0), kept
+
+
+def _svd(rules: Rules, matrix: torch.Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
+    """Autograd knows only the operator beneath this one, which the Mac's detour through the CPU passes over."""
+    rules.consult("limits", "aten::linalg_svd", [matrix, full_matrices, driver])
+    return tuple(part.to(matrix.device) for part in aten.linalg_svd(matrix.cpu(), full_matrices, driver=driver))
+
+
+def _attention(
+    rules: Rules,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """torch's own choice of kernel asserts on an MPS tensor in a Linux build. This makes the CPU's choice."""
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    rules.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
+    is_flash = False
+    if type(query) is torch.Tensor and not _torch.is_compiling() and query.numel() and key.numel():
+        choice = aten._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
+        is_flash = choice == int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, float("-inf"))
+    if is_flash:
+        flash = aten._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    math = aten._scaled_dot_product_attention_math
+    return math(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]

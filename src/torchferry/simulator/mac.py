@@ -1,0 +1,45 @@
+"""The Mac that is simulated."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from torchferry.errors import SimulatorError
+
+
+class Mac(NamedTuple):
+    macos: tuple[int, int] = (15, 6)
+    memory: int = 16 * 2**30
+
+    @classmethod
+    def parse(cls, macos: str | float | None, memory: str | int | None) -> Mac:
+        mac = cls()
+        if macos is not None:
+            match = re.fullmatch(r"(\d\d)(?:\.(\d{1,2}))?(?:\.\d+)?", str(macos).strip())
+            if not match:
+                raise SimulatorError(f"{macos!r} is not a macOS version; write it as 14.5 or 26")
+            mac = mac._replace(macos=(int(match[1]), int(match[2] or 0)))
+        return mac if memory is None else mac._replace(memory=_parse_size(memory))
+
+    def to_text(self) -> str:
+        return "{}.{} {}B".format(*self.macos, self.memory)
+
+    @classmethod
+    def from_text(cls, text: str) -> Mac:
+        macos, _, memory = text.partition(" ")
+        return cls.parse(macos, memory)
+
+    @property
+    def recommended_memory(self) -> int:
+        """Metal's recommendedMaxWorkingSetSize: about two thirds of a small Mac, three quarters of a large one."""
+        return self.memory * 2 // 3 if self.memory <= 32 * 2**30 else self.memory * 3 // 4
+
+
+def _parse_size(size: str | int) -> int:
+    """Units are binary, as on Apple's boxes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(B|([KMGT])(?:I?B)?)", f"{size}B" if isinstance(size, int) else size.strip().upper())
+    count = int(float(match[1]) * 1024 ** ("KMGT".index(match[3]) + 1 if match[3] else 0)) if match else 0
+    if not 0 < count < 2**60:
+        raise SimulatorError(f"{size!r} is not a memory size; write it with a unit, as 16GB or 512MB")
+    return count

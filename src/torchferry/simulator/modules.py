@@ -1,0 +1,146 @@
+"""The Python side of a Mac's torch: `torch.mps`, `torch.accelerator`, storages, torch.compile, and no CUDA."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patching import Patches
+from torchferry.errors import UnsupportedError
+from torchferry.simulator.core import Core
+from torchferry.simulator.mac import Mac
+
+# The default limit, as a multiple of the recommended memory (mps/MPSAllocator.h).
+_HIGH_WATERMARK_RATIO = 1.7
+
+
+def install(patches: Patches, core: Core, mac: Mac) -> None:
+    bindings = {"_has_mps": True, **_memory_bindings(core, mac), **_event_bindings(), **_metal_bindings()}
+    for name, binding in bindings.items():
+        patches.set(_torch.C, name, binding)
+    patches.wrap(torch.UntypedStorage, "__new__", _make_storage_new)
+    patches.when_imported("torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile))
+    if torch.version.cuda or torch.version.hip:
+        _hide_cuda(patches)
+
+
+def _memory_bindings(core: Core, mac: Mac) -> dict[str, Any]:
+    state = core.state
+
+    def set_fraction(fraction: float) -> None:
+        state.limit = max(int(fraction * mac.recommended_memory), 1) if fraction else 0
+
+    def empty_cache() -> None:
+        state.high_water = state.allocated
+
+    def reset_peak(index: int) -> None:
+        state.peak = state.allocated
+
+    def stats(index: int) -> dict[str, Any]:
+        figures = {"allocated": state.allocated, "active": state.allocated, "reserved": state.high_water}
+        return {f"{kind}_bytes": {"all": {"current": now, "peak": max(now, state.peak)}} for kind, now in figures.items()}
+
+    set_fraction(float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or _HIGH_WATERMARK_RATIO))
+    return {
+        "_mps_setMemoryFraction": set_fraction,
+        "_mps_emptyCache": empty_cache,
+        "_mps_currentAllocatedMemory": lambda: state.allocated,
+        # The driver keeps what was freed until the cache is emptied.
+        "_mps_driverAllocatedMemory": lambda: state.high_water,
+        "_mps_recommendedMaxMemory": lambda: mac.recommended_memory,
+        "_mps_maxBufferLength": lambda: mac.recommended_memory,
+        "_accelerator_isAllocatorInitialized": lambda: True,
+        "_accelerator_emptyCache": empty_cache,
+        "_accelerator_emptyHostCache": lambda: None,
+        "_accelerator_getDeviceStats": stats,
+        "_accelerator_resetPeakStats": reset_peak,
+        "_accelerator_resetAccumulatedStats": lambda index: None,
+        "_accelerator_getMemoryInfo": lambda index: (max(mac.recommended_memory - state.allocated, 0), mac.recommended_memory),
+    }
+
+
+def _event_bindings() -> dict[str, Any]:
+    """Work is done by the time a call returns, so an event is only a reading of the clock."""
+    numbers = itertools.count(1)
+    timed: dict[int, float | None] = {}
+
+    def acquire(enable_timing: bool) -> int:
+        number = next(numbers)
+        if enable_timing:
+            timed[number] = None
+        return number
+
+    def record(number: int, *stream: Any) -> None:
+        if number in timed:
+            timed[number] = time.perf_counter()
+
+    def elapsed(start: int, end: int) -> float:
+        if start not in timed or end not in timed:
+            raise RuntimeError("Events were not created with argument 'enable_timing=True'")
+        began, ended = timed[start], timed[end]
+        if began is None or ended is None or ended < began:
+            raise RuntimeError(f"End event {end} was not recorded after start event {start}")
+        return (ended - began) * 1000
+
+    return {
+        "_mps_acquireEvent": acquire,
+        "_mps_releaseEvent": lambda number: timed.pop(number, None),
+        "_mps_recordEvent": record,
+        "_mps_waitForEvent": lambda *args: None,
+        "_mps_synchronizeEvent": lambda number: None,
+        "_mps_queryEvent": lambda number: True,
+        "_mps_elapsedTimeOfEvents": elapsed,
+    }
+
+
+def _metal_bindings() -> dict[str, Any]:
+    def refuse(*args: Any) -> None:
+        raise UnsupportedError("The simulated Mac cannot run Metal shaders. Test this code on a real Mac.")
+
+    return {
+        **dict.fromkeys(("_mps_compileShader", "_mps_loadMetalllib", "_mps_loadMetallibFromPath", "_mps_startCapture"), refuse),
+        **dict.fromkeys(("_mps_isCaptureEnabled", "_mps_isCapturing"), lambda: False),
+        **dict.fromkeys(("_mps_profilerStartTrace", "_mps_profilerStopTrace"), lambda *args: None),
+        "_mps_get_name": lambda: "Apple GPU (simulated by torchferry)",
+        "_mps_get_core_count": lambda: 8,
+    }
+
+
+def _make_storage_new(original: Any) -> Any:
+    """The MPS branch of this constructor is compiled out, and `torch.load` and deepcopy need it."""
+
+    def new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+        if device is None:
+            return original(cls, *args, **kwargs)
+        if torch.device(device).type != "mps":
+            return original(cls, *args, device=device, **kwargs)
+        if args and not isinstance(args[0], int):
+            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
+        return torch.empty(args[0] if args else 0, dtype=torch.uint8, device=device).untyped_storage()
+
+    return staticmethod(new)
+
+
+def _make_compile(original: Any) -> Any:
+    """Inductor would write Metal. A graph that touches the device is traced in full, then run operator by operator."""
+
+    def compile_graph(wrapper: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
+        if any(isinstance(value, torch.Tensor) and value.is_mps for value in values):
+            return _torch.TORCH._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return original(wrapper, graph, inputs, *args, **kwargs)
+
+    return compile_graph
+
+
+def _hide_cuda(patches: Patches) -> None:
+    """A Mac's torch is built without CUDA, whatever this machine has. torch.cuda tells by this one name."""
+    patches.set(_torch.C, "_has_cuda", False)
+    patches.set(_torch.C, "_has_cudnn", False)
+    patches.set(torch.version, "cuda", None)
+    del _torch.C._cuda_getDeviceCount

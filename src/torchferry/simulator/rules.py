@@ -1,0 +1,174 @@
+"""What a Mac says when the core asks: missing types and kernels, mixed devices, limits and memory.
+
+Paths are under aten/src/ATen in PyTorch's source. The messages are those in its macOS wheels.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from torchferry import _callsite, _torch
+from torchferry.simulator.core import Core
+from torchferry.simulator.limits import Limit
+from torchferry.simulator.mac import Mac
+from torchferry.simulator.startup import oldest_macos
+
+# mps/MPSFallback.mm sends these to the CPU, with a warning, whatever the environment says.
+ALWAYS_ON_CPU = ("embedding_renorm_", *(("linalg_svd", "linalg_svd.U") if _torch.VERSION < (2, 14) else ()))
+
+# getMPSDataType in native/mps/OperationUtils.mm.
+_MPS_TYPES = "Float Half BFloat16 Char Short Int Long Byte UInt16 UInt32 UInt64 Bool ComplexHalf ComplexFloat"
+if _torch.VERSION >= (2, 15):
+    _MPS_TYPES += " Float8_e4m3fn Float8_e8m0fnu Float4_e2m1fn_x2"
+
+_INDEXING = ("index.", "index_put", "_index_put_impl", "_unsafe_index")
+_SAME_DEVICE = "Expected all tensors to be on the same device, but found at least two devices, {} and {}!"
+
+
+def missing_types(names: Iterable[str]) -> set[str]:
+    return set(names) - set(_MPS_TYPES.split())
+
+
+class Rules:
+    def __init__(self, core: Core, mac: Mac, limits: dict[str, list[Limit]], falls_back: bool) -> None:
+        self._state, self._mac, self._limits, self._falls_back = core.state, mac, limits, falls_back
+        self._warned_of: set[str] = set()
+
+    def consult(self, question: str, subject: str, arguments: list[Any]) -> None:
+        getattr(self, f"_on_{question}")(subject, arguments)
+
+    def _on_unavailable(self, _: str, arguments: list[Any]) -> None:
+        """mps/EmptyTensor.cpp"""
+        oldest = _torch.version_text(oldest_macos(_torch.VERSION))
+        raise RuntimeError(f"The MPS backend is supported on macOS {oldest}+. Current OS version can be queried using `sw_vers`")
+
+    def _on_dtype(self, name: str, arguments: list[Any]) -> None:
+        """mps/EmptyTensor.cpp and native/mps/OperationUtils.mm"""
+        if name in ("Double", "ComplexDouble"):
+            raise TypeError(
+                "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
+                "Please use float32 instead."
+            )
+        raise TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
+
+    def _on_memory(self, _: str, arguments: list[Any]) -> None:
+        """mps/MPSAllocator.mm"""
+        raise RuntimeError(
+            f"MPS backend out of memory (MPS allocated: {_size(self._state.allocated)}, other allocations: 0 bytes, "
+            f"max allowed: {_size(self._state.limit)}). Tried to allocate {_size(arguments[0])} on shared pool. Use "
+            "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory allocations (may cause system failure)."
+        )
+
+    def _on_missing(self, operator: str, arguments: list[Any]) -> None:
+        """mps/MPSFallback.mm"""
+        is_distributed = operator.startswith("c10d::")
+        if self._falls_back and not is_distributed:
+            return self._warn_of_fallback(operator)
+        raise NotImplementedError(
+            f"The {'distributed ' * (is_distributed and self._falls_back)}operator '{operator}' is not currently "
+            "implemented for the MPS device. If you want this op to be considered for addition please comment on "
+            "https://github.com/pytorch/pytorch/issues/141287 and mention use-case, that resulted in missing op "
+            f"as well as commit hash {torch.version.git_version}. "
+            + (
+                "Please note, that distributed operators can not fall back to CPU"
+                if self._falls_back
+                else "As a temporary fix, you can set the environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to use "
+                "the CPU as a fallback for this op. WARNING: this will be slower than running natively on MPS."
+            )
+        )
+
+    def _warn_of_fallback(self, operator: str) -> None:
+        if operator not in self._warned_of:
+            self._warned_of.add(operator)
+            _callsite.warn(
+                f"The operator '{operator}' is not currently supported on the MPS backend and will fall back to run "
+                "on the CPU. This may have performance implications.",
+                UserWarning,
+            )
+
+    def _on_limits(self, operator: str, arguments: list[Any]) -> None:
+        name = operator.removeprefix("aten::")
+        if name in ALWAYS_ON_CPU:
+            self._warn_of_fallback(operator)
+        call = SimpleNamespace(**_by_name(operator, arguments))
+        for limit in self._limits.get(name, ()):
+            if limit.is_hit_by(call):
+                raise limit.error(limit.message)
+
+    def _on_mixed(self, operator: str, arguments: list[Any]) -> None:
+        """A call has a CPU tensor that is no mere scalar, or a CPU generator."""
+        name, named = operator.removeprefix("aten::"), _by_name(operator, arguments)
+        generator = named.get("generator")
+        if generator is not None and generator.device.type != "mps":
+            # core/Generator.h
+            raise RuntimeError(f"Expected a 'mps' device type for generator but found '{generator.device.type}'")
+        if name == "copy_" or name in ALWAYS_ON_CPU:
+            return
+        if name.startswith(_INDEXING):
+            # native/TensorAdvancedIndexingUtils.h moves CPU indices to the indexed tensor.
+            if not named["self"].is_mps and any(index is not None and index.is_mps for index in named["indices"]):
+                raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
+            values = named.get("values")
+            if named["self"].is_mps and (values is None or values.is_mps or values.numel() == 1):
+                return
+            if values is not None and values.dim() == 0:
+                return
+            raise RuntimeError(_SAME_DEVICE.format("mps:0", "cpu"))
+        tensors = [
+            (key, item)
+            for key, value in named.items()
+            for item in (value if isinstance(value, list) else [value])
+            if isinstance(item, torch.Tensor)
+        ]
+        raise RuntimeError(_mixed_message(operator, tensors))
+
+
+def _mixed_message(operator: str, tensors: list[tuple[str, torch.Tensor]]) -> str:
+    name = operator.removeprefix("aten::").partition(".")[0]
+    position, stray = next((number, key) for number, (key, tensor) in enumerate(tensors, 1) if not tensor.is_mps)
+    in_order = list(dict.fromkeys(str(tensor.device) for _, tensor in tensors))
+    if name == "linear":  # native/mps/operations/Linear.mm
+        return f"Tensor for argument {stray} is on cpu but expected on mps"
+    if name in ("mm", "addmm"):  # checkAllSameGPU in TensorUtils.cpp
+        return (
+            f"Tensor for argument #{position} '{stray}' is on CPU, but expected it to be on GPU "
+            f"(while checking arguments for {name})"
+        )
+    if "convolution" in name:  # native/Convolution.cpp and mps/MPSFallback.mm
+        if stray == "input":
+            return "slow_conv2d_forward_mps: input(device='cpu') and weight(device=mps:0')  must be on the same device"
+        kinds = {key: tensor.type() for key, tensor in tensors}
+        input_type = kinds[tensors[0][0]].replace("torch.mps.", "MPS").replace("Tensor", "Type")
+        return f"Input type ({input_type}) and {stray} type ({kinds[stray]}) should be the same"
+    if name == "cat":  # native/mps/operations/Shape.mm
+        return "Passed CPU tensor to MPS op"
+    if _is_elementwise(operator):  # TensorIterator.cpp
+        return _SAME_DEVICE.format(*in_order[:2]) if len(in_order) > 1 else _SAME_DEVICE.format("mps:0", "cpu")
+    return "Placeholder storage has not been allocated on MPS device!"  # native/mps/OperationUtils.mm
+
+
+def _is_elementwise(operator: str) -> bool:
+    packet = getattr(torch.ops.aten, operator.removeprefix("aten::").partition(".")[0].rstrip("_"), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+@functools.cache
+def _argument_names(operator: str) -> list[str]:
+    return [argument.name for argument in _torch.find_operator(operator)._schema.arguments]
+
+
+def _by_name(operator: str, arguments: list[Any]) -> dict[str, Any]:
+    return dict(zip(_argument_names(operator), arguments, strict=True))
+
+
+def _size(count: float) -> str:
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count > 1024**power:
+            return f"{count / 1024**power:.2f} {unit}"
+    return f"{count} bytes"

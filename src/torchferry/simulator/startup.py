@@ -1,0 +1,98 @@
+"""Switching the simulator on: build now, load just before `import torch`, and register just after."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torchferry import _children, _imports
+from torchferry._patching import Patches
+from torchferry.errors import SimulatorError
+from torchferry.simulator.mac import Mac
+
+_mac: Mac | None = None
+
+
+def enable(*, macos: str | None = None, memory: str | int | None = None) -> None:
+    """Give this process and its children a simulated `mps` device. Call it before torch is imported.
+
+    `macos` (such as "14.5") and `memory` (such as "8GB") describe the Mac. There is no way back.
+    On a Mac whose MPS works, the real device is used instead.
+    """
+    if _mac is not None:
+        wanted = Mac.parse(macos, memory)
+        if (macos is not None and wanted.macos != _mac.macos) or (memory is not None and wanted.memory != _mac.memory):
+            raise SimulatorError("another Mac is simulated already; to change it, start a new process")
+        return
+    settings = prepare(macos, memory, in_this_process=True)
+    on_import(settings)
+    patches = Patches()
+    _children.pass_on(patches, {_children.SIMULATOR_VARIABLE: settings})
+    _children.survive_path_changes(patches)
+
+
+def is_enabled() -> bool:
+    """Whether `mps` in this process is the simulated device rather than hardware."""
+    return _mac is not None
+
+
+def prepare(macos: str | None, memory: str | int | None, in_this_process: bool = False) -> str:
+    """Check that the simulator can run here and build it. Returns the settings for `on_import`."""
+    mac = Mac.parse(macos, memory)
+    if sys.platform not in ("linux", "darwin"):
+        raise SimulatorError(f"the simulated Mac runs on Linux, not on {sys.platform}. Use WSL or a container.")
+    if sys.platform == "linux":
+        from torchferry.simulator import build
+
+        if in_this_process and "torch" in sys.modules:
+            raise SimulatorError(
+                "too late to simulate a Mac: torch is already imported, and it settles its accelerator on import. "
+                "Call torchferry.simulator.enable() before `import torch`, or start with `torchferry simulate`."
+            )
+        build.built_core(build.torch_folder())
+    return mac.to_text()
+
+
+def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = lambda step: step()) -> None:
+    """`guard` runs each step, and decides what becomes of its errors."""
+    global _mac
+    if sys.platform == "darwin":
+        _imports.after_import("torch", lambda _: guard(_require_real_mps))
+        return
+    mac = _mac = Mac.from_text(settings)
+    loaded: list[Any] = []
+
+    def load(torch: Any) -> None:
+        from pathlib import Path
+
+        from torchferry.simulator import build, core
+
+        folder = Path(torch.__file__).parent
+        loaded.append(core.Core(build.built_core(folder), folder))
+        state = loaded[0].state
+        state.macos = mac.macos[0] * 100 + mac.macos[1]
+        state.available = mac.macos >= oldest_macos(build.torch_version(folder))
+        # A Mac reads this as its library loads, so setting it after `import torch` does nothing.
+        loaded.append(os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0").strip() not in ("", "0"))
+
+    def register() -> None:
+        from torchferry.simulator import device
+
+        device.install(loaded[0], mac, falls_back=loaded[1])
+
+    _imports.before_import("torch", lambda torch: guard(lambda: load(torch)))
+    _imports.after_import("torch", lambda _: guard(register))
+
+
+def oldest_macos(torch_version: tuple[int, ...]) -> tuple[int, int]:
+    """From aten/src/ATen/mps/EmptyTensor.cpp."""
+    return (15, 0) if torch_version >= (2, 15) else (14, 0)
+
+
+def _require_real_mps() -> None:
+    from torchferry import devices
+
+    if not any(device.type == "mps" for device in devices.available()):
+        raise SimulatorError("this Mac has no working MPS, and the simulated one runs only on Linux. Use a Linux machine.")
