@@ -21,12 +21,16 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_meta or (_HAS_NESTED and tensor.is_nested))
-        and not torch.nn.parameter.is_lazy(tensor)
-        and (type(tensor) is torch.Tensor or not _wraps_other_tensors(type(tensor)))
+        and not is_lazy(tensor)
+        and (type(tensor) is torch.Tensor or not wraps_other_tensors(type(tensor)))
     )
 
 
-def _wraps_other_tensors(kind: type) -> bool:
+def is_lazy(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def wraps_other_tensors(kind: type) -> bool:
     return getattr(kind, "__torch_dispatch__", None) is not getattr(torch.Tensor, "__torch_dispatch__", None)
 
 

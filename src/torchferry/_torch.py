@@ -43,6 +43,14 @@ def has_kernel(operator: str, key: str) -> bool:
         return False
 
 
+def operators_with(key: str) -> set[str]:
+    """Every operator that has a kernel of its own for a dispatch key."""
+    try:
+        return set(C._dispatch_get_registrations_for_dispatch_key(key))
+    except RuntimeError:  # this release has no such key
+        return set()
+
+
 def find_operator(name: str) -> Any:
     """The overload that the dispatcher calls "aten::add.out"."""
     namespace, _, rest = name.partition("::")

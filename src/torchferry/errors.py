@@ -29,6 +29,14 @@ class CheckpointError(TorchferryError):
     """A checkpoint cannot be written or read."""
 
 
+class CheckpointIOError(CheckpointError, OSError):
+    """The system refused to read or write the file: a full disk, say. `errno` tells why."""
+
+
+class CheckpointNotFoundError(CheckpointIOError, FileNotFoundError):
+    """The file, or the folder to write it in, does not exist."""
+
+
 class DamagedCheckpointError(CheckpointError):
     """The file is empty, cut short, altered, or not a checkpoint at all."""
 

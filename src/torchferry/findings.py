@@ -157,8 +157,8 @@ def plain(text: str) -> str:
 
 def as_summary(findings: Sequence[Finding], most: int = 15) -> str:
     """A line a finding. Where there are too many, plain redirections are the first to go."""
-    shown = sorted(findings, key=lambda finding: finding.kind == "redirect")[:most]
-    shown = merged(shown)
+    findings = merged(replace(finding, library="") for finding in findings)
+    shown = merged(sorted(findings, key=lambda finding: finding.kind == "redirect")[:most])
     width = max(len(finding.place) for finding in shown)
     lines = [f"  {plain(f.place):<{width}}  {plain(f.operator)}: {plain(f.action)} ({f.count}x)" for f in shown]
     if len(findings) > most:

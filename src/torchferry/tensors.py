@@ -78,23 +78,26 @@ def retype_for(device: torch.device) -> Retype:
     return widened if devices.capabilities(device).float64 else NARROWED | widened
 
 
-def warn_of_retyping(named: Iterable[tuple[_nests.Path, torch.Tensor]], device: torch.device, retype: Retype) -> None:
+def warn_of_retyping(named: Iterable[tuple[_nests.Path, torch.dtype, bool]], device: torch.device) -> None:
+    """Takes each tensor's path, its type before the move, and whether it overflows."""
+    retype = retype_for(device)
     by_type: dict[torch.dtype, list[str]] = {}
-    for path, tensor in named:
-        if tensor.dtype in retype:
-            note = " (some values overflow to infinity)" if overflows(tensor) else ""
-            by_type.setdefault(tensor.dtype, []).append(_nests.path_text(path) + note)
+    for path, dtype, overflowed in named:
+        if dtype in retype:
+            note = " (some values overflow to infinity)" if overflowed else ""
+            by_type.setdefault(dtype, []).append(_nests.path_text(path) + note)
     for dtype, names in by_type.items():
         old, new = _torch.dtype_name(dtype), _torch.dtype_name(retype[dtype])
         _callsite.warn(f"{device.type} has no {old}, so these became {new}: {_nests.name_some(names)}", TorchferryWarning)
 
 
-def overflows(tensor: torch.Tensor) -> bool:
-    """Whether narrowing to single precision would turn a finite value into infinity."""
-    if tensor.dtype not in NARROWED or not _aliasing.is_dense(tensor) or _torch.is_compiling():
+def overflows(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether narrowing to `dtype`, by default single precision, would turn a finite value into infinity."""
+    dtype = dtype or NARROWED.get(tensor.dtype)
+    if dtype is None or tensor.dtype in WIDENED or not _aliasing.is_dense(tensor) or _torch.is_compiling():
         return False
     values = tensor.detach()
-    return bool((values.to(NARROWED[tensor.dtype]).isinf() & values.isfinite()).any())
+    return bool((values.to(dtype).isinf() & values.isfinite()).any())
 
 
 def convert(
@@ -112,7 +115,7 @@ def convert(
                 twins.update(zip(map(id, views), _aliasing.copy_group(views, target, retype), strict=True))
                 continue
             for view in views:
-                lazy = torch.nn.parameter.is_lazy(view)
+                lazy = _aliasing.is_lazy(view)
                 source = (view.data if lazy else view.detach()).to(retype.get(view.dtype, view.dtype))
                 twins[id(view)] = source.to(target, copy=copy and source.dtype == view.dtype)
     return twins
@@ -135,6 +138,19 @@ def restore_role(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
     if _aliasing.is_dense(original):
         vars(twin).update(vars(original))
     return twin.requires_grad_(requires_grad)
+
+
+def substitute(obj: Any, twins: dict[int, torch.Tensor]) -> Any:
+    """Put each twin in its original's place and role. Modules change in place; containers are rebuilt."""
+
+    def replace(leaf: Any) -> Any:
+        if isinstance(leaf, torch.nn.Module):
+            for module in leaf.modules():
+                replace_attributes(module, rebuild)
+        return restore_role(leaf, twins[id(leaf)]) if id(leaf) in twins else leaf
+
+    rebuild = _nests.Rebuilder(replace)
+    return rebuild(obj)
 
 
 class _Connect(torch.autograd.Function):
@@ -163,7 +179,7 @@ class _Move:
         staying = {id(step) for owner in self.owners.values() for step in _host_side_steps(owner)}
         named = [(path, tensor) for path, tensor in named if id(tensor) not in staying]
         retype = retype_for(device)
-        warn_of_retyping(named, device, retype)
+        warn_of_retyping(((path, t.dtype, overflows(t)) for path, t in named if t.dtype in retype), device)
         self.twins = convert([*(tensor for _, tensor in named), *gradients], device, retype)
         self.rebuild = _nests.Rebuilder(self._replace)
 

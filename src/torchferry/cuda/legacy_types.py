@@ -81,13 +81,11 @@ class _DefaultOnTarget:
             self._while_on = Patches()
             torch.set_default_device(self._target.device)
             self._while_on.on_undo(lambda: torch.set_default_device(None))
-            self._while_on.wrap(torch.Tensor, "__new__", self._make_new)
+            self._while_on.wrap(torch.Tensor, "__init__", self._make_init)
 
-    def _make_new(self, original: Function) -> Any:
-        def new(cls: type, *args: Any, **kwargs: Any) -> torch.Tensor:
-            if cls is not torch.Tensor or (args and isinstance(args[0], torch.Tensor)):
-                return original(cls, *args, **kwargs)
-            kwargs.pop("device", None)
-            return original(cls, *args, **kwargs).to(self._target.device)
+    def _make_init(self, original: Function) -> Function:
+        def init(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+            if type(tensor) is torch.Tensor and not (args and isinstance(args[0], torch.Tensor)):
+                tensor.data = tensor.to(self._target.device)
 
-        return staticmethod(new)
+        return init

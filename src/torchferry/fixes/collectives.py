@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -23,13 +24,33 @@ _WITHOUT_RESULT = ("c10d::send", "c10d::barrier", "c10d::monitored_barrier_", "c
 def install(patches: Patches, log: Log) -> None:
     if not (torch.backends.mps.is_available() and dist.is_available()):
         return
-    registered = _torch.C._dispatch_get_registrations_for_dispatch_key
-    names = {name for name in registered("CPU") if name.startswith("c10d::")} - set(registered("MPS"))
-    _wrapping.register_kernels(patches, "MPS", {name: _staged(name, log) for name in names})
+
+    def cover(namespace: str, make_kernel: Function) -> None:
+        missing = _torch.operators_with("CPU") - _torch.operators_with("MPS")
+        _wrapping.register_kernels(patches, "MPS", {name: make_kernel(name) for name in missing if name.startswith(namespace)})
+
+    cover("c10d::", lambda name: _staged(name, log))
+    patches.when_imported("torch.distributed.fsdp", lambda _: cover("fsdp::", _as_for_cpu))
+    patches.when_imported(
+        "torch.distributed.fsdp._fully_shard._fsdp_param",
+        lambda module: _wrapping.wrap_method(patches, module, "free_storage", functools.partial(_make_free, log)),
+    )
     _wrapping.wrap_method(patches, dist.ProcessGroup, "_register_backend", _make_register)
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.distributed") and "_get_device_handle" in vars(module):
             _wrapping.wrap_method(patches, module, "_get_device_handle", _make_device_handle)
+
+
+def _as_for_cpu(name: str) -> Function:
+    """FSDP2's own operators are plain Python that suits any device, but they are not registered for MPS."""
+    cpu = _torch.C.DispatchKeySet(_torch.C.DispatchKey.CPU)
+    return lambda *args, **kwargs: _torch.find_operator(name).redispatch(cpu, *args, **kwargs)
+
+
+def _make_free(log: Log, original: Function) -> Function:
+    problem = "RuntimeError: UntypedStorage.resize_: got unexpected device type mps"
+    change = Change("unsupported", "fully_shard", "gathered parameters stay in memory", problem, "Shard only on CUDA.")
+    return lambda tensor: log.note(change) if detour.is_on_mps(tensor) else original(tensor)
 
 
 def _staged(name: str, log: Log) -> Function:

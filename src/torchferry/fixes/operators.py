@@ -41,8 +41,8 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
 
     def cover_what_is_missing() -> None:
         for host_key, key in (("CPU", "MPS"), ("SparseCPU", "SparseMPS")):
-            if key == "MPS" or _registered(key):
-                missing = _registered(host_key).difference(*map(_registered, (key, *_COMPOSITE_KEYS)))
+            if key == "MPS" or _torch.operators_with(key):
+                missing = _torch.operators_with(host_key).difference(*map(_torch.operators_with, (key, *_COMPOSITE_KEYS)))
                 kernels = {name: _fallback(name, log, would_fail) for name in missing if _can_detour(name)}
                 _wrapping.register_kernels(patches, key, kernels)
 
@@ -53,20 +53,27 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
 
         return load_library
 
+    def make_call(original: Function) -> Function:
+        def call(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(operator, *args, **kwargs)
+            except NotImplementedError as error:
+                if "not currently implemented for the MPS device" not in str(error):
+                    raise
+            cover_what_is_missing()  # it was defined after the last look, as a custom operator is
+            return original(operator, *args, **kwargs)
+
+        return call
+
     cover_what_is_missing()
     _wrapping.wrap_method(patches, type(torch.ops), "load_library", make_load)
-
-
-def _registered(key: str) -> set[str]:
-    try:
-        return set(_torch.C._dispatch_get_registrations_for_dispatch_key(key))
-    except RuntimeError:  # this release has no such key
-        return set()
+    for kind in (_torch.TORCH._ops.OpOverload, _torch.TORCH._ops.OpOverloadPacket):
+        _wrapping.wrap_method(patches, kind, "__call__", make_call)
 
 
 def _can_detour(name: str) -> bool:
     namespace, _, rest = name.partition("::")
-    if namespace.startswith(("c10d", "torchferry")) or rest.startswith(_STRUCTURAL):
+    if namespace.startswith(("c10d", "fsdp", "torchferry")) or rest.startswith(_STRUCTURAL):
         return False
     base, _, overload = name.partition(".")
     returns = _torch.C._get_schema(base, overload).returns
@@ -88,7 +95,7 @@ def _fallback(name: str, log: Log, would_fail: bool) -> Function:
 def install_limits(patches: Patches, log: Log) -> None:
     if not torch.backends.mps.is_available():
         return
-    with_kernel = _registered("MPS") | {"aten::convolution", "aten::convolution_backward"}
+    with_kernel = _torch.operators_with("MPS") | {"aten::convolution", "aten::convolution_backward"}
     plain = with_kernel.intersection(f"aten::{name}" for name in _LIMITED.split())
     composites = [f"aten::{name}" for name in _LIMITED_COMPOSITES]
     guards = {

@@ -46,7 +46,7 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
     def watched(operator: str) -> int:
         return core.type_mask(name for limit in applicable.get(operator, ()) for name in limit.types or core.type_names)
 
-    registered = {name.removeprefix("aten::") for name in _torch.C._dispatch_get_registrations_for_dispatch_key("MPS")}
+    registered = {name.removeprefix("aten::") for name in _torch.operators_with("MPS")}
     taken = {*registered, *kernels.install(aten, core, judge), *_UNREACHABLE.split(), *rules.ALWAYS_ON_CPU}
     generic = {key: set(names.split()) for key, names in _GENERIC.items()}
     table = dict.fromkeys([*kernel_table.mps_kernels(), *((name, "MPS") for name in _COMPILED_OUT.split())])

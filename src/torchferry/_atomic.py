@@ -1,0 +1,94 @@
+"""Replacing a file so that, whatever happens, its name holds either the old contents or the new."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
+
+_PARTIAL = re.compile(r"\..*\.[0-9a-f]{12}\.ferry-partial", re.DOTALL)
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Write beside, flush to the disk, rename, and flush the folder."""
+    target = os.path.realpath(path)
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        mode = None
+    if mode is not None and not stat.S_ISREG(mode):
+        with open(path, "wb") as stream:  # a pipe or a device cannot be replaced
+            yield stream
+        return
+    if mode is not None and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), target)
+    folder, name = os.path.split(target)
+    clear_leftovers(folder)
+    file, partial = _create_beside(folder, name)
+    try:
+        with file:
+            if mode is not None:
+                os.chmod(partial, stat.S_IMODE(mode))
+            yield file
+            file.flush()
+            _flush_to_disk(file.fileno())
+            if sys.platform == "win32":
+                file.close()
+            os.replace(partial, target)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+        raise
+    sync_folder(folder)
+
+
+def sync_folder(folder: str) -> None:
+    """Make a rename durable. Some file systems cannot, and have nothing better to offer."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def clear_leftovers(folder: str) -> None:
+    """Remove what killed writers left. A writer that lives holds a lock on its file."""
+    with contextlib.suppress(OSError):
+        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):
+            with contextlib.suppress(OSError):
+                if sys.platform == "win32":
+                    os.unlink(os.path.join(folder, name))  # fails while it is open
+                    continue
+                with open(os.path.join(folder, name), "r+b") as leftover:
+                    fcntl.flock(leftover, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    os.unlink(leftover.name)
+
+
+def _create_beside(folder: str, name: str) -> tuple[BinaryIO, str]:
+    while True:
+        partial = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.ferry-partial")
+        file = open(partial, "xb")  # noqa: SIM115
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):  # where there are no locks, nobody clears leftovers either
+                fcntl.flock(file, fcntl.LOCK_EX)
+        if os.path.exists(partial):  # not taken for a leftover in the moment before the lock
+            return file, partial
+        file.close()
+
+
+def _flush_to_disk(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError):  # plain fsync stops at the drive's cache there
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)

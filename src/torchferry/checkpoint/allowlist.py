@@ -1,0 +1,170 @@
+"""The names that a checkpoint may use without the caller's leave, and what it may do with each.
+
+Naming a thing, calling it and setting its state are separate permissions. Every call is checked, so that none can
+be made to take much more memory or time than the file's size accounts for.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import datetime
+import decimal
+import importlib
+import os
+import pathlib
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from torchferry.errors import DamagedCheckpointError, UnsafeCheckpointError
+
+Allowed = Iterable[str | type | Callable[..., Any]]
+
+MAX_DEPTH = 100
+_MOST_KEY_PARTS = 10_000
+_SCALARS = (int, float, str, bytes, bool, type(None))
+
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise DamagedCheckpointError(f"it holds a malformed {what}")
+
+
+def check_keys(keys: Iterable[Any]) -> None:
+    """Hashing a tuple recurses in C with no limit, and visits a shared part once for each time that it appears."""
+    for key in keys:
+        if isinstance(key, tuple):
+            level, budget = [key], _MOST_KEY_PARTS
+            for _ in range(MAX_DEPTH):
+                budget -= sum(map(len, level))
+                require(budget > 0, "key")
+                level = [part for parts in level for part in parts if isinstance(part, tuple)]
+                if not level:
+                    break
+            else:
+                raise DamagedCheckpointError(TOO_DEEP)
+
+
+def _of_scalars(kind: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        require(all(isinstance(arg, (*_SCALARS, datetime.timedelta, datetime.timezone)) for arg in args), kind.__name__)
+        return kind(*args)
+
+    return call
+
+
+def _of_items(kind: Callable[..., Any], hashes: bool = False) -> Callable[..., Any]:
+    def call(items: Any = (), *limit: Any) -> Any:
+        require(type(items) in (list, tuple, dict), kind.__name__)
+        require(not any(isinstance(item, collections.deque) for item in items), kind.__name__)
+        check_keys(items if hashes else ())
+        return kind(items, *limit)
+
+    return call
+
+
+def _ordered_dict(pairs: Any = ()) -> collections.OrderedDict[Any, Any]:
+    if pairs:
+        require(type(pairs) is list and all(type(pair) in (list, tuple) for pair in pairs), "OrderedDict")
+        check_keys(pair[0] for pair in pairs)
+    return collections.OrderedDict(pairs)
+
+
+def _default_dict(factory: Any = None) -> collections.defaultdict[Any, Any]:
+    require(factory in (None, list, dict, set, int, float, bool, str, tuple, collections.OrderedDict), "defaultdict")
+    return collections.defaultdict(factory)
+
+
+def _bytes(kind: type) -> Callable[..., Any]:
+    def call(data: Any = b"", encoding: str = "latin1") -> Any:
+        require(isinstance(data, str | bytes) and encoding in ("latin1", "latin-1"), "byte string")
+        return kind(data.encode("latin1") if isinstance(data, str) else data)
+
+    return call
+
+
+def _path(wanted: type, fallback: type, system: str) -> Callable[..., Any]:
+    return _of_scalars(wanted if os.name == system else fallback)
+
+
+def _size(lengths: Any) -> torch.Size:
+    require(type(lengths) in (list, tuple) and all(type(length) is int for length in lengths), "torch.Size")
+    return torch.Size(lengths)
+
+
+def _layout(name: str) -> torch.layout:
+    layout = vars(torch).get(name.removeprefix("torch."))
+    require(isinstance(layout, torch.layout), "layout")
+    return layout  # type: ignore[return-value]
+
+
+_PATHS = {
+    pathlib.PosixPath: _path(pathlib.PosixPath, pathlib.PurePosixPath, "posix"),
+    pathlib.WindowsPath: _path(pathlib.WindowsPath, pathlib.PureWindowsPath, "nt"),
+    **{kind: _of_scalars(kind) for kind in (pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath)},
+}
+_TIMES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone)
+
+# Classes that a file may call, and what is called in their place.
+CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
+    collections.OrderedDict: _ordered_dict,
+    collections.defaultdict: _default_dict,
+    collections.Counter: _of_items(collections.Counter, hashes=True),
+    collections.deque: _of_items(collections.deque),
+    set: _of_items(set, hashes=True),
+    frozenset: _of_items(frozenset, hashes=True),
+    bytes: _bytes(bytes),
+    bytearray: _bytes(bytearray),
+    torch.Size: _size,
+    types.SimpleNamespace: lambda: types.SimpleNamespace(),
+    **{kind: _of_scalars(kind) for kind in (complex, range, slice, decimal.Decimal, torch.device, TorchVersion, *_TIMES)},
+    **_PATHS,
+}
+# Classes that are made empty and then given attributes.
+RECORDS = (argparse.Namespace, torch.nn.ParameterDict, torch.nn.ParameterList)
+HAVE_ATTRIBUTES = (*RECORDS, types.SimpleNamespace, collections.OrderedDict)
+# Classes that may only be mentioned, as a defaultdict mentions its factory.
+_MENTIONED = (list, dict, tuple, int, float, bool, str, torch.Tensor, torch.nn.Parameter)
+
+NAMES: dict[str, Any] = {
+    **{f"{kind.__module__}.{kind.__name__}": kind for kind in (*CONSTRUCTORS, *RECORDS, *_MENTIONED)},
+    **{f"{module}.{kind.__name__}": kind for kind in _PATHS for module in ("pathlib", "pathlib._local")},
+    **{f"torch.{name}": getattr(torch, name) for name in ("per_tensor_affine", "per_channel_affine")},
+    "torch.per_channel_affine_float_qparams": torch.per_channel_affine_float_qparams,
+    "builtins.xrange": range,
+    "builtins.long": int,
+    "builtins.unicode": str,
+}
+# Functions that a file may call.
+FUNCTIONS: dict[str, Callable[..., Any]] = {"_codecs.encode": _bytes(bytes), "torch.serialization._get_layout": _layout}
+
+
+class Leave:
+    """The classes and functions that the caller trusts a file with, given as objects or by dotted name."""
+
+    def __init__(self, allow: Allowed) -> None:
+        self._given: dict[str, Any] = {}
+        for item in [allow] if isinstance(allow, str | type) else allow:
+            if not isinstance(item, str) and not hasattr(item, "__qualname__"):
+                raise TypeError(f"allow takes classes, functions or their dotted names, not {item!r}")
+            self._given[item if isinstance(item, str) else f"{item.__module__}.{item.__qualname__}"] = item
+
+    def find(self, module: str, name: str) -> Any:
+        found = self._given.get(f"{module}.{name}")
+        if isinstance(found, str):
+            found = importlib.import_module(module)
+            for part in name.split("."):
+                found = getattr(found, part)
+        return found
+
+    def substitute(self, name: str) -> Any:
+        """What a file gets for a name that nobody allowed."""
+        raise UnsafeCheckpointError(
+            f"it names {name!r}, and loading that could run code. If you trust the file, pass allow=[{name!r}]"
+        )

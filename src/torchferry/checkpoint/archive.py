@@ -1,0 +1,162 @@
+"""torch's zip container, written so that every byte of it is under a checksum. docs/checkpoints.md has the format."""
+
+from __future__ import annotations
+
+import json
+import struct
+import zipfile
+from collections.abc import Iterable
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from torchferry.checkpoint.raw import Sink, Source
+from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
+
+FORMAT_VERSION = 1
+MAGIC = b"PK\x03\x04"
+
+_LOCAL = struct.Struct("<4sHHHHHIIIHH")
+_CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
+_END = struct.Struct("<4sHHHHIIH")
+_END_64 = struct.Struct("<4sQHHIIQQQQ")
+_LOCATOR_64 = struct.Struct("<4sIQI")
+_FULL = 0xFFFFFFFF  # a field that holds this is found in the zip64 record
+_DATE = 0x21  # 1980-01-01, so that equal contents give equal files
+_ALIGNMENT = 64  # for torch.load(mmap=True)
+_FOLDER = "archive/"
+_PLAIN_FILE = 0o100644 << 16
+# Real weights hardly compress, though a tensor of zeros does by a thousand to one.
+_MOST_INFLATION = 1100
+
+
+def write(sink: Sink, entries: Iterable[tuple[str, bytes | memoryview, bytes]], marks: dict[str, Any]) -> None:
+    """`entries` yields a name, the data and a comment. Each piece of data is needed only until the next."""
+    directory, count, structure = bytearray(), 0, 0
+    for short_name, data, comment in entries:
+        name, offset, size, checksum = (_FOLDER + short_name).encode(), sink.position, len(data), crc32(data)
+        is_large = size >= _FULL or offset >= _FULL
+        version, small_size = (45, _FULL) if is_large else (20, size)
+        extra = struct.pack("<HHQQ", 1, 16, size, size) if is_large else b""
+        padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
+        extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        common = (version, 0, 0, 0, _DATE, checksum, small_size, small_size, len(name))
+        header = _LOCAL.pack(MAGIC, *common, len(extra)) + name + extra
+        sink.write(header)
+        sink.write(data)
+        del data
+        structure = crc32(header, structure)
+        extra = struct.pack("<HHQQQ", 1, 24, size, size, offset) if is_large else b""
+        place = (len(extra), len(comment), 0, 0, _PLAIN_FILE, _FULL if is_large else offset)
+        directory += _CENTRAL.pack(b"PK\x01\x02", 0x300 | version, *common, *place) + name + extra + comment
+        count += 1
+    start, length = sink.position, len(directory)
+    if start + length >= _FULL or count >= 0xFFFF:
+        directory += _END_64.pack(b"PK\x06\x06", _END_64.size - 12, 45, 45, 0, 0, count, count, length, start)
+        directory += _LOCATOR_64.pack(b"PK\x06\x07", 0, start + length, 1)
+    mark = {"torchferry": FORMAT_VERSION, **marks, "structure": "0" * 8}
+    comment = json.dumps(mark).encode()
+    fits = min(count, 0xFFFF)
+    directory += _END.pack(b"PK\x05\x06", 0, 0, fits, fits, min(length, _FULL), min(start, _FULL), len(comment))
+    directory += comment[:-10]
+    sink.write(bytes(directory) + b'%08x"}' % crc32(directory, structure))
+    sink.flush()
+
+
+class Archive:
+    """A zip that torch or torchferry wrote, by its entries' names within their folder."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        try:
+            self._zip = zipfile.ZipFile(source)
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error, OverflowError) as error:
+            raise DamagedCheckpointError(f"it is cut short, or its zip directory is damaged ({error})") from None
+        listed = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
+        self._entries = {info.filename.partition("/")[2]: info for info in listed}
+        self.marks = self._read_marks()
+        self._starts: dict[str, int] = {}
+        self._locate_data()
+        if "constants.pkl" in self._entries:
+            raise UnsupportedCheckpointError("it is a TorchScript program. Open it with torch.jit.load")
+        if "archive_format" in self._entries or "serialized_exported_program.json" in (i.filename for i in listed):
+            raise UnsupportedCheckpointError("it is an exported program. Open it with torchferry.export.load")
+        if "data.pkl" not in self._entries:
+            raise DamagedCheckpointError("it is a zip file with no data.pkl, so not a torch checkpoint")
+        # torch.serialization.set_crc32_options(False) writes zeros.
+        self.has_checksums = bool(self.marks) or self._entries["data.pkl"].CRC != 0
+        if "byteorder" in self._entries and self.read("byteorder") != b"little":
+            raise UnsupportedCheckpointError("it was written on a big-endian machine. Open it with torch.load")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def size(self, name: str) -> int:
+        return self._entries[name].file_size
+
+    def comment(self, name: str) -> bytes:
+        return self._entries[name].comment if self.marks else b""
+
+    def read(self, name: str) -> bytes:
+        data = bytearray(self.size(name))
+        if not self.read_into(name, memoryview(data)):
+            raise DamagedCheckpointError(f"the checksum of its {name} is wrong")
+        return bytes(data)
+
+    def read_into(self, name: str, memory: memoryview) -> bool:
+        """Returns whether the checksum holds, or there is none."""
+        info = self._entries[name]
+        if info.compress_type == zipfile.ZIP_STORED:
+            return self._source.read_into(self._starts[name], memory) == info.CRC or not self.has_checksums
+        try:
+            with self._zip.open(info) as packed:
+                return packed.readinto(memory) == len(memory) and not packed.read(1)  # type: ignore[attr-defined]
+        except Exception:  # each decompressor has errors of its own
+            return False
+
+    def is_sound(self, name: str) -> bool:
+        info = self._entries[name]
+        if info.compress_type != zipfile.ZIP_STORED:
+            return self.read_into(name, memoryview(bytearray(info.file_size)))
+        return not self.has_checksums or self._source.checksum(self._starts[name], info.file_size) == info.CRC
+
+    def _read_marks(self) -> dict[str, Any]:
+        """Either word shows that the comment is ours, so that one flipped byte cannot disown it."""
+        comment = self._zip.comment
+        if not (b'{"torchferry"' in comment or b'"structure": "' in comment):
+            if self._source.read_at(self._source.size - 24, 14) == b'"structure": "':
+                raise DamagedCheckpointError("the end of its zip directory is damaged")
+            return {}
+        try:
+            marks = json.loads(comment)
+            if int(marks["torchferry"]) < 1:
+                raise ValueError
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise DamagedCheckpointError("it is cut short, or its format mark is damaged") from None
+        return marks
+
+    def _locate_data(self) -> None:
+        structure = end = 0
+        for name, info in sorted(self._entries.items(), key=lambda item: item[1].header_offset):
+            offset = info.header_offset
+            header = self._source.read_at(offset, min(256, self._source.size - offset))
+            if offset < end or len(header) < _LOCAL.size or not header.startswith(MAGIC):
+                raise DamagedCheckpointError(f"the zip header of its {name} is damaged")
+            length = _LOCAL.size + sum(struct.unpack_from("<HH", header, _LOCAL.size - 4))
+            structure = crc32(header[:length], structure)
+            self._starts[name], end = offset + length, offset + length + info.compress_size
+            room = info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else _MOST_INFLATION)
+            if info.file_size > room or end > self._source.size:
+                raise DamagedCheckpointError(f"its {name} claims {info.file_size} bytes, which the file cannot hold")
+        if self.marks:
+            structure = crc32(self._source.read_at(end, max(self._source.size - end - 10, 0)), structure)
+            if self.marks.get("structure") != f"{structure:08x}":
+                raise DamagedCheckpointError("the checksum of its zip directory is wrong")
+            if int(self.marks["torchferry"]) > FORMAT_VERSION:
+                raise UnsupportedCheckpointError(
+                    f"it has format version {self.marks['torchferry']}, and this torchferry reads up to "
+                    f"{FORMAT_VERSION}. Upgrade torchferry, or open it with torch.load"
+                )

@@ -1,0 +1,149 @@
+"""`torchferry.save` and `torchferry.load`: choosing the format, and saying clearly what went wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import torch
+
+from torchferry import _atomic, _nests, devices, tensors
+from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
+from torchferry.checkpoint.allowlist import Allowed, Leave
+from torchferry.checkpoint.rebuild import Builder
+from torchferry.checkpoint.torch_format import Contents
+from torchferry.errors import (
+    CheckpointError,
+    CheckpointIOError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    UnsupportedCheckpointError,
+)
+
+File = str | os.PathLike[str] | IO[bytes]
+
+
+def save(obj: Any, path: File, *, allow: Allowed = ()) -> None:
+    """Save from any device to a file that opens on any machine. A failure leaves the old file whole.
+
+    The format is torch's own, or safetensors if the name ends so. `allow` names classes beyond plain data
+    that may be stored; `load` will need the same list.
+
+    >>> import io
+    >>> save({"weight": torch.ones(2)}, file := io.BytesIO())
+    >>> load(io.BytesIO(file.getvalue()))
+    {'weight': tensor([1., 1.])}
+    """
+    write(obj, path, Leave(allow))
+
+
+def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ()) -> Any:
+    """Load what torchferry, torch or safetensors wrote on any device, and verify its checksums.
+
+    No code from the file runs, except the classes and functions in `allow`, given as objects or dotted names.
+    """
+    return read(path, Builder(devices.resolve(device)), Leave(allow)).obj
+
+
+def write(obj: Any, path: File, leave: Leave, progress: raw.Progress | None = None) -> None:
+    with explaining("save", path):
+        if name_of(path).lower().endswith(".safetensors"):
+            flattened = safetensors_format.Flattened(obj)
+            with sink_for(path, progress) as sink:
+                safetensors_format.write(sink, flattened)
+        else:
+            pickled = pickler.pickle_object(obj, leave)
+            with sink_for(path, progress) as sink:
+                torch_format.write(sink, pickled, {})
+
+
+def read(path: File, builder: Builder, leave: Leave, verify: bool = True, progress: raw.Progress | None = None) -> Contents:
+    with explaining("load", path), source_for(path, progress) as source:
+        contents = _reader_for(source)(source, builder, leave, verify)
+        if any(origin.stored and origin.stored.is_damaged for origin in builder.origins.values()):
+            named = builder.named_origins(contents.obj)
+            keys = [_nests.path_text(key) for key, origin in named if origin.stored and origin.stored.is_damaged]
+            raise DamagedCheckpointError(f"the checksum of {_nests.name_some(keys) or 'a tensor'} is wrong")
+    if builder.device and any(origin.dtype in builder.retype for origin in builder.origins.values()):
+        named = builder.named_origins(contents.obj)
+        tensors.warn_of_retyping([(key, origin.dtype, origin.overflowed) for key, origin in named], builder.device)
+    return contents
+
+
+def name_of(path: Any) -> str:
+    name = path if isinstance(path, str | bytes | os.PathLike) else getattr(path, "name", None)
+    return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else "the file object"
+
+
+@contextlib.contextmanager
+def explaining(verb: str, path: File) -> Iterator[None]:
+    """Put the file's name on every error, and the cure on those that have one."""
+    start = f"cannot {verb} {name_of(path)}"
+    try:
+        yield
+    except CheckpointError as error:
+        is_damage = isinstance(error, DamagedCheckpointError) and ". " not in str(error)
+        cure = ". Copy or download it again, or use an earlier checkpoint" if is_damage else ""
+        error.args = (f"{start}: {error}{cure}.",)
+        raise
+    except OSError as error:
+        kind = CheckpointNotFoundError if isinstance(error, FileNotFoundError) else CheckpointIOError
+        reason = error.strerror or str(error)
+        if verb == "save":
+            is_missing = isinstance(error, FileNotFoundError)
+            reason = "its folder does not exist. Create it first" if is_missing else f"{reason}. Any earlier file is unchanged"
+        failure = kind(f"{start}: {reason}.")
+        failure.errno = error.errno
+        raise failure from error
+
+
+@contextlib.contextmanager
+def sink_for(path: Any, progress: raw.Progress | None = None) -> Iterator[raw.Sink]:
+    if _is_path(path, "write"):
+        with _atomic.replacing(os.fsdecode(path)) as file:
+            yield raw.Sink(file, True, progress)
+    else:
+        yield raw.Sink(path, False, progress)
+        getattr(path, "flush", bool)()
+
+
+@contextlib.contextmanager
+def source_for(path: Any, progress: raw.Progress | None = None) -> Iterator[raw.Source]:
+    if _is_path(path, "read"):
+        with open(path, "rb", buffering=0) as file:
+            yield raw.Source(file, True, progress)
+    else:
+        yield raw.Source(path, False, progress)
+
+
+def _is_path(path: Any, method: str) -> bool:
+    if isinstance(path, str | bytes | os.PathLike):
+        return True
+    if not hasattr(path, method) or hasattr(path, "encoding"):
+        raise TypeError(f"expected a path, or a file opened in binary mode, not a {type(path).__name__}")
+    return False
+
+
+def _reader_for(source: raw.Source) -> Callable[[raw.Source, Builder, Leave, bool], Contents]:
+    """The format is told by content, and so are the usual things that stand where a checkpoint should."""
+    start = source.read_at(0, min(source.size, 512))
+    if start.startswith(archive.MAGIC):
+        return torch_format.read_zip
+    if start.startswith(b"\x80") and torch_format.OLD_MAGIC in start[:32]:
+        return torch_format.read_old
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return safetensors_format.read
+    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    if not start:
+        raise DamagedCheckpointError("it is empty")
+    if text.startswith(b"version https://git-lfs"):
+        raise DamagedCheckpointError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`")
+    if text.startswith(b"<"):
+        raise DamagedCheckpointError("it is an HTML page, as a failed download saves. Use the file's direct link")
+    if start[257:262] == b"ustar" or start.startswith(b"\x1f\x8b"):
+        raise UnsupportedCheckpointError("it is a tar or gzip archive. Unpack it first")
+    if start[:1] == b"\x80" and start[1:2] in b"\x02\x03\x04\x05" and source.size > 16:
+        raise DamagedCheckpointError("it is a plain pickle or a damaged file, not a torch checkpoint")
+    raise DamagedCheckpointError("it is not a torch or safetensors checkpoint, or its start is damaged")

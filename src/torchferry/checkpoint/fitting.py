@@ -1,0 +1,144 @@
+"""Fitting saved state to the live objects: finding every mismatch first, then loading all of it or none."""
+
+from __future__ import annotations
+
+import collections
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry import _aliasing, _nests, tensors
+from torchferry.checkpoint import randomness
+from torchferry.errors import CheckpointMismatchError
+
+# Given a saved tensor, or the stand-in for a sharded one, and the live tensor whose layout it should have.
+Place = Callable[[Any, torch.Tensor | None], Any]
+
+_WRAPPER_NAMES = ("module", "_orig_mod")
+# How an optimizer runs depends on the device, so these stay as the live one has them.
+_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+
+
+def state_of(obj: Any) -> Any:
+    return obj.get_state() if isinstance(obj, torch.Generator) else obj.state_dict()
+
+
+def describe(obj: Any) -> dict[str, Any]:
+    """What a state dict leaves out, and a mismatch is told by."""
+    about: dict[str, Any] = {"class": type(obj).__name__}
+    if isinstance(obj, torch.optim.Optimizer):
+        about["shapes"] = [[list(parameter.shape) for parameter in group["params"]] for group in obj.param_groups]
+    return about
+
+
+class Fitting:
+    def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
+        self._live, self._place = live, place
+        self._problems = [f"it has no {name!r}, only {', '.join(map(repr, states))}" for name in live if name not in states]
+        self._before: dict[str, Any] = {}
+        self._fitted: dict[str, Any] = {}
+        for name, obj in live.items():
+            if name in states:
+                is_module = isinstance(obj, torch.nn.Module)
+                fit = self._module if is_module else self._optimizer if isinstance(obj, torch.optim.Optimizer) else self._other
+                self._fitted[name] = fit(name, obj, states[name], about[name])
+        if self._problems:
+            raise CheckpointMismatchError("; ".join(self._problems) + ". Nothing was changed")
+
+    def load(self) -> None:
+        """Modules go last: they were checked in full, and are too large to keep a copy of."""
+        for name in sorted(self._fitted, key=lambda name: name not in self._before):
+            try:
+                _load(name, self._live[name], self._fitted[name])
+            except Exception as error:
+                for earlier, state in self._before.items():
+                    _load(earlier, self._live[earlier], state)
+                raise CheckpointMismatchError(f"{name!r} rejected its state ({type(error).__name__}: {error})") from error
+
+    def _module(self, name: str, module: torch.nn.Module, saved: Any, about: dict[str, Any]) -> Any:
+        live = module.state_dict()
+        if not isinstance(saved, dict):
+            return self._problems.append(f"{name!r} was a {about['class']}, and is now a module")
+        is_unambiguous = all(len(set(map(_unwrapped, keys))) == len(keys) for keys in (live, saved))
+        canonical = _unwrapped if is_unambiguous else str
+        by_name = {canonical(key): value for key, value in saved.items()}
+        reshaped = [
+            f"{key} (saved {tuple(by_name[canonical(key)].shape)}, now {tuple(value.shape)})"
+            for key, value in live.items()
+            if isinstance(value, torch.Tensor) and not _aliasing.is_lazy(value)
+            if getattr(by_name.get(canonical(key)), "shape", value.shape) != value.shape
+        ]
+        missing = [key for key in live if canonical(key) not in by_name]
+        self._report(name, missing, sorted(by_name.keys() - map(canonical, live)), reshaped)
+        fitted: Any = collections.OrderedDict(
+            (key, self._place(by_name[canonical(key)], value)) for key, value in live.items() if canonical(key) in by_name
+        )
+        versions = {canonical(key): value for key, value in getattr(saved, "_metadata", {}).items()}
+        fitted._metadata = {key: versions.get(canonical(key), value) for key, value in getattr(live, "_metadata", {}).items()}
+        return fitted
+
+    def _optimizer(self, name: str, optimizer: torch.optim.Optimizer, saved: Any, about: dict[str, Any]) -> Any:
+        self._before[name] = live = optimizer.state_dict()
+        shapes = describe(optimizer)["shapes"]
+        if "shapes" not in about or (
+            about["class"] != type(optimizer).__name__ and saved["param_groups"][0].keys() != live["param_groups"][0].keys()
+        ):
+            return self._problems.append(f"{name!r} was a {about['class']}, and is now a {type(optimizer).__name__}")
+        counts = [[len(group) for group in groups] for groups in (about["shapes"], shapes)]
+        if counts[0] != counts[1]:
+            return self._problems.append(f"{name!r} had groups of {counts[0]} parameters, and now has {counts[1]}")
+        reshaped = [
+            f"param_groups[{number}][{index}] (saved {tuple(old)}, now {tuple(new)})"
+            for number, groups in enumerate(zip(about["shapes"], shapes, strict=True))
+            for index, (old, new) in enumerate(zip(*groups, strict=True))
+            if old != new
+        ]
+        self._report(name, [], [], reshaped)
+        parameters, groups = {}, []
+        for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            parameters.update(zip(old["params"], new["params"], strict=True))
+            groups.append({**old, **{option: new[option] for option in (*_DEVICE_OPTIONS, "param_names") if option in new}})
+        state = {
+            key: _nests.Rebuilder(lambda leaf, key=key: self._place(leaf, parameters.get(key)))(entry)  # type: ignore[misc]
+            for key, entry in saved["state"].items()
+        }
+        return {**saved, "state": state, "param_groups": groups}
+
+    def _other(self, name: str, obj: Any, saved: Any, about: dict[str, Any]) -> Any:
+        live = state_of(obj)
+        self._before[name] = copy.deepcopy(tensors.detach(live))
+        if isinstance(obj, torch.Generator):
+            return saved
+        # Either side is empty where a scaler is disabled.
+        if about["class"] != type(obj).__name__ and isinstance(live, dict) and isinstance(saved, dict) and live and saved:
+            self._report(name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], [])
+        now = dict(tensors.named_tensors(live))
+        counterparts = {id(leaf): now.get(path) for path, leaf in _nests.leaves(saved)}
+
+        def place(leaf: Any) -> Any:
+            like = counterparts.get(id(leaf))
+            placed = self._place(leaf, like)
+            return tensors.move(placed, like.device) if like is not None and placed is leaf else placed
+
+        return _nests.Rebuilder(place)(saved)
+
+    def _report(self, name: str, missing: list[str], extra: list[str], reshaped: list[str]) -> None:
+        for keys, problem in ((missing, "the checkpoint lacks"), (extra, "only the checkpoint has"), (reshaped, "the shape differs for")):
+            if keys:
+                self._problems.append(f"in {name!r}, {problem} {_nests.name_some(keys)}")
+
+
+def _load(name: str, obj: Any, state: Any) -> None:
+    if isinstance(obj, torch.Generator):
+        randomness.set_generator(obj, state, name)
+    elif isinstance(obj, torch.nn.Module) or not (isinstance(state, dict) and not state):
+        obj.load_state_dict(state)
+        if isinstance(obj, torch.utils.data.DataLoader):
+            # torchdata's loader draws a seed when it makes its iterator. Have it do so before the RNG is restored.
+            obj.state_dict()  # type: ignore[attr-defined]
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)

@@ -1,0 +1,199 @@
+"""`torchferry.Checkpoints`."""
+
+from __future__ import annotations
+
+import atexit
+import operator
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchferry import _callsite
+from torchferry.checkpoint import files, fitting, folder, pickler, randomness, sharded, torch_format
+from torchferry.checkpoint.allowlist import Allowed, Leave
+from torchferry.checkpoint.folder import Saved
+from torchferry.checkpoint.rebuild import CPU, Builder
+from torchferry.errors import DamagedCheckpointError, TorchferryWarning, UnsupportedCheckpointError
+
+
+class Checkpoints:
+    """Numbered checkpoints of a training run, in a folder.
+
+    Each keyword names a thing to save: anything with `state_dict` and `load_state_dict`, or a `torch.Generator`.
+    The state of Python's, numpy's and torch's generators is saved too. `keep` is how many checkpoints to keep
+    (default: all), and `allow` is as for `torchferry.load`. Under torch.distributed, every rank makes each call.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], keep: int | None = None, *, allow: Allowed = (), **stateful: Any) -> None:
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise ValueError(f"keep must be 1 or more, or None to keep every checkpoint, not {keep!r}")
+        for name, obj in stateful.items():
+            if not isinstance(obj, torch.Generator) and not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+                raise TypeError(f"{name} is a {type(obj).__name__}, which has no state_dict() and load_state_dict()")
+        self._folder = Path(folder).absolute()
+        self._keep, self._leave, self._stateful = keep, Leave(allow), stateful
+        self._damaged: set[Path] = set()
+        self._writer: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def save(self, step: int, *, background: bool = False) -> Path:
+        """Save as of `step`, which `restore` will return, and then prune. Returns the checkpoint's path.
+
+        With `background`, the state is copied and then written while training goes on. An error is raised by the
+        next call, or by `wait`. Under torch.distributed, saving always blocks.
+        """
+        if isinstance(step, bool) or (step := operator.index(step)) < 0:
+            raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
+        self.wait()
+        states, shards = sharded.take_out({name: fitting.state_of(obj) for name, obj in self._stateful.items()})
+        about = {name: fitting.describe(obj) for name, obj in self._stateful.items()}
+        contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
+        if shards or sharded.rank_and_size()[1] > 1:
+            return self._save_together(step, contents, shards)
+        path = folder.file_for(self._folder, step)
+        with files.explaining("save", path):
+            pickled = pickler.pickle_object(contents, self._leave)
+        if background:
+            # Not a daemon, so Python waits for it before it exits.
+            self._writer = threading.Thread(target=self._write_later, args=(torch_format.snapshot(pickled), path, step), daemon=False)
+            self._writer.start()
+            atexit.register(self._report_at_exit)
+        else:
+            self._write(pickled, path)
+            self._prune(path, step)
+        return path
+
+    def wait(self) -> None:
+        """Wait for a background save, and raise its error if it had one."""
+        if self._writer is not None:
+            self._writer.join()
+            self._writer = None
+            atexit.unregister(self._report_at_exit)
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def restore(self) -> int:
+        """Load the newest checkpoint that is whole, and return its step. With no checkpoint, return 0."""
+        self.wait()
+        failures = []
+        for saved in sharded.gathered(sharded.together(self._listed))[0]:
+            try:
+                contents = sharded.together(lambda saved=saved: self._read(saved))  # type: ignore[misc]
+            except DamagedCheckpointError as error:
+                self._damaged.add(saved.path)
+                failures.append(error)
+                continue
+            for failure in failures:
+                _callsite.warn(f"{failure} Resuming from step {saved.step} instead.", TorchferryWarning)
+            self._load(saved, contents)
+            return int(contents["step"])
+        if failures:
+            raise DamagedCheckpointError(
+                f"every checkpoint in {self._folder} is damaged; to start afresh, move them away. The newest: {failures[0]}"
+            )
+        return 0
+
+    def _listed(self) -> list[Saved]:
+        with files.explaining("load", self._folder):
+            return folder.listed(self._folder)
+
+    def _write(self, pickled: pickler.Pickled, path: Path) -> None:
+        with files.explaining("save", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with files.sink_for(path) as sink:
+                torch_format.write(sink, pickled, folder.MARKS)
+
+    def _prune(self, newest: Path, step: int) -> None:
+        self._damaged.discard(newest)
+        folder.prune(newest, step, self._keep, self._damaged)
+
+    def _write_later(self, pickled: pickler.Pickled, path: Path, step: int) -> None:
+        try:
+            self._write(pickled, path)
+            self._prune(path, step)
+        except BaseException as error:
+            self._failure = error
+
+    def _report_at_exit(self) -> None:
+        if self._failure is not None:
+            print(f"torchferry: the last background save failed: {self._failure}", file=sys.stderr)
+
+    def _save_together(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
+        rank, size = sharded.rank_and_size()
+
+        def prepare() -> Path:
+            with files.explaining("save", self._folder):
+                if rank == 0:
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    folder.clear_unfinished(self._folder)
+                return folder.folder_for(self._folder, step)
+
+        def write_own() -> None:
+            path = unfinished / f"rank-{rank}.pt"
+            with files.explaining("save", path):
+                pickled = pickler.pickle_object({**contents, "ranks": size, "shards": checksums}, self._leave)
+            self._write(pickled, path)
+
+        def commit() -> None:
+            if rank == 0:
+                with files.explaining("save", final):
+                    folder.commit(unfinished, final)
+                self._prune(final, step)
+
+        final = self._folder / sharded.gathered(sharded.together(prepare).name)[0]
+        unfinished = final.with_name(f".{final.name}.unfinished")
+        checksums = sharded.write(unfinished / "shards", shards) if shards else {}
+        if rank:  # modules and optimizers are the same on every rank, or sharded
+            shared = (torch.nn.Module, torch.optim.Optimizer)
+            contents["state"] = {k: v for k, v in contents["state"].items() if not isinstance(self._stateful[k], shared)}
+        sharded.together(write_own)
+        sharded.together(commit)
+        return final
+
+    def _read(self, saved: Saved) -> dict[str, Any]:
+        def read(path: Path) -> dict[str, Any]:
+            if not path.exists():
+                raise DamagedCheckpointError(f"cannot load {path}: it is missing.")
+            found = files.read(path, Builder(CPU), self._leave)
+            if "checkpoints" not in found.marks:
+                raise DamagedCheckpointError(f"cannot load {path}: it was not written by torchferry.Checkpoints.")
+            if found.marks["checkpoints"] > folder.MARKS["checkpoints"]:
+                raise UnsupportedCheckpointError(f"cannot load {path}: a newer torchferry wrote it. Upgrade torchferry.")
+            return found.obj
+
+        rank, size = sharded.rank_and_size()
+        contents = read(saved.file_of(0))
+        sharded.verify(saved.path / "shards", contents.get("shards", {}))
+        if 0 < rank < contents.get("ranks", 1):
+            own = read(saved.file_of(rank))
+            contents["random"] = own["random"]
+            if size == contents["ranks"]:
+                contents["state"].update(own["state"])
+        elif rank:
+            contents["random"] = None  # another rank's would make the two draw the same numbers
+        return contents
+
+    def _load(self, saved: Saved, contents: dict[str, Any]) -> None:
+        random_before, placer = randomness.capture(), sharded.Placer()
+        states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
+
+        def fit() -> fitting.Fitting:
+            with files.explaining("restore", saved.path):
+                return fitting.Fitting(self._stateful, states, contents["about"], placer)
+
+        try:
+            fitted = sharded.together(fit)
+            placer.fill(saved.path / "shards")
+            with files.explaining("restore", saved.path):
+                fitted.load()
+        except BaseException:
+            randomness.restore(random_before)
+            raise
+        randomness.restore(contents["random"] or random_before)
+        if unused := [repr(name) for name in states if name not in self._stateful]:
+            _callsite.warn(f"{saved.path} also holds {', '.join(unused)}, which was not restored", TorchferryWarning)

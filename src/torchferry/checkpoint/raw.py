@@ -1,0 +1,182 @@
+"""Moving bytes between tensors and files, with their checksums."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import io
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from torchferry.errors import DamagedCheckpointError
+
+Progress = Callable[[int], object]  # told how many more bytes are done
+
+_CACHED_BYTES = 1 << 18  # summed while they are still in the processor's cache
+_PARALLEL_BYTES = 1 << 21
+_WRITTEN_AT_ONCE = 1 << 23
+_READERS = min(os.cpu_count() or 1, 4)
+
+
+def memory_at(address: int, count: int) -> memoryview:
+    """The caller must keep the memory's owner alive."""
+    return memoryview((ctypes.c_char * count).from_address(address)).cast("B") if count else memoryview(bytearray())
+
+
+class Sink:
+    """A file that is being written, from any position and perhaps with no way to seek."""
+
+    def __init__(self, file: BinaryIO, is_ours: bool, progress: Progress | None = None) -> None:
+        self.position = 0
+        self._file, self._progress = file, progress
+        self._can_hurry = is_ours and hasattr(os, "posix_fadvise")
+        self._pending = bytearray()
+        self._hurried = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.position += len(data)
+        if len(data) < _CACHED_BYTES:
+            self._pending += data
+            if len(self._pending) >= _WRITTEN_AT_ONCE:
+                self.flush()
+            return
+        self.flush()
+        for start in range(0, len(data), _WRITTEN_AT_ONCE):
+            self._write_all(memoryview(data)[start : start + _WRITTEN_AT_ONCE])
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, bytearray()
+        self._write_all(memoryview(pending))
+
+    def _write_all(self, data: memoryview) -> None:
+        count = len(data)
+        while data:
+            written = self._file.write(data)  # an unbuffered file may take only a part
+            data = data[len(data) if written is None else written :]
+        if self._progress:
+            self._progress(count)
+        if self._can_hurry and count:
+            # This starts the disk's work now, so that the final fsync has little left to wait for.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._hurried, count, os.POSIX_FADV_DONTNEED)
+            self._hurried += count
+
+
+class Source(io.RawIOBase):
+    """The rest of a file from where it stands. It never reads, or sets memory aside for, more than is there."""
+
+    def __init__(self, file: Any, is_ours: bool, progress: Progress | None = None) -> None:
+        self._file = file if getattr(file, "seekable", bool)() else io.BytesIO(file.read())
+        self._start = self._file.tell()
+        self._file.seek(0, os.SEEK_END)
+        self.size = self._file.tell() - self._start
+        self._descriptor = file.fileno() if is_ours and self._file is file and hasattr(os, "preadv") else None
+        self._position = 0
+        self._progress = progress
+
+    def seekable(self) -> bool:
+        return True
+
+    def readable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """The file is the caller's to close."""
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if position < 0:
+            raise OSError("cannot seek before the start")
+        self._position = position
+        return position
+
+    def read(self, count: int = -1) -> bytes:
+        left = max(self.size - self._position, 0)
+        data = self.read_at(self._position, left if count < 0 else min(count, left)) if left else b""
+        self._position += len(data)
+        return data
+
+    def read_at(self, offset: int, count: int) -> bytes:
+        self.require(offset, count)
+        if self._descriptor is not None and count < _PARALLEL_BYTES:
+            return os.pread(self._descriptor, count, offset)
+        buffer = bytearray(count)
+        self._fill(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def require(self, offset: int, count: int) -> None:
+        if offset < 0 or count < 0 or offset + count > self.size:
+            raise DamagedCheckpointError(f"it is cut short: it has {self.size} bytes, and needs {offset + count}")
+
+    def read_into(self, offset: int, memory: memoryview) -> int:
+        """Fill `memory`, and return its CRC-32."""
+        self.require(offset, len(memory))
+        if len(memory) < _PARALLEL_BYTES or self._descriptor is None:
+            checksum = self._fill(offset, memory)
+        else:
+            checksum = self._fill_in_parallel(offset, memory)
+        if self._progress:
+            self._progress(len(memory))
+        return checksum
+
+    def checksum(self, offset: int, count: int) -> int:
+        """The CRC-32 of a range, in little memory."""
+        scratch, checksum = memoryview(bytearray(min(count, _WRITTEN_AT_ONCE))), 0
+        for start in range(0, count, _WRITTEN_AT_ONCE):
+            part = scratch[: count - start]
+            checksum = crc32_combine(checksum, self.read_into(offset + start, part), len(part))
+        return checksum
+
+    def _fill(self, offset: int, memory: memoryview) -> int:
+        checksum = done = 0
+        while done < len(memory):
+            part = memory[done : done + _CACHED_BYTES]
+            if self._descriptor is not None:
+                count = os.preadv(self._descriptor, [part], offset + done)
+            else:
+                self._file.seek(self._start + offset + done)
+                data = self._file.read(len(part))
+                part[: (count := len(data))] = data
+            if not count:
+                raise DamagedCheckpointError("it shrank while it was being read")
+            checksum, done = crc32(part[:count], checksum), done + count
+        return checksum
+
+    def _fill_in_parallel(self, offset: int, memory: memoryview) -> int:
+        """Most of a read is the kernel's work on fresh pages, which cores can share."""
+        share = -(-len(memory) // _READERS)
+        parts = [memory[start : start + share] for start in range(0, len(memory), share)]
+        outcomes: list[Any] = [None] * len(parts)
+
+        def fill(number: int) -> None:
+            try:
+                outcomes[number] = self._fill(offset + number * share, parts[number])
+            except Exception as error:
+                outcomes[number] = error
+
+        helpers = [threading.Thread(target=fill, args=(number,)) for number in range(1, len(parts))]
+        for helper in helpers:
+            helper.start()
+        try:
+            fill(0)
+        finally:
+            for helper in helpers:  # even after Ctrl-C: they write to memory that the caller is about to free
+                helper.join()
+        checksum = 0
+        for part, outcome in zip(parts, outcomes, strict=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+            checksum = crc32_combine(checksum, outcome, len(part))
+        return checksum

@@ -1,0 +1,57 @@
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from torchferry.errors import UnsafeCheckpointError
+from torchferry.findings import plain
+from torchferry.launch.program import require_torch
+
+_LARGE_BYTES = 50_000_000
+_SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class _Progress:
+    """A file is read once and written once, so the total is about twice its size."""
+
+    def __init__(self, source: str) -> None:
+        self._total = 2 * os.path.getsize(source) if os.path.isfile(source) else 0
+        self._done = self._shown = 0
+        self._is_live = sys.stderr.isatty()
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        percent = min(100 * self._done // max(self._total, 1), 99)
+        if percent >= self._shown + (1 if self._is_live else 10):
+            self._show(percent)
+
+    def finish(self) -> None:
+        self._show(100)
+
+    def _show(self, percent: int) -> None:
+        self._shown = percent
+        if self._total >= 2 * _LARGE_BYTES:
+            print(f"converting: {percent}%", end="\r" if self._is_live and percent < 100 else "\n", file=sys.stderr, flush=True)
+
+
+def main(options: argparse.Namespace) -> int:
+    require_torch()
+    import torch
+
+    from torchferry._nests import name_some
+    from torchferry.checkpoint import inspection
+    from torchferry.checkpoint.allowlist import Leave
+
+    dtype = options.dtype and getattr(torch, _SHORT_NAMES.get(options.dtype, options.dtype))
+    progress = _Progress(options.source)
+    sys.path.append(os.getcwd())  # an allowed class is usually the user's own
+    try:
+        overflowed = inspection.convert(options.source, options.destination, dtype, Leave(options.allow), progress.advance)
+    except UnsafeCheckpointError as error:
+        raise UnsafeCheckpointError(plain(str(error)).replace("allow=[", "--allow ").replace("].", ".")) from None
+    progress.finish()
+    if overflowed:
+        print(plain(f"torchferry: some values overflowed {options.dtype} in {name_some(overflowed)}"), file=sys.stderr)
+    print(plain(f"wrote {options.destination}"))
+    return 0
