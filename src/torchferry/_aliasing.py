@@ -77,14 +77,20 @@ class _Cluster:
 
 
 class Packing:
-    """A compact storage for views of one storage, in which they overlap exactly as they did."""
+    """A compact storage for views of one storage, in which they overlap exactly as they did.
 
-    def __init__(self, views: Sequence[torch.Tensor]) -> None:
+    With `whole`, nothing is left out, so that every offset and stride stays as it is.
+    """
+
+    def __init__(self, views: Sequence[torch.Tensor], whole: bool = False) -> None:
         self.nbytes = 0
         self.placements = {id(view): Placement(0, view.stride()) for view in views}
         self._source = storage_bytes(_torch.untyped_storage(views[0]))
         self._alignment = max(view.element_size() for view in views)
         self._pieces: list[tuple[int, torch.Tensor]] = []
+        if whole:
+            self._add_span(_Cluster(0, len(self._source), list(views)))
+            return
         for cluster in self._clusters(views):
             distinct = list({_geometry(view): view for view in cluster.views}.values())
             needed = sum(view.numel() * view.element_size() for view in distinct)
@@ -180,14 +186,13 @@ def view_in(
 
 
 def copy_group(
-    views: Sequence[torch.Tensor], device: torch.device, retype: dict[torch.dtype, torch.dtype] | None = None
+    views: Sequence[torch.Tensor], device: torch.device, retype: dict[torch.dtype, torch.dtype], whole: bool
 ) -> list[torch.Tensor]:
     """Detached copies of dense views of one storage, as views of one new storage.
 
     `retype` must cover all of the views or none, and change their widths by one ratio.
     """
-    retype = retype or {}
-    packing = Packing(views)
+    packing = Packing(views, whole)
     data = packing.gather()
     old = views[0].dtype
     if old in retype:
@@ -202,3 +207,9 @@ def copy_group(
         view_in(data, retype.get(v.dtype, v.dtype), v.shape, packing.placements[id(v)], v.is_conj(), v.is_neg())
         for v in views
     ]
+
+
+def write_through(view: torch.Tensor, values: torch.Tensor) -> None:
+    """`view.copy_(values)`, also where an expanded axis makes the view repeat itself."""
+    once = tuple(slice(None) if step else slice(1) for step in view.stride())
+    view[once].copy_(values[once])

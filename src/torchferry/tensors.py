@@ -56,10 +56,10 @@ def map_tensors(obj: Any, replace: Callable[[torch.Tensor], Any]) -> Any:
 
 def named_tensors(obj: Any) -> Iterator[tuple[_nests.Path, torch.Tensor]]:
     """Every tensor in a nest under each of its names, modules' plain attributes and optimizers' state included."""
-    return ((path, leaf) for path, leaf in _nests.leaves(obj, _contents) if isinstance(leaf, torch.Tensor))
+    return ((path, leaf) for path, leaf in _nests.leaves(obj, contents) if isinstance(leaf, torch.Tensor))
 
 
-def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
+def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(node, torch.nn.Module):
         registered = [item for store in _MODULE_STORES for item in getattr(node, store).items()]
         return [*registered, *(item for item in vars(node).items() if item[0] not in _MODULE_STORES)]
@@ -101,9 +101,12 @@ def overflows(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
 
 
 def convert(
-    tensors: Iterable[torch.Tensor], device: torch.device | None, retype: Retype, copy: bool = False
+    tensors: Iterable[torch.Tensor], device: torch.device | None, retype: Retype, copy: bool = False, whole: bool = False
 ) -> dict[int, torch.Tensor]:
-    """Detached twins, by id, of the tensors that must change. `device=None` leaves each where it is."""
+    """Detached twins, by id, of the tensors that must change. `device=None` leaves each where it is.
+
+    With `whole`, a view brings all of its storage along, and keeps its offset and strides.
+    """
     twins: dict[int, torch.Tensor] = {}
     for group in _aliasing.alias_groups(tensors):
         target = device or group[0].device
@@ -111,8 +114,8 @@ def convert(
             first = views[0]
             if not (copy or first.dtype in retype or first.device != target):
                 continue
-            if len(views) > 1 and target.type != "meta":
-                twins.update(zip(map(id, views), _aliasing.copy_group(views, target, retype), strict=True))
+            if (len(views) > 1 or (whole and _aliasing.is_dense(first))) and target.type != "meta":
+                twins.update(zip(map(id, views), _aliasing.copy_group(views, target, retype, whole), strict=True))
                 continue
             for view in views:
                 lazy = _aliasing.is_lazy(view)
@@ -186,7 +189,7 @@ class _Move:
     def _enter(self, node: Any) -> Iterable[tuple[Any, Any]] | None:
         if isinstance(node, torch.nn.Module | torch.optim.Optimizer):
             self.owners[id(node)] = node
-        return _contents(node)
+        return contents(node)
 
     def _replace(self, leaf: Any) -> Any:
         twin = self.twins.get(id(leaf))

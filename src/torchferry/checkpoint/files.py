@@ -10,17 +10,12 @@ from typing import IO, Any
 import torch
 
 from torchferry import _atomic, _nests, devices, tensors
+from torchferry._file_errors import explaining, name_of
 from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
 from torchferry.checkpoint.allowlist import Allowed, Leave
 from torchferry.checkpoint.rebuild import Builder
 from torchferry.checkpoint.torch_format import Contents
-from torchferry.errors import (
-    CheckpointError,
-    CheckpointIOError,
-    CheckpointNotFoundError,
-    DamagedCheckpointError,
-    UnsupportedCheckpointError,
-)
+from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -70,33 +65,6 @@ def read(path: File, builder: Builder, leave: Leave, verify: bool = True, progre
         named = builder.named_origins(contents.obj)
         tensors.warn_of_retyping([(key, origin.dtype, origin.overflowed) for key, origin in named], builder.device)
     return contents
-
-
-def name_of(path: Any) -> str:
-    name = path if isinstance(path, str | bytes | os.PathLike) else getattr(path, "name", None)
-    return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else "the file object"
-
-
-@contextlib.contextmanager
-def explaining(verb: str, path: File) -> Iterator[None]:
-    """Put the file's name on every error, and the cure on those that have one."""
-    start = f"cannot {verb} {name_of(path)}"
-    try:
-        yield
-    except CheckpointError as error:
-        is_damage = isinstance(error, DamagedCheckpointError) and ". " not in str(error)
-        cure = ". Copy or download it again, or use an earlier checkpoint" if is_damage else ""
-        error.args = (f"{start}: {error}{cure}.",)
-        raise
-    except OSError as error:
-        kind = CheckpointNotFoundError if isinstance(error, FileNotFoundError) else CheckpointIOError
-        reason = error.strerror or str(error)
-        if verb == "save":
-            is_missing = isinstance(error, FileNotFoundError)
-            reason = "its folder does not exist. Create it first" if is_missing else f"{reason}. Any earlier file is unchanged"
-        failure = kind(f"{start}: {reason}.")
-        failure.errno = error.errno
-        raise failure from error
 
 
 @contextlib.contextmanager

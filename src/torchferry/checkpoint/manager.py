@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torchferry import _callsite
+from torchferry._file_errors import explaining
 from torchferry.checkpoint import files, fitting, folder, pickler, randomness, sharded, torch_format
 from torchferry.checkpoint.allowlist import Allowed, Leave
 from torchferry.checkpoint.folder import Saved
@@ -55,7 +56,7 @@ class Checkpoints:
         if shards or sharded.rank_and_size()[1] > 1:
             return self._save_together(step, contents, shards)
         path = folder.file_for(self._folder, step)
-        with files.explaining("save", path):
+        with explaining("save", path):
             pickled = pickler.pickle_object(contents, self._leave)
         if background:
             # Not a daemon, so Python waits for it before it exits.
@@ -99,11 +100,11 @@ class Checkpoints:
         return 0
 
     def _listed(self) -> list[Saved]:
-        with files.explaining("load", self._folder):
+        with explaining("load", self._folder):
             return folder.listed(self._folder)
 
     def _write(self, pickled: pickler.Pickled, path: Path) -> None:
-        with files.explaining("save", path):
+        with explaining("save", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with files.sink_for(path) as sink:
                 torch_format.write(sink, pickled, folder.MARKS)
@@ -127,7 +128,7 @@ class Checkpoints:
         rank, size = sharded.rank_and_size()
 
         def prepare() -> Path:
-            with files.explaining("save", self._folder):
+            with explaining("save", self._folder):
                 if rank == 0:
                     self._folder.mkdir(parents=True, exist_ok=True)
                     folder.clear_unfinished(self._folder)
@@ -135,13 +136,13 @@ class Checkpoints:
 
         def write_own() -> None:
             path = unfinished / f"rank-{rank}.pt"
-            with files.explaining("save", path):
+            with explaining("save", path):
                 pickled = pickler.pickle_object({**contents, "ranks": size, "shards": checksums}, self._leave)
             self._write(pickled, path)
 
         def commit() -> None:
             if rank == 0:
-                with files.explaining("save", final):
+                with explaining("save", final):
                     folder.commit(unfinished, final)
                 self._prune(final, step)
 
@@ -183,13 +184,13 @@ class Checkpoints:
         states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
 
         def fit() -> fitting.Fitting:
-            with files.explaining("restore", saved.path):
+            with explaining("restore", saved.path):
                 return fitting.Fitting(self._stateful, states, contents["about"], placer)
 
         try:
             fitted = sharded.together(fit)
             placer.fill(saved.path / "shards")
-            with files.explaining("restore", saved.path):
+            with explaining("restore", saved.path):
                 fitted.load()
         except BaseException:
             randomness.restore(random_before)

@@ -224,8 +224,7 @@ class _Reader:
             is_sound &= self._fill(key, raw.memory_at(values.data_ptr(), values.numel() * values.element_size()))
             if values.numel():
                 view = _aliasing.view_in(storage, values.dtype, values.shape, _aliasing.Placement(offset, stride), conj, neg)
-                once = tuple(slice(None) if step else slice(1) for step in stride)  # an expanded axis repeats itself
-                view[once].copy_(values[once])
+                _aliasing.write_through(view, values)
         return is_sound
 
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _nests, _torch, errors, tensors
+from torchferry._file_errors import explaining
 from torchferry.checkpoint import files
 from torchferry.checkpoint.allowlist import Leave
 from torchferry.checkpoint.rebuild import Builder
@@ -114,7 +115,7 @@ def _my_share(names: list[str]) -> list[str]:
 
 
 def _checksum(path: Path) -> int:
-    with files.explaining("load", path), files.source_for(path) as source:
+    with explaining("load", path), files.source_for(path) as source:
         return source.checksum(0, source.size)
 
 

@@ -1,0 +1,133 @@
+"""Retargeting an exported program: its tensors, and the devices and types that are written into its graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchferry import _callsite, _nests, _torch, devices, tensors
+from torchferry.errors import TorchferryWarning
+from torchferry.export import program as programs
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+# Marks a node that the model kept on the CPU on purpose, which could not be told once the rest is there too.
+# It lies in the part of a node's metadata that torch saves.
+_STAYS_ON_CPU = "torchferry_stays_on_cpu"
+
+
+def stays_on_cpu(node: torch.fx.Node) -> bool:
+    return bool(node.meta.get("custom", {}).get(_STAYS_ON_CPU))
+
+
+def keep_on_cpu(node: torch.fx.Node) -> None:
+    node.meta["custom"] = {**node.meta.get("custom", {}), _STAYS_ON_CPU: True}
+
+
+def home_of(program: ExportedProgram) -> torch.device:
+    """The accelerator that the program uses, or else the CPU."""
+    found = (device for node in programs.all_nodes(program) for device in _devices_of(node))
+    return next((device for device in found if device.type != "cpu"), torch.device("cpu"))
+
+
+def move_program(program: ExportedProgram, device: torch.device) -> ExportedProgram:
+    """A new program. It shares the tensors that did not have to move."""
+    programs.require_export()
+    state, retype = programs.state(program), tensors.retype_for(device)
+    is_from_accelerator = home_of(program).type != "cpu"
+
+    def stays(node: torch.fx.Node) -> bool:
+        kinds = {found.type for found in _devices_of(node)}
+        return stays_on_cpu(node) or (is_from_accelerator and kinds == {"cpu"})
+
+    inputs = programs.lifted_inputs(program)
+    examples = torch.utils._pytree.tree_leaves(program.example_inputs)
+    user_nodes = [node for spec, node in inputs if spec.kind.name == "USER_INPUT"]
+    staying = {id(state[spec.target]) for spec, node in inputs if spec.target in state and stays(node)}
+    staying.update(id(example) for example, node in zip(examples, user_nodes, strict=False) if stays(node))
+    named = {**{f"example input {n}": x for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}, **state}
+    moving = {name: tensor for name, tensor in named.items() if id(tensor) not in staying}
+    tensors.warn_of_retyping((((name,), t.dtype, t.dtype in retype and tensors.overflows(t)) for name, t in moving.items()), device)
+    twins = programs.with_roles(moving.values(), tensors.convert(moving.values(), device, retype, whole=True))
+    moved = programs.duplicate(program, {**{id(tensor): tensor for tensor in named.values()}, **twins})
+
+    retyped = []
+    fakes: dict[int, torch.Tensor] = {}
+    for node in programs.all_nodes(moved):
+        if stays(node):
+            keep_on_cpu(node)
+        elif _retarget(node, device, retype, fakes):
+            retyped.append(node.name)
+    for node in programs.all_nodes(moved):
+        _follow_input(node)
+    if retyped:
+        lacking = " or ".join(sorted({_torch.dtype_name(dtype) for dtype in retype if "float8" not in str(dtype)}))
+        message = f"{device.type} has no {lacking}, so these operations now compute in a type that it has: {_nests.name_some(retyped)}"
+        _callsite.warn(message, TorchferryWarning)
+    programs.recompile(moved)
+    moved.validate()
+    return moved
+
+
+def _is_autocast(node: torch.fx.Node) -> bool:
+    return getattr(node.target, "__name__", "") == "wrap_with_autocast"
+
+
+def _is_assertion(node: torch.fx.Node) -> bool:
+    return str(node.target).startswith("aten._assert_tensor_metadata")
+
+
+def _devices_of(node: torch.fx.Node) -> list[torch.device]:
+    """Where a node puts its results."""
+    if _is_autocast(node):
+        return [torch.device(str(node.args[0]))]
+    values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
+    return [value.device for value in values if isinstance(value, torch.Tensor)]
+
+
+def _retarget(node: torch.fx.Node, device: torch.device, retype: tensors.Retype, fakes: dict[int, torch.Tensor]) -> bool:
+    """Returns whether a type that the node asks for was replaced."""
+    replaced = []
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, torch.dtype) and value in retype:
+            replaced.append(value)
+            return retype[value]
+        return device if isinstance(value, torch.device) else value
+
+    def fake(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or (value.device == device and value.dtype not in retype):
+            return value
+        if id(value) not in fakes:
+            with value.fake_mode, torch.no_grad():  # type: ignore[attr-defined]
+                dtype = retype.get(value.dtype, value.dtype)
+                fakes[id(value)] = torch.empty_strided(value.shape, value.stride(), dtype=dtype, device=device)
+                fakes[id(value)].requires_grad_(value.requires_grad)
+        return fakes[id(value)]
+
+    if _is_assertion(node):
+        return False
+    if _is_autocast(node):
+        _retarget_autocast(node, device)
+    else:
+        node.args = tuple(map(argument, node.args))
+        # torch's own pass writes devices as strings.
+        node.kwargs = {name: device if name == "device" and value else argument(value) for name, value in node.kwargs.items()}
+    if "val" in node.meta:
+        node.meta["val"] = torch.utils._pytree.tree_map(fake, node.meta["val"])
+    return bool(replaced)
+
+
+def _retarget_autocast(node: torch.fx.Node, device: torch.device) -> None:
+    if device.type in devices.BACKENDS:
+        old_type, dtype, *rest = node.args
+        node.args = (device.type, dtype or torch.get_autocast_dtype(str(old_type)), *rest)
+
+
+def _follow_input(node: torch.fx.Node) -> None:
+    """torch asserts a tensor's device and type before each conversion of it."""
+    value = node.all_input_nodes[0].meta.get("val") if _is_assertion(node) else None
+    if value is not None:
+        node.kwargs = {**node.kwargs, **{name: getattr(value, name) for name in ("device", "dtype") if node.kwargs.get(name)}}

@@ -1,0 +1,63 @@
+"""Which of a program's inputs it writes to, directly or through a view."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torchferry.export import program as programs
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+Roots = frozenset[str]
+
+# These update their running statistics, though their schemas do not say so.
+_HIDDEN_WRITES = ("running_mean", "running_var")
+# These return their input when they are not training, though their schemas do not say so.
+_HIDDEN_VIEWS = ("dropout", "type_as", "atleast_", "broadcast_tensors", "meshgrid", "einsum", "resolve_")
+
+
+def written_targets(program: ExportedProgram) -> set[str]:
+    written = {spec.target for spec in program.graph_signature.output_specs if "MUTATION" in spec.kind.name and spec.target}
+    _follow(program.graph_module, [frozenset([spec.target or ""]) for spec, _ in programs.lifted_inputs(program)], written)
+    return written
+
+
+def _follow(module: torch.fx.GraphModule, inputs: list[Roots], written: set[str]) -> Roots:
+    """Returns the inputs that the graph's results may be views of."""
+    roots: dict[torch.fx.Node, Roots] = {}
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    roots.update(zip(reversed(placeholders), reversed(inputs), strict=False))
+
+    def roots_of(value: Any) -> Roots:
+        found: set[str] = set()
+        torch.fx.node.map_arg(value, lambda node: found.update(roots.get(node, ())))
+        return frozenset(found)
+
+    for node in module.graph.nodes:
+        if node.op == "output":
+            return roots_of(node.args)
+        if node.op != "call_function":
+            continue
+        schema = getattr(node.target, "_schema", None)
+        if schema is None:  # getitem, or an operator such as a no_grad region that runs a graph of its own
+            operands = node.all_input_nodes
+            bodies = [getattr(module, str(operand.target)) for operand in operands if operand.op == "get_attr"]
+            given = [roots_of(arg) for arg in torch.utils._pytree.tree_leaves(node.args) if isinstance(arg, torch.fx.Node)]
+            results = [_follow(body, given, written) for body in bodies if isinstance(body, torch.fx.GraphModule)]
+            roots[node] = frozenset().union(*(results or given))
+            continue
+        arguments = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
+        is_training = arguments.get("training", arguments.get("use_input_stats", False))
+        may_return_input = any(part in schema.name for part in _HIDDEN_VIEWS)
+        aliased: set[str] = set()
+        for argument in schema.arguments:
+            reached = roots_of(arguments.get(argument.name))
+            if argument.alias_info or may_return_input:
+                aliased |= reached
+            if (argument.alias_info and argument.alias_info.is_write) or (is_training and argument.name in _HIDDEN_WRITES):
+                written |= reached
+        roots[node] = frozenset(aliased)
+    return frozenset()

@@ -1,0 +1,218 @@
+"""Saving and loading programs in torch's own archive, with one extra file that records their aliasing."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import operator
+import os
+import zipfile
+from collections.abc import Iterator
+from typing import IO, TYPE_CHECKING, Any
+
+import torch
+
+from torchferry import _aliasing, _atomic, _torch, devices, tensors
+from torchferry._file_errors import explaining
+from torchferry._patching import Patches
+from torchferry.errors import DamagedCheckpointError, DeviceError, UnsupportedCheckpointError
+from torchferry.export import moving
+from torchferry.export import program as programs
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+File = str | os.PathLike[str] | IO[bytes]
+
+FORMAT_VERSION = 1
+_NOTES = "torchferry.json"
+_CPU = torch.device("cpu")
+
+
+def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = None, **options: Any) -> None:
+    """`torch.export.save`, atomically. The file holds the program on the CPU, so it opens on any machine."""
+    programs.require_export()
+    if not isinstance(ep, torch.export.ExportedProgram):
+        raise TypeError(f"ep must be an ExportedProgram, not a {type(ep).__name__}. Use torchferry.export.export first.")
+    program = moving.move_program(ep, _CPU)
+    _give_regions_a_result(program)
+    notes = {
+        "version": FORMAT_VERSION,
+        "device": str(moving.home_of(ep)),
+        "inputs_on_cpu": [n for n, (_, node) in enumerate(programs.lifted_inputs(program)) if moving.stays_on_cpu(node)],
+        "groups": _describe_aliasing(program),
+    }
+    _separate_odd_views(program)
+    with explaining("save", f), _atomic.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+        output = _Output(file)
+        torch.export.save(program, output, extra_files={**(extra_files or {}), _NOTES: json.dumps(notes)}, **options)  # type: ignore[arg-type]
+        if output.failure:
+            raise output.failure
+
+
+def load(
+    f: File, device: devices.DeviceLike | None = None, *, extra_files: dict[str, Any] | None = None, **options: Any
+) -> ExportedProgram:
+    """`torch.export.load`, onto `device`: by default the one that it was saved from if that is here, else the CPU.
+
+    As with torch's, load only files that you trust.
+    """
+    programs.require_export()
+    target = None if device is None else devices.resolve(device)
+    found = {_NOTES: ""}
+    with explaining("load", f), open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+        start = file.tell()
+        _verify(file)
+        file.seek(start)
+        with _absent_devices_as_cpu() as absent:
+            try:
+                program = torch.export.load(file, extra_files=found, **options)
+            except Exception as error:
+                raise UnsupportedCheckpointError(
+                    f"torch {torch.__version__} cannot read the program in it ({type(error).__name__}: {error}). "
+                    "Use the torch that wrote it, and import any library whose operators or classes it uses"
+                ) from error
+        notes = json.loads(found.pop(_NOTES) or "{}")
+        if notes.get("version", 0) > FORMAT_VERSION:
+            raise UnsupportedCheckpointError(f"it has format version {notes['version']}. Upgrade torchferry")
+    if extra_files is not None:
+        extra_files.update(found)
+    for node in programs.all_nodes(program):
+        if node.args and isinstance(node.args[0], str) and node.args[0] in absent:  # an autocast region
+            node.args = ("cpu", *node.args[1:])
+    inputs = programs.lifted_inputs(program)
+    for position in notes.get("inputs_on_cpu", ()):
+        moving.keep_on_cpu(inputs[position][1])
+    _restore_aliasing(program, notes.get("groups", []))
+    return moving.move_program(program, target or _if_present(notes.get("device") or moving.home_of(program)) or _CPU)
+
+
+def _if_present(device: devices.DeviceLike) -> torch.device | None:
+    try:
+        return devices.resolve(device)
+    except DeviceError:
+        return None
+
+
+class _Output(io.RawIOBase):
+    """torch's archive writer can abort the process when a write raises, so the error is kept for afterwards."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.failure: BaseException | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    seekable = writable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """torch rewinds a file when it is done, ready for loading."""
+        return self._file.seek(offset, whence) if self.failure is None and self._file.seekable() else 0
+
+    def write(self, data: Any) -> int:
+        try:
+            if self.failure is None:
+                self._file.write(data)
+        except BaseException as error:
+            self.failure = error
+        return len(data)
+
+
+def _verify(file: IO[bytes]) -> None:
+    """torch does not check the checksums that it writes."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            names = archive.namelist()
+            has_checksums = any(info.CRC for info in archive.infolist())
+            damaged = archive.testzip() if has_checksums else None
+    except Exception as error:  # each part of a zip has errors of its own
+        raise DamagedCheckpointError(f"it is empty, cut short, or not an exported program ({error})") from None
+    if damaged:
+        raise DamagedCheckpointError(f"the checksum of its {damaged} is wrong")
+    if not any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
+        raise UnsupportedCheckpointError("it is not an exported program. Open a checkpoint with torchferry.load")
+
+
+@contextlib.contextmanager
+def _absent_devices_as_cpu() -> Iterator[set[str]]:
+    """For a file that plain torch saved on a device that is not here. Yields the types that were replaced."""
+    from torch._export.serde import serialize
+    from torch.export.pt2_archive import _package
+
+    absent: set[str] = set()
+    present = {device.type for device in devices.available()} | {"meta"}
+
+    def here(device: Any) -> Any:
+        kind = torch.device(device).type
+        if kind not in present:
+            absent.add(kind)
+        return device if kind in present else type(device)("cpu")
+
+    patches = Patches()
+    try:
+        for module in (serialize, _package):
+            patches.wrap(module, "deserialize_device", lambda original: lambda device: here(original(device)))
+        patches.wrap(torch.serialization, "default_restore_location", lambda original: lambda data, tag: original(data, here(tag)))
+        yield absent
+    finally:
+        patches.undo()
+
+
+def _give_regions_a_result(program: ExportedProgram) -> None:
+    """A no_grad or autocast region that only writes to a buffer returns nothing, and torch cannot load that."""
+    for module in reversed(list(programs.graph_modules(program))):
+        for node in list(module.graph.nodes):
+            if not getattr(node.target, "__name__", "").startswith("wrap_with_"):
+                continue
+            body = next(getattr(module, str(n.target)) for n in node.all_input_nodes if n.op == "get_attr")
+            output = body.graph.output_node()
+            if not output.args[0]:
+                result = next(n for n in reversed(body.graph.nodes) if isinstance(n.meta.get("val"), torch.Tensor))
+                output.args, node.meta["val"] = ((result,),), (result.meta["val"],)
+                with module.graph.inserting_after(node):
+                    module.graph.call_function(operator.getitem, (node, 0)).meta = {**node.meta, "val": result.meta["val"]}
+    programs.recompile(program)
+
+
+def _describe_aliasing(program: ExportedProgram) -> list[dict[str, Any]]:
+    state = programs.state(program)
+    names: dict[int, list[str]] = {}
+    for name, tensor in state.items():
+        names.setdefault(id(tensor), []).append(name)
+    groups = []
+    for group in _aliasing.alias_groups(state.values()):
+        if len(group) > 1:
+            size = _torch.untyped_storage(group[0]).nbytes()
+            views = [[names[id(v)], v.storage_offset(), v.stride(), v.is_conj(), v.is_neg()] for v in group]
+            groups.append({"bytes": size, "views": views})
+        elif len(names[id(group[0])]) > 1:
+            groups.append({"same": names[id(group[0])]})
+    return groups
+
+
+def _separate_odd_views(program: ExportedProgram) -> None:
+    """torch saves a storage under one type and without sign bits, so such views would load with wrong values."""
+    copies = {}
+    originals = list(programs.state(program).values())
+    for group in _aliasing.alias_groups(originals):
+        for view in group:
+            if _aliasing.is_dense(view) and (view.is_conj() or view.is_neg() or view.dtype is not group[0].dtype):
+                copies[id(view)] = view.detach().resolve_conj().resolve_neg().clone()
+    programs.replace_state(program, programs.with_roles(originals, copies))
+
+
+def _restore_aliasing(program: ExportedProgram, groups: list[dict[str, Any]]) -> None:
+    state = programs.state(program)
+    # torch loads a buffer as a view that needs no gradient, or as one with a history, depending on its neighbours.
+    replacements = {id(t): t.detach() for t in state.values() if not isinstance(t, torch.nn.Parameter)}
+    for group in groups:
+        replacements.update({id(state[name]): replacements.get(id(state[group["same"][0]]), state[group["same"][0]]) for name in group.get("same", ())})
+        data = torch.zeros(group.get("bytes", 0), dtype=torch.uint8, device=_CPU)
+        for names, offset, stride, conj, neg in group.get("views", ()):
+            loaded = replacements.get(id(state[names[0]]), state[names[0]])
+            view = _aliasing.view_in(data, loaded.dtype, loaded.shape, _aliasing.Placement(offset, stride), conj, neg)
+            _aliasing.write_through(view, loaded.detach())
+            replacements.update(dict.fromkeys((id(state[name]) for name in names), tensors.restore_role(loaded, view)))
+    programs.replace_state(program, replacements)

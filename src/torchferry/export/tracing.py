@@ -1,0 +1,212 @@
+"""`torchferry.export.export`: torch traces a model whose constants are scratch copies, and the result is mended."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import re
+import types
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+
+from torchferry import _aliasing, _callsite, _nests, tensors
+from torchferry.errors import ExportError, TorchferryWarning
+from torchferry.export import mutations
+from torchferry.export import program as programs
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+GradConstants = Literal["detach", "error", "promote"]
+
+
+def export(
+    mod: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+    grad_constants: GradConstants = "detach",
+    **options: Any,
+) -> ExportedProgram:
+    """`torch.export.export`, keeping aliasing. Neither exporting nor running the program changes `mod`.
+
+    `grad_constants` says what becomes of a tensor that requires grad but is no registered Parameter: it is
+    detached with a warning, is an error, or is promoted to a Parameter of the program.
+    """
+    programs.require_export()
+    if grad_constants not in ("detach", "error", "promote"):
+        raise ValueError(f"grad_constants must be 'detach', 'error' or 'promote', not {grad_constants!r}")
+    if not isinstance(mod, torch.nn.Module):
+        raise ValueError(f"mod must be a torch.nn.Module, not a {type(mod).__name__}. Wrap a function in a module.")
+    names: dict[int, list[str]] = {}
+    found: dict[int, torch.Tensor] = {}
+    for path, leaf in _nests.leaves(mod, _contents):
+        if isinstance(leaf, torch.Tensor):
+            names.setdefault(id(leaf), []).append(_as_written(mod, path))
+            found[id(leaf)] = leaf
+    registered = {id(tensor): name for name, tensor in (*mod.named_buffers(), *mod.named_parameters())}
+    constants = [tensor for key, tensor in found.items() if key not in registered]
+    # Non-strict export runs in-place operators on the real constants.
+    scratch = tensors.convert(constants, None, {}, copy=True, whole=True)
+    with _wearing(mod, scratch):
+        program = torch.export.export(mod, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict, **options)
+    # torch lifts a Parameter that it meets in a container as its `.data`. The user's own aliases are all scratch.
+    parameters = {_window(parameter): parameter for parameter in mod.parameters()}
+    lifted = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
+    programs.replace_state(program, {id(value): parameters.get(_window(value), value) for value in lifted})
+    programs.replace_state(program, {id(twin): found[key] for key, twin in scratch.items()})
+    _merge_registered(program, mod, registered)
+    _settle_gradients(program, {id(parameter) for parameter in mod.parameters()}, names, grad_constants)
+    _copy_written(program)
+    programs.recompile(program)
+    program.validate()
+    return programs.keep_aliasing_in_copies(program)
+
+
+def _window(tensor: torch.Tensor) -> Any:
+    if not _aliasing.is_dense(tensor):
+        return id(tensor)
+    return _aliasing.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_plain_object(node: Any) -> bool:
+    return hasattr(node, "__dict__") and not callable(node) and not isinstance(node, torch.Tensor | types.ModuleType)
+
+
+def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """As for moving, and also the attributes of helper objects, which forward can reach just as well."""
+    items = tensors.contents(node)
+    if items is None and _is_plain_object(node) and type(node).__module__.partition(".")[0] not in ("logging", "threading"):
+        return [(_nests.Attribute(name), value) for name, value in vars(node).items()]
+    return items
+
+
+def _as_written(root: Any, path: _nests.Path) -> str:
+    """`blocks.0.gains[1]`, `table['key']`"""
+    text, node = "", root
+    for step in path:
+        is_attribute = isinstance(node, torch.nn.Module) or isinstance(step, _nests.Attribute)
+        text += f".{step}" if is_attribute else f"[{step!r}]"
+        node = dict(_contents(node) or ())[step]
+    return text.removeprefix(".")
+
+
+@contextlib.contextmanager
+def _wearing(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterator[None]:
+    """Swap tensors in place, so that closures and hooks see them too. Afterwards undo that, and all that forward did."""
+    stores: dict[int, Any] = {}
+
+    def enter(node: Any) -> Iterable[tuple[Any, Any]] | None:
+        items = _contents(node)
+        if isinstance(node, dict | list):
+            stores[id(node)] = node
+        elif isinstance(node, torch.nn.Module):
+            stores.update((id(store), store) for store in (vars(node), node._parameters, node._buffers, node._modules))
+        elif items is not None and hasattr(node, "__dict__"):
+            stores[id(vars(node))] = vars(node)
+        return items
+
+    def swapped(value: Any) -> Any:
+        is_edited_in_place = id(value) in stores or id(getattr(value, "__dict__", None)) in stores
+        return value if is_edited_in_place else rebuild(value)
+
+    for _ in _nests.leaves(model, enter):
+        pass
+    rebuild = _nests.Rebuilder(lambda leaf: scratch.get(id(leaf), leaf))
+    before = [(store, copy.copy(store) if isinstance(store, list) else dict(store.items())) for store in stores.values()]
+    try:
+        for store, contents in before:
+            for step, value in _nests.children(contents) or ():
+                if (new := swapped(value)) is not value:
+                    store[step] = new
+        yield
+    finally:
+        for store, contents in before:
+            now = list(_nests.children(store) or ())
+            if len(now) != len(contents) or any(a[0] != b[0] or a[1] is not b[1] for a, b in zip(now, _nests.children(contents) or (), strict=True)):
+                store.clear()
+                (store.extend if isinstance(store, list) else store.update)(contents)
+
+
+def _merge_registered(program: ExportedProgram, model: torch.nn.Module, registered: dict[int, str]) -> None:
+    """A Parameter or buffer that forward reached through a list or dict was lifted a second time, as a constant."""
+    from torch.export.graph_signature import InputKind
+
+    state, inputs = programs.state(program), programs.lifted_inputs(program)
+    proper = {id(state[spec.target]): node for spec, node in inputs if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER)}
+    for spec, node in inputs:
+        if spec.kind is not InputKind.CONSTANT_TENSOR or id(tensor := state[spec.target]) not in registered:
+            continue
+        del program.constants[spec.target]
+        if id(tensor) in proper:
+            for output in program.graph_signature.output_specs:
+                if output.arg.name == node.name:
+                    output.arg = type(output.arg)(proper[id(tensor)].name)
+            node.replace_all_uses_with(proper[id(tensor)])
+            program.graph.erase_node(node)
+            program.graph_signature.input_specs.remove(spec)
+        else:
+            _register(program, spec, node, registered[id(tensor)], tensor)
+            proper[id(tensor)] = node
+    in_use = {spec.target for spec in program.graph_signature.input_specs} | dict(model.named_buffers(remove_duplicate=False)).keys()
+    for name in [name for name, value in program.constants.items() if id(value) in registered and name not in in_use]:
+        del program.constants[name]
+
+
+def _register(program: ExportedProgram, spec: Any, node: torch.fx.Node, name: str, tensor: torch.Tensor) -> None:
+    """Turn a constant's input into a Parameter's or a buffer's, which come first."""
+    from torch.export.graph_signature import InputKind
+
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    spec.kind, spec.target = InputKind.PARAMETER if is_parameter else InputKind.BUFFER, name
+    spec.persistent = None if is_parameter else True
+    program.state_dict[name] = tensor
+    node.meta["val"] = node.meta["val"].detach().requires_grad_(tensor.requires_grad)
+    others = [pair for pair in programs.lifted_inputs(program) if pair[1] is not node]
+    position = sum(other.kind is InputKind.PARAMETER for other, _ in others)
+    if position < len(others):
+        others[position][1].prepend(node)
+    program.graph_signature.input_specs[:] = [other for other, _ in others[:position]] + [spec] + [other for other, _ in others[position:]]
+
+
+def _settle_gradients(program: ExportedProgram, parameters: set[int], names: dict[int, list[str]], policy: GradConstants) -> None:
+    state = programs.state(program)
+    loose = {name: tensor for name, tensor in state.items() if tensor.requires_grad and id(tensor) not in parameters}
+    written_as = {id(tensor): names.get(id(tensor), [name]) for name, tensor in loose.items()}
+    groups = [[name for tensor in group for name in written_as[id(tensor)]] for group in _aliasing.alias_groups(loose.values())]
+    cure = "To train it, register it as a torch.nn.Parameter (in a ParameterList or ParameterDict for a container); otherwise use register_buffer() or .detach()."
+    if groups and policy == "error":
+        listed = ", ".join(name for group in groups for name in group)
+        raise ExportError(f"these require grad but are not registered Parameters: {listed}. {cure}")
+    for group in groups if policy == "detach" else ():
+        message = f"{', '.join(group)} requires grad but is not a registered Parameter, so the program holds it detached. {cure}"
+        _callsite.warn(message, TorchferryWarning)
+    if policy == "detach":
+        programs.replace_state(program, {id(tensor): tensor.detach() for tensor in loose.values()})
+        for spec, node in programs.lifted_inputs(program):
+            if spec.target in loose:
+                node.meta["val"] = node.meta["val"].detach()
+        return
+    promoted = {id(tensor): torch.nn.Parameter(tensor.detach()) for tensor in loose.values()}
+    by_target = {spec.target: (spec, node) for spec, node in programs.lifted_inputs(program)}
+    for target, tensor in loose.items():
+        program.constants.pop(target, None)
+        is_own_name = target in written_as[id(tensor)]
+        name = target if is_own_name else re.sub(r"\W*\[\W*(.*?)\W*\]", r"_\1", written_as[id(tensor)][0])
+        while not is_own_name and name in state:
+            name += "_"
+        state[name] = program.state_dict[name] = promoted[id(tensor)]
+        if target in by_target:
+            _register(program, *by_target[target], name, promoted[id(tensor)])
+
+
+def _copy_written(program: ExportedProgram) -> None:
+    state = programs.state(program)
+    written = {id(state[name]) for name in mutations.written_targets(program) if name in state}
+    groups = [group for group in _aliasing.alias_groups(state.values()) if any(id(tensor) in written for tensor in group)]
+    originals = [tensor for group in groups for tensor in group]
+    programs.replace_state(program, programs.with_roles(originals, tensors.convert(originals, None, {}, copy=True, whole=True)))

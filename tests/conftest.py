@@ -1,0 +1,81 @@
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("quick")
+
+TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
+_OURS = ("TORCHFERRY_SIMULATOR", "TORCHFERRY_JOB", "TORCHFERRY_JOB_OWNER", "TORCHFERRY_DEVICE")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "torch_from(major, minor): needs this torch or a newer one")
+    config.addinivalue_line("markers", "simulator: needs the simulated Mac itself, not just any mps device")
+
+
+def pytest_runtest_setup(item):
+    from torchferry.simulator.build import OLDEST_TORCH
+
+    for mark in item.iter_markers("torch_from"):
+        if mark.args > TORCH:
+            pytest.skip(f"needs torch {mark.args}")
+    if item.get_closest_marker("simulator") and (sys.platform != "linux" or TORCH < OLDEST_TORCH):
+        pytest.skip("needs the simulated Mac")
+
+
+class Shell:
+    """Runs programs in a scratch folder as a user would, outside the simulator that this process may be in."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {name: value for name, value in os.environ.items() if name not in _OURS}
+        paths = [path for path in self.env.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith("_boot")]
+        self.env.update({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
+        self.env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+
+    def write(self, source, name="script.py"):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        return name
+
+    def python(self, *args, status=0, env=None, **options):
+        command = [sys.executable, *map(str, args)]
+        done = subprocess.run(
+            command, cwd=self.folder, env={**self.env, **(env or {})}, capture_output=True, text=True, timeout=600, **options
+        )
+        assert status is None or done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def ferry(self, *args, **options):
+        return self.python("-m", "torchferry", *args, **options)
+
+    def run(self, source, *flags, **options):
+        return self.ferry("run", *(flags or ("--device", "cpu")), self.write(source), **options)
+
+    def start(self, *args, **options):
+        return subprocess.Popen([sys.executable, *map(str, args)], cwd=self.folder, env=self.env, text=True, **options)
+
+    @staticmethod
+    def torchrun(ranks):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        return ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,114 @@
+import collections
+import dataclasses
+import types
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from strategies import aliased_nests, assert_same_nest
+from torch import nn
+
+import torchferry as ferry
+from torchferry import tensors
+from torchferry.errors import TorchferryWarning
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    inputs: torch.Tensor
+    label: str = "kept"
+
+
+@given(nest=aliased_nests())
+def test_copies_keep_values_identity_and_overlap(nest):
+    twins = tensors.convert((tensor for _, tensor in tensors.named_tensors(nest)), None, {}, copy=True)
+    assert_same_nest(tensors.substitute(nest, twins), nest)
+
+
+@pytest.mark.mps
+@given(nest=aliased_nests(dtypes=(torch.float32, torch.int64, torch.float16)))
+def test_a_round_trip_over_the_device_keeps_aliasing(nest):
+    moved = ferry.to(nest, "mps")
+    assert all(tensor.device.type == "mps" for _, tensor in tensors.named_tensors(moved))
+    assert_same_nest(ferry.to(moved, "cpu"), nest, flags=False)
+
+
+def test_every_container_keeps_its_type_and_the_original_is_untouched():
+    x = torch.ones(2)
+    state = collections.OrderedDict(w=x)
+    state._metadata = {"": {"version": 1}}
+    nest = [Pair(x, 1), Batch(x), state, collections.defaultdict(list, a=[x]), collections.UserDict(a=x), {x}]
+    nest += [collections.deque([x], 3), types.SimpleNamespace(a=x), types.MappingProxyType({"a": x}), x.max(0), "text"]
+    nest.append(nest)
+    moved = ferry.to(nest, "meta")
+    assert list(map(type, moved)) == list(map(type, nest)) and moved[-1] is moved
+    assert all(tensor.is_meta for _, tensor in tensors.named_tensors(moved))
+    assert not any(tensor.is_meta for _, tensor in tensors.named_tensors(nest))
+    assert moved[0].left is moved[1].inputs and moved[2]._metadata and moved[3].default_factory is list
+
+
+@pytest.mark.mps
+def test_a_module_and_its_optimizer_move_in_place_and_train_on():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    model.mixer, model.extra = torch.eye(2), {"row": model[0].weight.detach()[1]}
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    weight = model[0].weight
+    assert ferry.to([model, optimizer], "mps")[0] is model
+    assert model[1].weight is weight and weight.is_mps and weight.grad.is_mps and model.mixer.is_mps
+    assert optimizer.state[weight]["exp_avg"].is_mps and not optimizer.state[weight]["step"].is_mps
+    before = model.extra["row"].clone()
+    (model(torch.ones(2, device="mps")) @ model.mixer).sum().backward()
+    optimizer.step()
+    assert torch.equal(model.extra["row"], weight[1]) and not torch.equal(before, weight[1])
+
+
+def test_parameters_that_cannot_move_in_place_are_replaced_in_the_optimizer_too():
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    ferry.to((model, optimizer), "meta")
+    assert model.weight.is_meta and optimizer.param_groups[0]["params"][0] is model.weight
+
+
+@pytest.mark.mps
+def test_gradients_flow_back_through_a_move():
+    leaf = torch.ones(4, requires_grad=True)
+    doubled = leaf * 2
+    whole, half = ferry.to([doubled, doubled[2:]], "mps")
+    (whole.sum() + half.sum()).backward()
+    assert leaf.grad.tolist() == [2, 2, 4, 4] and half.data_ptr() == whole[2:].data_ptr()
+
+
+@pytest.mark.mps
+def test_float64_is_narrowed_with_a_warning_that_names_the_keys():
+    z = torch.tensor([1 + 2j], dtype=torch.complex128)
+    with pytest.warns(TorchferryWarning) as caught:
+        moved = ferry.to({"huge": torch.tensor([1e300], dtype=torch.float64), "z": z, "parts": torch.view_as_real(z)}, "mps")
+    assert any("huge (some values overflow" in str(w.message) for w in caught)
+    moved["parts"].add_(1)
+    assert moved["z"].cpu().tolist() == [2 + 3j]
+
+
+@pytest.mark.mps
+def test_packed_sequences_keep_their_sizes_on_the_cpu():
+    moved = ferry.to(nn.utils.rnn.pack_sequence([torch.ones(2, 1)]), "mps")
+    assert moved.data.is_mps and moved.batch_sizes.device.type == "cpu"
+
+
+def test_detach_shares_memory_and_keeps_identity():
+    weight = torch.ones(2, requires_grad=True)
+    result = ferry.detach({"a": weight, "b": Batch(weight)})
+    assert result["a"] is result["b"].inputs and not result["a"].requires_grad
+    assert result["a"].data_ptr() == weight.data_ptr()
+
+
+def test_to_numpy_takes_what_numpy_refuses(torchferry_device):
+    base = torch.arange(4.0, device=torchferry_device, requires_grad=True)
+    arrays = ferry.to_numpy({"base": base, "tail": base[2:], "low": base.cpu().bfloat16(), "c": torch.tensor([1j]).conj()})
+    assert arrays["low"].dtype == np.float32 and arrays["low"].tolist() == [0, 1, 2, 3] and arrays["c"] == [-1j]
+    assert np.shares_memory(arrays["base"], arrays["tail"])
