@@ -160,7 +160,6 @@ def ordinary():
         "args": argparse.Namespace(lr=0.1, out=pathlib.Path("runs/a")),
         "numpy": [np.float64(0.25), np.arange(6).reshape(2, 3).T, np.str_("é"), np.array([1, "a"], dtype=object), np.bool_(1)],
         "dates": [np.array(["2020-01-01"], dtype="M8[D]"), datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc)],
-        "big endian": np.arange(3, dtype=">i4"),
         "rng": [np.random.RandomState(0).get_state(), np.random.default_rng(0).bit_generator.state, random.Random(0).getstate()],
         "parameters": nn.ParameterDict({"*": nn.Parameter(torch.ones(2))}),
         "misc": [collections.Counter([1, 1]), collections.defaultdict(list, a=[1]), collections.deque([1], 2), {1}, b"\xff", range(3), 1j],

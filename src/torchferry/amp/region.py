@@ -32,23 +32,30 @@ def _decide(device: devices.DeviceLike | None, precision: str | torch.dtype) -> 
 _decide._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-class autocast:
+def autocast(device: devices.DeviceLike | None = None, precision: str | torch.dtype = "auto") -> Region:
     """A mixed-precision region, as a context manager or a decorator.
 
     `precision="auto"` picks the fastest safe type that the hardware really has, which may be float32.
     "fp32", "bf16" and "fp16" are honoured wherever torch can run them, and otherwise warn.
-    `dtype` is the type that was picked. float16 needs a `GradScaler`.
+    float16 needs a `GradScaler`.
 
-    >>> with autocast("cpu", precision="bf16"):
-    ...     (torch.ones(2, 2) @ torch.ones(2, 2)).dtype
-    torch.bfloat16
+    >>> with autocast("cpu", precision="bf16") as region:
+    ...     (torch.ones(2, 2) @ torch.ones(2, 2)).dtype, region.dtype
+    (torch.bfloat16, torch.bfloat16)
     """
+    region = Region(*_decide(device, precision))
+    # torch.compile can enter only torch's own.
+    return region._new_region() if _torch.VERSION >= (2, 3) and torch.compiler.is_dynamo_compiling() else region
 
-    def __init__(self, device: devices.DeviceLike | None = None, precision: str | torch.dtype = "auto") -> None:
-        self._device_type, self.dtype, self._has_autocast = _decide(device, precision)
+
+class Region:
+    """Unlike torch's, it can be entered again while it is open. `dtype` is the type that was picked."""
+
+    def __init__(self, device_type: str, dtype: torch.dtype, has_autocast: bool) -> None:
+        self._device_type, self.dtype, self._has_autocast = device_type, dtype, has_autocast
         self._open_regions: list[Any] = []
 
-    def __enter__(self) -> autocast:
+    def __enter__(self) -> Region:
         region = self._new_region()
         region.__enter__()
         self._open_regions.append(region)

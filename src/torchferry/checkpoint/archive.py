@@ -127,8 +127,11 @@ class Archive:
         """Either word shows that the comment is ours, so that one flipped byte cannot disown it."""
         comment = self._zip.comment
         if not (b'{"torchferry"' in comment or b'"structure": "' in comment):
-            if self._source.read_at(self._source.size - 24, 14) == b'"structure": "':
-                raise DamagedCheckpointError("the end of its zip directory is damaged")
+            tail = self._source.read_at(max(self._source.size - 256, 0), min(self._source.size, 256))
+            end = tail.rfind(b"PK\x05\x06")
+            is_cut = end >= 0 and int.from_bytes(tail[end + _END.size - 2 : end + _END.size], "little") > len(comment)
+            if is_cut or tail[-24:-10] == b'"structure": "':
+                raise DamagedCheckpointError("it is cut short, or the end of its zip directory is damaged")
             return {}
         try:
             marks = json.loads(comment)

@@ -84,7 +84,7 @@ def _working_devices() -> Iterator[torch.device]:
         for index in range(backend.count()):
             try:
                 yield _prove(torch.device(backend.type, index))
-            except RuntimeError:
+            except Exception:
                 continue
 
 

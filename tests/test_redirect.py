@@ -1,0 +1,362 @@
+"""CUDA code under `activate`, on each device present. This file counts as the script's own code."""
+
+import copy
+import io
+import pickle
+import threading
+import time
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torchferry as ferry
+from torchferry import _wrapping
+from torchferry.cuda import surface
+from torchferry.errors import StrictError, UnsupportedError
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+@pytest.fixture
+def real(torchferry_device):
+    if torch.cuda.is_available():
+        pytest.skip("CUDA is not redirected where it works")
+    with ferry.activate(torchferry_device, quiet=True):
+        yield torchferry_device
+
+
+def in_library(expression, **names):
+    """Evaluate as an installed package would."""
+    return eval(compile(expression, "/site/site-packages/library/code.py", "eval"), {"torch": torch, **names})
+
+
+def stored(obj):
+    torch.save(obj, file := io.BytesIO())
+    file.seek(0)
+    return file
+
+
+PLACEMENTS = {
+    "string": lambda: torch.ones(2).to("cuda:3"),
+    "device": lambda: torch.ones(2).to(torch.device("cuda", 1), torch.float32, True),
+    "keyword": lambda: torch.ones(2).to(device="cuda", non_blocking=True),
+    "index": lambda: torch.ones(2).to(1),
+    "numpy index": lambda: torch.ones(2, device=np.int64(0)),
+    "device from index": lambda: torch.ones(2, device=torch.device(1)),
+    "method": lambda: torch.ones(2).cuda(0, non_blocking=True),
+    "like": lambda: torch.ones_like(torch.zeros(2), device="cuda"),
+    "positional": lambda: torch.as_tensor([1.0, 1.0], torch.float32, "cuda"),
+    "new": lambda: torch.zeros(1).new_ones(2, device="cuda"),
+    "normal": lambda: torch.normal(1.0, 0.0, (2,), device="cuda"),
+    "generator": lambda: torch.rand(2, device="cuda", generator=torch.Generator("cuda")).ceil(),
+    "module": lambda: nn.LayerNorm(2).cuda().weight,
+    "module to": lambda: nn.LayerNorm(2).to(0).weight,
+    "constructor": lambda: nn.LayerNorm(2, device="cuda").weight,
+    "to_empty": lambda: nn.init.ones_(nn.LayerNorm(2, device="meta").to_empty(device="cuda").weight),
+    "legacy type": lambda: torch.cuda.FloatTensor([1, 1]),
+    "legacy size": lambda: torch.cuda.LongTensor(2).fill_(1),
+    "type": lambda: torch.ones(2).type(torch.cuda.HalfTensor),
+    "type string": lambda: torch.ones(2).type("torch.cuda.ByteTensor"),
+    "own type": lambda: torch.ones(2).type(torch.ones(1).cuda().type()),
+    "sparse": lambda: torch.sparse_coo_tensor([[0, 1]], [1.0, 1.0], device="cuda").to_dense(),
+    "pinned": lambda: torch.ones(2, pin_memory=True).pin_memory().cuda(),
+    "map_location": lambda: torch.load(stored(torch.ones(2)), map_location=torch.device("cuda:1")),
+    "map function": lambda: torch.load(stored(torch.ones(2)), map_location=lambda storage, _: storage.cuda(0)),
+    "map table": lambda: torch.load(stored(torch.ones(2)), map_location={"cpu": "cuda:0"}),
+    "mps": lambda: torch.ones(2, device="cuda" if torch.backends.mps.is_available() else "mps"),
+}
+
+
+@pytest.mark.parametrize("name", PLACEMENTS)
+def test_every_way_to_name_cuda(real, name):
+    tensor = PLACEMENTS[name]()
+    assert tensor.device == real and tensor.is_cuda and tensor.tolist() == [1, 1]
+
+
+@pytest.mark.torch_from(2, 1)
+def test_defaults(real):
+    with torch.device("cuda"):
+        assert torch.ones(1).device == nn.Linear(1, 1).weight.device == real
+    torch.set_default_device("cuda")
+    assert torch.arange(2).device == real
+    torch.set_default_device(None)
+    torch.set_default_tensor_type("torch.cuda.HalfTensor")
+    made = [torch.ones(1), torch.Tensor([1.0])]
+    torch.set_default_tensor_type(torch.FloatTensor)
+    assert [(t.device, t.dtype) for t in made] == [(real, torch.float16)] * 2 and torch.Tensor(1).device.type == "cpu"
+
+
+@pytest.mark.torch_from(2, 0)
+def test_no_factory_that_torch_lists_is_missed():
+    from torch.utils._device import _device_constructors
+
+    wrapped = {getattr(owner, name) for owner, name in _wrapping.factories()}
+    assert {factory.__name__ for factory in _device_constructors() - wrapped} <= {"empty_quantized", "vander"}
+
+
+def test_files_that_name_cuda(real, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
+        file = stored(torch.ones(2))
+    assert torch.load(file).device == real
+    library = pytest.importorskip("safetensors.torch")
+    library.save_file({"w": torch.ones(2)}, tmp_path / "w")
+    assert library.load_file(tmp_path / "w", device="cuda")["w"].device == real
+    with pytest.importorskip("safetensors").safe_open(tmp_path / "w", framework="pt", device=0) as opened:
+        assert opened.get_tensor("w").device == real
+
+
+def test_only_own_code_sees_cuda(real):
+    tensor = torch.ones(1).cuda()
+    assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and isinstance(tensor, torch.cuda.FloatTensor)
+    assert in_library("torch.cuda.is_available(), torch.cuda.device_count(), t.is_cuda", t=tensor) == (False, 0, False)
+    assert in_library("torch.ones(1).to(d).device, torch.cuda.synchronize(d)", d=torch.device("cuda")) == (real, None)
+    assert torch.device("cuda").type == "cuda" and type(torch.device(0)) is torch.device is type(tensor.device)
+
+
+def test_a_package_can_count_as_own_code(real):
+    with ferry.activate(real, quiet=True, own=["library"], gpus=4):
+        assert in_library("torch.cuda.device_count()") == 4
+    assert in_library("torch.cuda.device_count()") == 0 and torch.cuda.device_count() == 1
+
+
+def test_what_needs_no_cuda_is_not_harmed(real):
+    class Table(torch.Tensor):
+        factory = torch.zeros
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.zeros_like or func in {torch.sum}:
+                return "handled"
+            return super().__torch_function__(func, types, args, kwargs)
+
+    assert not torch.ones(1).is_cuda
+    table = torch.ones(1).as_subclass(Table)
+    assert torch.zeros_like(table) == torch.sum(table) == "handled" and table.factory(3).shape == (3,)
+    assert pickle.loads(pickle.dumps(torch.randn)) is copy.deepcopy(torch.randn) is torch.randn
+    assert torch.fx.symbolic_trace(lambda x: torch.ones_like(x) + x.to("cpu"))(torch.ones(1)).item() == 2
+    with pytest.raises(RuntimeError, match="(?i)device"):
+        torch.ones(1, device="cuda:x")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
+def test_undo_restores_torch_and_prints_the_summary(capsys):
+    def everything():
+        return [dict(vars(owner)) for owner in (torch.Tensor, torch.nn.Module, torch.device, torch.Generator, torch.cuda.nvtx)]
+
+    before, zeros = everything(), torch.zeros
+    with ferry.activate("cpu"):
+        kept = torch.zeros
+        for _ in range(3):
+            kept(1, device="cuda")
+    assert everything() == before and torch.zeros is zeros and not torch.cuda.is_available()
+    with pytest.raises((AssertionError, RuntimeError)):
+        kept(1, device="cuda")
+    said = capsys.readouterr().err
+    assert "running on cpu" in said and "test_redirect.py:" in said and "torch.zeros: cuda -> cpu (3x)" in said
+
+
+def test_gpus_0_leaves_cuda_absent(real):
+    with ferry.activate(real, quiet=True, gpus=0):
+        assert not torch.cuda.is_available()
+        with pytest.raises((AssertionError, RuntimeError)):
+            torch.ones(1).cuda()
+
+
+def test_threads_are_redirected(real):
+    seen = []
+    thread = threading.Thread(target=lambda: seen.append((torch.ones(1).cuda().device, torch.cuda.is_available())))
+    thread.start()
+    thread.join()
+    assert seen == [(real, True)]
+
+
+def test_no_public_name_of_torch_cuda_is_unclassified():
+    classified = {name for group in surface.GROUPS for name in group.names.split()}
+    public = {name for name in torch.cuda.__all__} if hasattr(torch.cuda, "__all__") else set()
+    public |= {name for name, value in vars(torch.cuda).items() if str(getattr(value, "__module__", "")).startswith("torch.cuda")}
+    names = {name for name in public if name[0] != "_" and not isinstance(getattr(torch.cuda, name, None), types.ModuleType)}
+    for module in ("amp", "nvtx", "profiler", "nccl", "gds"):
+        names |= {f"{module}.{name}" for name in getattr(getattr(torch.cuda, module, None), "__all__", ())}
+    assert names - classified == set()
+
+
+@pytest.mark.parametrize("group", [group for group in surface.GROUPS if group.verdict == "refused"], ids=lambda g: g.behaviour)
+def test_refusals_name_the_feature_and_the_way_round(real, group):
+    import torch.cuda.comm
+
+    for name in group.names.split():
+        try:
+            feature = eval(f"torch.cuda.{name}")
+        except AttributeError:
+            continue
+        with pytest.raises(UnsupportedError, match=f"{group.behaviour}.*--gpus 0"):
+            feature()
+
+
+def test_a_cuda_extension_is_refused(real):
+    extensions = pytest.importorskip("torch.utils.cpp_extension")
+    with pytest.raises(UnsupportedError, match="CUDA extension 'fused'"):
+        extensions.load("fused", ["a.cpp", "b.cu"])
+
+
+def test_properties_memory_and_tools(real):
+    cuda = torch.cuda
+    assert real.type in cuda.get_device_name(0) and cuda.get_device_properties("cuda").total_memory > 2**28
+    before, held = cuda.memory_allocated(), torch.ones(2**24, device="cuda")
+    assert cuda.max_memory_allocated() >= before + held.numel() * 3 and cuda.memory_stats()["num_ooms"] == 0
+    assert 0 < cuda.mem_get_info()[0] < cuda.mem_get_info()[1] and "MiB" in cuda.memory_summary()
+    with cuda.device(2), cuda.nvtx.range("step"):
+        assert cuda.current_device() == held.get_device() == 2
+    assert cuda.current_device() == cuda.utilization() == 0 and torch.version.cuda.split(".") and torch.backends.cudnn.version() >= 0
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        held.sum()
+    assert "aten::sum" in profile.key_averages().table()
+
+
+def test_events_measure_time_and_streams_keep_order(real):
+    start, end, side = torch.cuda.Event(enable_timing=True), torch.cuda.Event(True), torch.cuda.Stream()
+    start.record()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() is side and isinstance(side, torch.cuda.Stream)
+        torch.ones(1).cuda().record_stream(side)
+        time.sleep(0.02)
+    side.record_event(end).synchronize()
+    assert start.elapsed_time(end) >= 20 and torch.cuda.current_stream() is torch.cuda.default_stream()
+
+
+def test_seeds_and_rng_state(real):
+    torch.manual_seed(1)
+    on_host = torch.rand(2)
+    torch.manual_seed(1)
+    torch.cuda.manual_seed_all(5)
+    assert torch.equal(torch.rand(2), on_host)
+    first = torch.rand(2, device="cuda")
+    torch.cuda.manual_seed(5)
+    state = torch.cuda.get_rng_state_all()
+    assert torch.equal(torch.rand(2, device="cuda"), first) and torch.cuda.initial_seed() == 5
+    torch.cuda.set_rng_state_all(state)
+    assert torch.equal(torch.rand(2, device="cuda"), first)
+    with pytest.warns(UserWarning, match="another kind of device"):
+        torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))
+
+
+def test_data_parallel_keeps_its_module_and_key_names(real):
+    model = nn.DataParallel(nn.Linear(2, 1), device_ids=[0, 1])
+    assert model(torch.ones(4, 2)).device == real and list(model.state_dict()) == ["module.weight", "module.bias"]
+    assert model.device_ids == [0, 1] and b"torchferry" not in pickle.dumps(model)
+
+
+@pytest.mark.torch_from(2, 3)
+@pytest.mark.parametrize("flag", ["fused", "capturable"])
+def test_optimizer_flags(real, flag):
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    weight.sum().backward()
+    torch.optim.AdamW([{"params": iter([weight])}], lr=0.5, weight_decay=0, **{flag: True}).step()
+    assert weight.tolist() == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.torch_from(2, 4)
+@pytest.mark.parametrize("precision", ["keep", "bf16", "fp32"])
+def test_a_replaced_type_does_not_break_the_script(real, precision):
+    from torch.utils.checkpoint import checkpoint
+
+    expected = {"keep": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4)).cuda()
+    x, buffer = torch.ones(2, 4).cuda().half(), torch.zeros(2, 4).cuda().half()
+    with ferry.activate(real, precision=precision, quiet=True), warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        with torch.cuda.amp.autocast():
+            assert torch.is_autocast_enabled() and torch.get_autocast_gpu_dtype() is expected
+            out = checkpoint(model, x, use_reentrant=False)
+            buffer[torch.tensor([0, 1])] = out.detach()
+            assert torch.cat([x, out]).shape == (4, 4) and copy.deepcopy(model).half()(x).dtype is expected
+            with torch.autocast("cuda", enabled=False):
+                assert model(x.float()).dtype is torch.float32
+        out.sum().backward()
+        assert out.dtype is expected and np.allclose(out.detach().cpu().numpy(), buffer.cpu().numpy(), atol=0.01)
+
+
+@pytest.mark.torch_from(2, 4)
+def test_strict_refuses_a_precision_change_and_keep_avoids_it(real):
+    with ferry.activate(real, precision="fp32", strict=True, quiet=True), pytest.raises(StrictError, match="float16 -> float32"):
+        torch.autocast("cuda")
+    with ferry.activate(real, precision="keep", strict=True, quiet=True), torch.autocast("cuda"):
+        assert (torch.ones(1, 1).cuda() @ torch.ones(1, 1).cuda()).dtype is torch.float16
+
+
+@pytest.mark.torch_from(2, 4)
+def test_custom_functions_follow_the_region(real):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        @torch.cuda.amp.custom_fwd(cast_inputs=torch.float32)
+        def forward(ctx, x):
+            return x * 2
+
+    with torch.autocast("cuda"):
+        assert Double.apply(torch.ones(1).cuda().half()).dtype is torch.float32
+
+
+def test_the_scaler_really_scales_and_pickles_as_torchs(real):
+    scaler, weight = torch.cuda.amp.GradScaler(init_scale=4.0), torch.ones(1, device="cuda", requires_grad=True)
+    scaler.scale(weight * float("inf")).backward()
+    scaler.step(torch.optim.SGD([weight], lr=1))
+    scaler.update()
+    assert isinstance(scaler, torch.cuda.amp.GradScaler) and weight.item() == 1 and scaler.get_scale() == 2
+    assert b"torchferry" not in pickle.dumps(scaler) and pickle.loads(pickle.dumps(scaler)).get_scale() == 2
+
+
+@pytest.mark.torch_from(2, 4)
+def test_a_request_for_flash_attention_is_met(real):
+    x = torch.ones(1, 1, 2, 8, device="cuda", requires_grad=True)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert torch.allclose(F.scaled_dot_product_attention(x, x, x), x)
+
+
+class Scripted(nn.Module):
+    def forward(self, x: torch.Tensor, device: torch.device):
+        total = torch.ones(2, device="cuda") + torch.zeros(2).cuda() + torch.ones_like(x, device=device)
+        return total + x.to("cuda:0") if x.is_cuda else total
+
+
+@pytest.mark.torch_from(2, 0)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript(real):
+    def function(x):
+        return x + torch.ones(2, device=torch.device("cuda"))
+
+    x = torch.ones(2).cuda()
+    assert torch.jit.script(function)(x).tolist() == [2, 2]
+    torch.jit.save(torch.jit.script(Scripted()), file := io.BytesIO())
+    file.seek(0)
+    assert torch.jit.load(file, map_location="cuda")(x, torch.device("cuda")).tolist() == [3, 3]
+
+
+@pytest.mark.torch_from(2, 5)
+def test_compiled_code_gets_the_eager_answers_in_one_graph(real):
+    library = in_library("lambda t: t + (10 if t.is_cuda or torch.cuda.is_available() else 0)")
+
+    def step(x, weight):
+        torch.cuda.nvtx.range_push("step")
+        with torch.autocast("cuda", dtype=torch.bfloat16):
+            x = x.cuda() @ weight.to("cuda") + torch.tensor([1.0], device="cuda") + x.new_zeros(1, device=0)
+        return library(x + torch.cuda.device_count() if x.is_cuda and torch.cuda.is_available() else -x)
+
+    arguments = torch.ones(1, 2).cuda(), torch.ones(2, 1)
+    assert torch.compile(step, fullgraph=True, backend="aot_eager")(*arguments).tolist() == step(*arguments).tolist() == [[4]]
+
+
+@pytest.mark.torch_from(2, 5)
+def test_compiled_code_may_break_its_graph_for_an_event(real):
+    def timed(x):
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return x.cuda() + (torch.cuda.mem_get_info()[1] > 0)
+
+    assert torch.compile(timed, backend="eager")(torch.ones(1)).item() == 2
