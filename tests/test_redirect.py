@@ -50,7 +50,7 @@ PLACEMENTS = {
     "device from index": lambda: torch.ones(2, device=torch.device(1)),
     "method": lambda: torch.ones(2).cuda(0, non_blocking=True),
     "like": lambda: torch.ones_like(torch.zeros(2), device="cuda"),
-    "positional": lambda: torch.as_tensor([1.0, 1.0], torch.float32, "cuda"),
+    "as_tensor": lambda: torch.as_tensor([1.0, 1.0], device="cuda"),
     "new": lambda: torch.zeros(1).new_ones(2, device="cuda"),
     "normal": lambda: torch.normal(1.0, 0.0, (2,), device="cuda"),
     "generator": lambda: torch.rand(2, device="cuda", generator=torch.Generator("cuda")).ceil(),

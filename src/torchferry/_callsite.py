@@ -82,6 +82,42 @@ def _installed_in(folder: str) -> frozenset[str]:
     return frozenset(names)
 
 
+def is_probing(frame: FrameType) -> bool:
+    """Whether the frame's line tries something in order to catch its failure.
+
+    In the script's own code a long `try` block is taken for error handling instead.
+    """
+    file = frame.f_code.co_filename
+    is_own = author_of(file) is OWN
+    return any(frame.f_lineno in lines and (not is_own or len(lines) <= 4) for lines in _guarded_lines(file))
+
+
+@functools.cache
+def _guarded_lines(filename: str) -> list[range]:
+    import ast
+    import linecache
+
+    def catches(handler: ast.ExceptHandler) -> bool:
+        caught = "Exception" if handler.type is None else ast.unparse(handler.type)
+        is_broad = any(name in caught for name in ("Exception", "RuntimeError", "AssertionError"))
+        return is_broad and not isinstance(handler.body[-1], ast.Raise)
+
+    try:
+        tree = ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):
+        return []
+    blocks = (node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and any(map(catches, node.handlers)))
+    return [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in blocks]
+
+
+def outside_caller() -> FrameType | None:
+    """The innermost frame that is not torchferry's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frame = frame.f_back
+    return frame
+
+
 def lines_from(frame: FrameType | None) -> Iterator[tuple[str, int]]:
     """The file and line of a frame and of each of its callers."""
     while frame is not None:

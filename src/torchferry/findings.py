@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import linecache
 import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from types import FrameType
@@ -68,8 +67,12 @@ def site_in(lines: Iterable[tuple[str, int]]) -> Site:
     innermost: dict[str, tuple[str, int]] = {}
     for file, line in lines:
         author = _callsite.author_of(file)
-        innermost.setdefault(author, (file if file.startswith("<") else os.path.abspath(file), line))
-        if author is _callsite.OWN:
+        place = file if file.startswith("<") else os.path.abspath(file), line
+        if author is not _callsite.OWN:
+            innermost.setdefault(author, place)
+            continue
+        innermost[author] = place
+        if file != "<string>":  # generated code, such as a dataclass's __init__, has no line to show
             break
     library = innermost.get(_callsite.LIBRARY) or innermost.get(_callsite.TORCH)
     if _callsite.OWN in innermost:
@@ -99,9 +102,7 @@ class Log:
 
     def note(self, change: Change) -> None:
         """Count a change at the script's line. In strict mode, one that alters results raises."""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code.co_filename.startswith(_callsite.PACKAGE_FOLDER):
-            frame = frame.f_back
+        frame = _callsite.outside_caller()
         known = frame and self._by_instruction.get((change, id(frame.f_code), frame.f_lasti))
         if known:
             known[0].count += 1

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from dataclasses import replace
 from typing import Any
 
 from torchferry import _children, findings
@@ -27,11 +28,11 @@ def main(options: argparse.Namespace) -> int:
     status = program.run_as_child(variables, stdout_to_stderr=options.format != "text")
     found, facts = job.collect()
     found = [finding for finding in found if finding.problem]
-    if "torch" not in facts and status != 0:
-        raise TorchferryError(f"could not check: the program {_ending(status)} before it had imported torch")
+    if status != 0 and "used_device" not in facts and all(finding.kind == "setup" for finding in found):
+        cause = findings.plain(found[0].problem) if found else f"it {_ending(status)} before it had used the device"
+        raise TorchferryError(f"could not check the program: {cause}")
+    found = findings.merged(replace(f, kind="crash") if f.kind == "setup" else f for f in found)
     if status != 0 and not any(finding.kind in ("crash", "refused") for finding in found):
-        if not found and "used_device" not in facts:
-            raise TorchferryError(f"could not check: the program {_ending(status)} before it had used the device")
         found.append(_unexplained_end(program, status))
     counted = [finding for finding in found if not _is_accepted(finding, options.accept)]
     about = {

@@ -42,6 +42,8 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
                     )
                     return tracer.push(variables.ConstantVariable.create(answer))
                 function = variables.SkipFunctionVariable(value)  # a graph break, so that it runs eagerly
+            elif value is torch.cuda.Event or value is torch.cuda.Stream:
+                function = variables.SkipFunctionVariable(value)
             return original(tracer, function, args, kwargs)
 
         return call_function

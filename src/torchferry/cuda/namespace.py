@@ -55,17 +55,15 @@ def _behaviour(stand_ins: StandIns, group: surface.Group, name: str) -> tuple[Fu
     answer = refuse if group.how == "refuse" else getattr(stand_ins, name, lacking)
 
     def decide(original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        frame = sys._getframe(1).f_back
-        author = _callsite.author_of(frame.f_code.co_filename) if frame else _callsite.PLUMBING
-        if author is _callsite.OWN and target.pretend:
+        frame = _callsite.outside_caller()
+        is_own = frame is not None and _callsite.author_of(frame.f_code.co_filename) is _callsite.OWN
+        if is_own and target.pretend:
             return answer(*args, **kwargs)
-        may_repair = author is _callsite.OWN or (
-            group.how != "own" and (author is _callsite.LIBRARY or group.how == "nothing" or bool(args or kwargs))
-        )
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            if not (may_repair and target.redirects):
+            is_truth_wanted = (group.how == "own" and not is_own) or (frame and _callsite.is_probing(frame))
+            if is_truth_wanted or not target.redirects:
                 raise
             problem = f"{type(error).__name__}: {error}"
         if group.how != "refuse":

@@ -35,13 +35,10 @@ def install(patches: Patches, target: Target) -> None:
 
 def _factory(target: Target, pinning: _Pinning, operator: str, original: Function) -> Function:
     redirect = target.redirect
-    takes_positional_device = operator == "torch.as_tensor"
 
     def factory(*args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
             kwargs["device"] = redirect(kwargs["device"], operator)
-        elif takes_positional_device and len(args) == 3:
-            args = (*args[:2], redirect(args[2], operator))
         if "pin_memory" in kwargs and pinning.is_pretended and kwargs["pin_memory"]:
             return pinning.mark(original(*args, **{**kwargs, "pin_memory": False}), operator)
         return original(*args, **kwargs)
@@ -119,8 +116,10 @@ def _patch_constructors(patches: Patches, target: Target) -> None:
 
     constructors.rewrite_arguments(patches, torch.Generator, generator_arguments)
     try:
-        torch.device(0)
-    except RuntimeError:  # a build with no accelerator cannot say what an index means
+        index_means = torch.device(0).type
+    except RuntimeError:  # a build with no accelerator
+        index_means = ""
+    if index_means not in ("cuda", target.device.type):
         constructors.rewrite_arguments(patches, torch.device, device_arguments)
 
 

@@ -7,7 +7,15 @@ from typing import Any
 
 import torch
 
+from torchferry import _callsite
 from torchferry.cuda.target import Target
+
+
+def _class_to_show(instance: object, cuda_class: type) -> type:
+    """For `isinstance`. torch itself must not be fooled: it would go on to read the real class's C fields."""
+    frame = _callsite.outside_caller()
+    is_torch = frame is not None and _callsite.author_of(frame.f_code.co_filename) in (_callsite.TORCH, _callsite.PLUMBING)
+    return type(instance) if is_torch else cuda_class
 
 
 class Event:
@@ -20,7 +28,7 @@ class Event:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return torch.cuda.Event  # for isinstance
+        return _class_to_show(self, torch.cuda.Event)
 
     def record(self, stream: Any = None) -> None:
         if self.enable_timing:
@@ -58,7 +66,7 @@ class Stream:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return torch.cuda.Stream  # for isinstance
+        return _class_to_show(self, torch.cuda.Stream)
 
     def __enter__(self) -> Stream:
         self._previous.append(self._target.current_stream)

@@ -80,6 +80,8 @@ class Target:
             change = self._changes[operator, request] = self._change_for(request, operator)
         if change is None:
             return request
+        if not self.pretend and (frame := _callsite.outside_caller()) and _callsite.is_probing(frame):
+            return request  # the program has a way out, and a Mac would take it
         self.log.note(change)
         if not self.was_used:
             self.begin_use()

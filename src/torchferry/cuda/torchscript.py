@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,25 +35,39 @@ def install(patches: Patches, target: Target) -> None:
         source = _HELPERS.format(real=target.device, kind=target.device.type, absent=list(target.absent_types))
         return torch.jit.CompilationUnit(source)
 
+    rewritten: set[Any] = set()  # instances of one module class share their graphs
+
+    def is_own(module_name: str) -> bool:
+        file = getattr(sys.modules.get(module_name), "__file__", None) or "<input>"
+        return target.pretend and _callsite.author_of(file) is _callsite.OWN
+
     def make_compile(original: Function) -> Function:
-        def compile_function(*args: Any, **kwargs: Any) -> Any:
-            function = original(*args, **kwargs)
-            _rewrite(function.graph, target, helpers)
+        def compile_function(qualified_name: str, *args: Any, **kwargs: Any) -> Any:
+            function = original(qualified_name, *args, **kwargs)
+            module_name = qualified_name.rpartition(".")[0].removeprefix("__torch__").removeprefix(".")
+            _rewrite(function.graph, target, helpers, is_own(module_name or "__main__"))
             return function
 
         return compile_function
 
     def make_module(original: Function) -> Function:
-        def create_module(*args: Any, **kwargs: Any) -> Any:
-            module = original(*args, **kwargs)
-            for name in module._c._method_names():
-                _rewrite(module._c._get_method(name).graph, target, helpers)
+        def create_module(source: Any, concrete_type: Any, *args: Any, **kwargs: Any) -> Any:
+            module = original(source, concrete_type, *args, **kwargs)
+            for name in () if concrete_type in rewritten else module._c._method_names():
+                _rewrite(module._c._get_method(name).graph, target, helpers, is_own(type(source).__module__))
+            rewritten.add(concrete_type)
             return module
 
         return create_module
 
+    def forget_scripted_code() -> None:
+        jit._recursive.concrete_type_store.type_store.clear()
+        jit._state._jit_caching_layer.clear()
+
+    jit = _torch.TORCH.jit
     wrap_function(patches, _torch.C, "_jit_script_compile", make_compile)
-    wrap_function(patches, _torch.TORCH.jit._recursive, "create_script_module_impl", make_module)
+    wrap_function(patches, jit._recursive, "create_script_module_impl", make_module)
+    patches.on_undo(forget_scripted_code)
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -62,14 +77,14 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
-def _rewrite(graph: Any, target: Target, helpers: Any) -> None:
+def _rewrite(graph: Any, target: Target, helpers: Any, sees_cuda: bool) -> None:
     def call_before(node: Any, helper: str, value: Any) -> Any:
         with graph.insert_point_guard(node):
             return graph.insertGraph(getattr(helpers(), helper).inlined_graph, [value])[0]
 
     for node in list(_nodes(graph)):
         kind, inputs = node.kind(), list(node.inputs())
-        if kind == "aten::cuda" or (kind == "prim::is_cuda" and target.pretend and _is_own(node)):
+        if kind == "aten::cuda" or (kind == "prim::is_cuda" and sees_cuda):
             if kind == "aten::cuda":
                 target.redirect("cuda", "torch.jit.script")
             node.output().replaceAllUsesWith(call_before(node, kind.partition("::")[2], inputs[0]))
@@ -79,8 +94,3 @@ def _rewrite(graph: Any, target: Target, helpers: Any) -> None:
                 helper = {"Device": "place", "Optional[Device]": "place_optional"}.get(str(value.type()))
                 if helper and value.node().kind() != "prim::device":  # a tensor's own device is already real
                     node.replaceInput(position, call_before(node, helper, value))
-
-
-def _is_own(node: Any) -> bool:
-    file = node.sourceRange().partition('File "')[2].partition('"')[0] or node.sourceRange().partition("(")[0]
-    return _callsite.author_of(file) is _callsite.OWN

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import weakref
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -31,19 +34,41 @@ def install_type_strings(patches: Patches, log: Log) -> None:
 
 
 def install_share_memory(patches: Patches, log: Log) -> None:
+    """CUDA tensors reach another process by IPC. MPS has none, so it gets a copy, unless sharing was the point."""
     problem = "RuntimeError: _share_filename_: only available on CPU"
-    change = Change("unsupported", "Tensor.share_memory_", "did nothing, as on CUDA", problem, "Share only CPU tensors.")
+    advice = "Keep tensors on the CPU until they are in the process that uses them."
+    meant_to_share: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
-    def make(original: Function) -> Function:
+    def make_share(original: Function) -> Function:
         def share_memory_(tensor: torch.Tensor) -> torch.Tensor:
             if not is_on_mps(tensor):
                 return original(tensor)
-            log.note(change)
+            meant_to_share[id(tensor)] = tensor
+            with contextlib.suppress(RuntimeError):  # in recent releases it already does nothing
+                return original(tensor)
+            log.note(Change("unsupported", "Tensor.share_memory_", "did nothing, as on CUDA", problem, advice))
             return tensor
 
         return share_memory_
 
-    wrap_method(patches, torch.Tensor, "share_memory_", make)
+    def reduce(original: Function, tensor: torch.Tensor) -> Any:
+        if not is_on_mps(tensor):
+            return original(tensor)
+        if id(tensor) in meant_to_share:
+            raise log.refusal("share_memory", "Processes cannot share MPS memory", "Train shared models on the CPU.")
+        log.note(Change("fallback", "multiprocessing", "sent a copy by way of the CPU", problem, advice))
+        return _arrive, (tensor.detach().cpu(), isinstance(tensor, torch.nn.Parameter), tensor.requires_grad)
+
+    wrap_method(patches, torch.Tensor, "share_memory_", make_share)
+    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    originals = {kind: reducers[kind] for kind in (torch.Tensor, torch.nn.Parameter)}
+    reducers.update({kind: functools.partial(reduce, original) for kind, original in originals.items()})
+    patches.on_undo(lambda: reducers.update(originals))
+
+
+def _arrive(host: torch.Tensor, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    tensor = host.to(MPS)
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
 def install_pinned_memory(patches: Patches, log: Log) -> None:

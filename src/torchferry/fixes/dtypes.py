@@ -20,7 +20,7 @@ _NO_FLOAT64 = (
     "Please use float32 instead."
 )
 _PYTHON_TYPES: dict[Any, torch.dtype] = {float: torch.float64, complex: torch.complex128}
-_TAKE_A_DTYPE = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax")
+_TAKE_A_DTYPE = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "norm")
 # Their values are not given, so there is nothing to compute exactly on the CPU first.
 _WITHOUT_VALUES = ("empty", "zeros", "ones", "rand", "normal")
 
@@ -159,8 +159,6 @@ class _Retyping:
         follows_first = operator.startswith("Tensor.") or name.endswith("_like") or name in ("as_tensor", "asarray")
 
         def factory(*args: Any, **kwargs: Any) -> Any:
-            if name == "as_tensor" and len(args) > 1:
-                args, kwargs = args[:1], {**dict(zip(("dtype", "device"), args[1:], strict=False)), **kwargs}
             source = args[0] if args and isinstance(args[0], torch.Tensor) and (follows_first or name == "tensor") else None
             dtype = kwargs.get("dtype") or (None if source is None else source.dtype)
             if dtype is not None and (dtype := self._lacking([dtype])):

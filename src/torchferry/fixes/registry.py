@@ -129,11 +129,15 @@ FIXES = (
     ),
     Fix(
         "share-memory",
-        "`share_memory` does nothing to MPS tensors, as on CUDA",
+        "`share_memory` passes, and another process gets a copy of an MPS tensor; real sharing is refused",
         87688,
         cuda_habits.install_share_memory,
         "simulator",
-        "torch.nn.Linear(2, 2).to('mps').share_memory()",
+        """
+        from multiprocessing.reduction import ForkingPickler
+        torch.nn.Linear(2, 2).to('mps').share_memory()
+        assert ForkingPickler.loads(ForkingPickler.dumps(torch.ones(2, device='mps'))).is_mps
+        """,
     ),
     Fix(
         "pinned-memory",

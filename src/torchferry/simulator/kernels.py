@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -27,11 +28,28 @@ def install(library: Any, core: Core, rules: Rules) -> list[str]:
     for name, kernel in written.items():
         library.impl(name, kernel, "MPS")
     library.impl("scaled_dot_product_attention", attention, "AutogradMPS")
+    _divert_decompositions(library, attention)
     if "linalg_svd" in ALWAYS_ON_CPU:
         library.impl("linalg_svd", functools.partial(_svd, rules), "AutogradMPS")
     for name in _CPU_ATTENTION:
         core.register(name, "MPS", Mode.ON_HOST)
     return [*written, *_CPU_ATTENTION]
+
+
+def _divert_decompositions(library: Any, attention: Any) -> None:
+    """Export and vmap call torch's own attention directly, past the device's kernel."""
+    operator, keys = aten.scaled_dot_product_attention.default, _torch.C.DispatchKey
+
+    def decompose(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if query.is_mps:
+            return attention(query, *args, **kwargs)
+        return operator._op_dk(keys.CompositeImplicitAutograd, query, *args, **kwargs)
+
+    operator.py_impl(keys.CompositeImplicitAutograd)(decompose)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns about every override
+        for key in ("FuncTorchVmapMode", "FuncTorchBatched"):
+            library.impl("scaled_dot_product_attention", decompose, key)
 
 
 def _linear_backward(input: torch.Tensor, gradient: torch.Tensor, weight: torch.Tensor, wanted: list[bool]) -> Any:
@@ -76,7 +94,8 @@ def _attention(
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     rules.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
     is_flash = False
-    if type(query) is torch.Tensor and not _torch.is_compiling() and query.numel() and key.numel():
+    is_traced = type(query) is not torch.Tensor or _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
+    if not is_traced and query.numel() and key.numel():
         choice = aten._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
         is_flash = choice == int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
     if attn_mask is not None and attn_mask.dtype is torch.bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import platform
 import time
 from typing import Any
 
@@ -25,6 +26,7 @@ def install(patches: Patches, core: Core, mac: Mac) -> None:
         patches.set(_torch.C, name, binding)
     patches.wrap(torch.UntypedStorage, "__new__", _make_storage_new)
     patches.when_imported("torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile))
+    patches.set(platform, "processor", lambda: "arm")  # Lightning asks before it will use MPS
     if torch.version.cuda or torch.version.hip:
         _hide_cuda(patches)
 

@@ -107,6 +107,8 @@ class Rules:
         if generator is not None and generator.device.type != "mps":
             # core/Generator.h
             raise RuntimeError(f"Expected a 'mps' device type for generator but found '{generator.device.type}'")
+        if generator is not None and not any(isinstance(value, torch.Tensor) and value.is_mps for value in arguments):
+            raise RuntimeError("Expected a 'cpu' device type for generator but found 'mps'")
         if name == "copy_" or name in ALWAYS_ON_CPU:
             return
         if name.startswith(_INDEXING):
