@@ -130,7 +130,12 @@ def report(name, tables, operators, most, verbose):
         f"{len(false_alarms)} of {len(others)} others fail ({alarms:.1%}); {excused} marked for other reasons; "
         f"{len(differing)} differ from the CPU; {len(asserting)} internal assertions"
     )
-    for title, names in (("run here", missed), ("fail here", false_alarms), ("differ", differing), ("assert", asserting)):
+    for title, names in (
+        ("run here", missed),
+        ("fail here", false_alarms),
+        ("differ", differing),
+        ("assert", asserting),
+    ):
         if names:
             print(f"  {title}: {', '.join(names)}", flush=True)
     for op, error in false_alarms.items() if verbose else ():
@@ -148,7 +153,9 @@ def main():
     warnings.simplefilter("ignore")
     operators = [op for op in op_db if not options.only or op.name in options.only]
     tables = recorded_lists()
-    return 0 if all([report(name, tables, operators, options.samples, options.verbose) for name in options.passes]) else 1  # noqa: C419
+    return (
+        0 if all([report(name, tables, operators, options.samples, options.verbose) for name in options.passes]) else 1
+    )
 
 
 if __name__ == "__main__":

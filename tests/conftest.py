@@ -36,7 +36,9 @@ class Shell:
     def __init__(self, folder):
         self.folder = folder
         self.env = {name: value for name, value in os.environ.items() if name not in _OURS}
-        paths = [path for path in self.env.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith("_boot")]
+        paths = [
+            path for path in self.env.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith("_boot")
+        ]
         self.env.update({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
         self.env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
 
@@ -49,7 +51,13 @@ class Shell:
     def python(self, *args, status=0, env=None, **options):
         command = [sys.executable, *map(str, args)]
         done = subprocess.run(
-            command, cwd=self.folder, env={**self.env, **(env or {})}, capture_output=True, text=True, timeout=600, **options
+            command,
+            cwd=self.folder,
+            env={**self.env, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=600,
+            **options,
         )
         assert status is None or done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
@@ -68,7 +76,13 @@ class Shell:
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]
-        return ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+        return [
+            "-m",
+            "torch.distributed.run",
+            f"--nproc_per_node={ranks}",
+            "--master_addr=127.0.0.1",
+            f"--master_port={port}",
+        ]
 
 
 @pytest.fixture

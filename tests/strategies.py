@@ -13,7 +13,9 @@ DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int
 @st.composite
 def views_of(draw, base):
     view = base
-    for kind in draw(st.lists(st.sampled_from(["slice", "slice", "transpose", "select", "expand", "conj"]), max_size=3)):
+    for kind in draw(
+        st.lists(st.sampled_from(["slice", "slice", "transpose", "select", "expand", "conj"]), max_size=3)
+    ):
         axis = draw(st.integers(0, max(view.dim() - 1, 0)))
         if kind == "slice" and view.dim():
             start, length = draw(st.integers(0, view.shape[axis])), draw(st.integers(0, 40))
@@ -74,4 +76,6 @@ def assert_same_nest(actual, expected, flags=True):
         if old.numel() and old_other.numel():
             shares = _aliasing.storage_id(old) == _aliasing.storage_id(old_other)
             assert (_aliasing.storage_id(new) == _aliasing.storage_id(new_other)) == shares
-            assert torch.equal(torch.isin(addresses(new), addresses(new_other)), torch.isin(addresses(old), addresses(old_other)))
+            assert torch.equal(
+                torch.isin(addresses(new), addresses(new_other)), torch.isin(addresses(old), addresses(old_other))
+            )

@@ -27,7 +27,9 @@ TROUBLED = """
 @mps
 def test_one_run_lists_every_problem_and_ends_with_the_crash(shell):
     shell.write("def widen(x):\n    return x.double()", "site-packages/helper.py")
-    done = shell.ferry("check", "--format", "json", shell.write(TROUBLED), env={"PYTHONPATH": "site-packages"}, status=1)
+    done = shell.ferry(
+        "check", "--format", "json", shell.write(TROUBLED), env={"PYTHONPATH": "site-packages"}, status=1
+    )
     report = json.loads(done.stdout)
     by_line = {finding["line"]: finding for finding in report["findings"]}
     backward = {8: "fallback"} if _torch.VERSION < (2, 14) else {}
@@ -51,7 +53,9 @@ def test_steps_acceptance_and_formats(shell):
         """)
     text = shell.ferry("check", "--steps", "3", script, status=1).stdout
     assert "script.py:6: redirect: Tensor.cuda (3x)" in text and "weight.cuda().sum()" in text and "1 accepted" in text
-    assert shell.ferry("check", "--steps", "1", "--format", "github", script, status=1).stdout.startswith("::error file=script.py,line=6,")
+    assert shell.ferry("check", "--steps", "1", "--format", "github", script, status=1).stdout.startswith(
+        "::error file=script.py,line=6,"
+    )
     assert "2 accepted" in shell.ferry("check", "--steps", "1", "--accept", "script.py:6", script).stdout
 
 
@@ -67,7 +71,9 @@ def test_clean_is_said_only_of_a_run_that_used_the_device(shell):
 def test_a_program_that_cannot_run_exits_2_and_a_killed_one_is_cut_short(shell):
     assert "could not check" in shell.ferry("check", shell.write("def broken("), status=2).stderr
     assert "could not check" in shell.ferry("check", shell.write("import torch, not_installed"), status=2).stderr
-    killed = shell.ferry("check", shell.write("import os, torch\ntorch.ones(1).cuda()\nos.kill(os.getpid(), 9)"), status=1).stdout
+    killed = shell.ferry(
+        "check", shell.write("import os, torch\ntorch.ones(1).cuda()\nos.kill(os.getpid(), 9)"), status=1
+    ).stdout
     assert "script.py:2" in killed and "SIGKILL" in killed and "cut short" in killed
 
 

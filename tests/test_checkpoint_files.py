@@ -101,18 +101,42 @@ def test_weights_only_and_mmap_work_and_saving_over_a_mapped_file_is_safe(tmp_pa
 def special_tensors():
     tagged = torch.ones(2, requires_grad=True)
     tagged.note = "kept"
-    yield from (torch.ones(2, requires_grad=True) * 2, tagged, torch.empty(0, 3), torch.tensor(True), torch.tensor([1j]).conj().imag)
-    yield from (torch.eye(3).to_sparse().requires_grad_(), torch.eye(3).to_sparse_csr(), nn.Parameter(torch.eye(2).to_sparse()))
+    yield from (
+        torch.ones(2, requires_grad=True) * 2,
+        tagged,
+        torch.empty(0, 3),
+        torch.tensor(True),
+        torch.tensor([1j]).conj().imag,
+    )
+    yield from (
+        torch.eye(3).to_sparse().requires_grad_(),
+        torch.eye(3).to_sparse_csr(),
+        nn.Parameter(torch.eye(2).to_sparse()),
+    )
     yield torch.quantize_per_tensor(torch.ones(3), 0.5, 1, torch.quint8)
     if hasattr(torch, "uint16"):
-        yield from (torch.ones(3).to(torch.float8_e4m3fn), torch.ones(3).to(torch.uint16), torch.eye(4).to_sparse_bsc((2, 2)))
+        yield from (
+            torch.ones(3).to(torch.float8_e4m3fn),
+            torch.ones(3).to(torch.uint16),
+            torch.eye(4).to_sparse_bsc((2, 2)),
+        )
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_every_kind_of_tensor_round_trips():
     def values(tensor):
         tensor = tensor.detach()
-        return (tensor.dequantize() if tensor.is_quantized else tensor.to_dense() if tensor.layout != torch.strided else tensor).float().tolist()
+        return (
+            (
+                tensor.dequantize()
+                if tensor.is_quantized
+                else tensor.to_dense()
+                if tensor.layout != torch.strided
+                else tensor
+            )
+            .float()
+            .tolist()
+        )
 
     for tensor in special_tensors():
         data = saved([tensor, tensor])
@@ -127,7 +151,9 @@ def test_every_kind_of_tensor_round_trips():
 @formats
 def test_two_types_on_one_storage_still_share_it(name):
     z = torch.tensor([1 + 2j, 3j])
-    back = loaded(saved({"z": z, "parts": torch.view_as_real(z), "odd": torch.view_as_real(z).view(torch.uint8)[0, :3]}, name))
+    back = loaded(
+        saved({"z": z, "parts": torch.view_as_real(z), "odd": torch.view_as_real(z).view(torch.uint8)[0, :3]}, name)
+    )
     back["parts"].mul_(2)
     assert back["z"].tolist() == [2 + 4j, 6j] and _aliasing.storage_id(back["odd"]) == _aliasing.storage_id(back["z"])
 
@@ -158,18 +184,41 @@ def test_the_safetensors_library_reads_every_key(tmp_path):
 def ordinary():
     return {
         "args": argparse.Namespace(lr=0.1, out=pathlib.Path("runs/a")),
-        "numpy": [np.float64(0.25), np.arange(6).reshape(2, 3).T, np.str_("é"), np.array([1, "a"], dtype=object), np.bool_(1)],
+        "numpy": [
+            np.float64(0.25),
+            np.arange(6).reshape(2, 3).T,
+            np.str_("é"),
+            np.array([1, "a"], dtype=object),
+            np.bool_(1),
+        ],
         "dates": [np.array(["2020-01-01"], dtype="M8[D]"), datetime.datetime(2020, 1, 2, tzinfo=datetime.timezone.utc)],
-        "rng": [np.random.RandomState(0).get_state(), np.random.default_rng(0).bit_generator.state, random.Random(0).getstate()],
+        "rng": [
+            np.random.RandomState(0).get_state(),
+            np.random.default_rng(0).bit_generator.state,
+            random.Random(0).getstate(),
+        ],
         "parameters": nn.ParameterDict({"*": nn.Parameter(torch.ones(2))}),
-        "misc": [collections.Counter([1, 1]), collections.defaultdict(list, a=[1]), collections.deque([1], 2), {1}, b"\xff", range(3), 1j],
+        "misc": [
+            collections.Counter([1, 1]),
+            collections.defaultdict(list, a=[1]),
+            collections.deque([1], 2),
+            {1},
+            b"\xff",
+            range(3),
+            1j,
+        ],
         "torch": [torch.Size([1]), torch.float16, torch.device("cpu"), torch.__version__],
     }
 
 
 @pytest.mark.parametrize(
     "write",
-    [saved, by_torch, lambda obj: by_torch(obj, pickle_protocol=5), lambda obj: by_torch(obj, _use_new_zipfile_serialization=False)],
+    [
+        saved,
+        by_torch,
+        lambda obj: by_torch(obj, pickle_protocol=5),
+        lambda obj: by_torch(obj, _use_new_zipfile_serialization=False),
+    ],
     ids=["torchferry", "torch", "protocol 5", "before 1.6"],
 )
 def test_ordinary_training_checkpoints_need_no_leave(write):
@@ -269,7 +318,18 @@ HUGE = b"\x8a\x06\x00\x00\x00\x00\x00\x01"
         b"ccollections\nOrderedDict\n}X\x01\x00\x00\x00aNsb",
         b"ccollections\nOrderedDict\n)R}X\x05\x00\x00\x00itemsNsb",
     ],
-    ids=["deep", "deep key", "wide key", "bytearray", "range", "long bytes", "storage", "view", "class state", "hidden method"],
+    ids=[
+        "deep",
+        "deep key",
+        "wide key",
+        "bytearray",
+        "range",
+        "long bytes",
+        "storage",
+        "view",
+        "class state",
+        "hidden method",
+    ],
 )
 def test_impossible_sizes_and_depths_are_refused(instructions):
     with pytest.raises(errors.DamagedCheckpointError):
@@ -315,7 +375,9 @@ def test_fuzzed_foreign_files_load_or_raise_a_checkpoint_error():
             data = bytearray(seed)
             for _ in range(rng.randint(1, 3)):
                 at, other = rng.randrange(len(data)), rng.randrange(len(data))
-                data[at : at + rng.choice([0, 1, 1, 4])] = rng.choice([rng.randbytes(1), data[other : other + 5], b"\xff"])
+                data[at : at + rng.choice([0, 1, 1, 4])] = rng.choice(
+                    [rng.randbytes(1), data[other : other + 5], b"\xff"]
+                )
             try:
                 loaded(wrap(bytes(data)))
             except errors.CheckpointError:
@@ -421,7 +483,9 @@ def test_zip64_records_are_read_by_torch(monkeypatch, tmp_path):
     assert torch.load(path, **UNRESTRICTED)[-1].item() == ferry.load(path)[-1].item() == 65_999
 
 
-@pytest.mark.skipif(not os.environ.get("TORCHFERRY_TEST_HUGE"), reason="needs 10 GB of memory; set TORCHFERRY_TEST_HUGE=1")
+@pytest.mark.skipif(
+    not os.environ.get("TORCHFERRY_TEST_HUGE"), reason="needs 10 GB of memory; set TORCHFERRY_TEST_HUGE=1"
+)
 def test_a_tensor_over_four_gigabytes(tmp_path):
     huge = torch.zeros(2**32 + 64, dtype=torch.uint8)
     huge[-1] = 7

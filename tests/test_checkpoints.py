@@ -13,7 +13,9 @@ from torchferry import errors
 class Run:
     def __init__(self, folder, device="cpu", width=4, wrap=lambda model: model, **options):
         self.device = device
-        self.model = wrap(nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Dropout(), nn.Linear(width, 1)).to(device))
+        self.model = wrap(
+            nn.Sequential(nn.Linear(3, width), nn.BatchNorm1d(width), nn.Dropout(), nn.Linear(width, 1)).to(device)
+        )
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 5])
         self.scaler = ferry.GradScaler(growth_interval=2)
@@ -32,7 +34,11 @@ class Run:
         return self.state()
 
     def state(self):
-        return [value.tolist() for value in self.model.state_dict().values()], self.scaler.get_scale(), self.scheduler.last_epoch
+        return (
+            [value.tolist() for value in self.model.state_dict().values()],
+            self.scaler.get_scale(),
+            self.scheduler.last_epoch,
+        )
 
 
 @pytest.mark.parametrize("background", [False, True])
@@ -75,7 +81,9 @@ def test_a_mismatch_names_the_keys_and_changes_nothing(tmp_path):
     wider = Run(tmp_path, width=5, ema=nn.Linear(1, 1))
     wider.model.add_module("extra", nn.Linear(1, 1))
     before = wider.state(), torch.get_rng_state().tolist()
-    with pytest.raises(errors.CheckpointMismatchError, match=r"no 'ema'.*lacks extra\.weight.*0\.weight \(saved \(4, 3\), now \(5, 3\)"):
+    with pytest.raises(
+        errors.CheckpointMismatchError, match=r"no 'ema'.*lacks extra\.weight.*0\.weight \(saved \(4, 3\), now \(5, 3\)"
+    ):
         wider.checkpoints.restore()
     assert (wider.state(), torch.get_rng_state().tolist()) == before and not wider.optimizer.state
 

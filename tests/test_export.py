@@ -73,10 +73,25 @@ def batch_norm():
 
 def complex_views():
     z = torch.tensor([1 + 2j, 3 - 1j])
-    return model_of(lambda self, x: (self.parts.add_(1), x * self.z.imag + self.c.imag)[1], z=z, c=z.conj(), parts=torch.view_as_real(z))
+    return model_of(
+        lambda self, x: (self.parts.add_(1), x * self.z.imag + self.c.imag)[1],
+        z=z,
+        c=z.conj(),
+        parts=torch.view_as_real(z),
+    )
 
 
-MODELS = [counter, non_leaf, detached_parameter, tied, parameter_in_containers, views, silent_buffer, batch_norm, complex_views]
+MODELS = [
+    counter,
+    non_leaf,
+    detached_parameter,
+    tied,
+    parameter_in_containers,
+    views,
+    silent_buffer,
+    batch_norm,
+    complex_views,
+]
 
 
 def values_of(model):
@@ -227,7 +242,12 @@ def test_an_explicit_cpu_stays_while_autocast_regions_move():
     assert "mps" not in on_cpu.graph_module.code and on_cpu.module()(X)[0].dtype is torch.bfloat16
     for again in (ferry.to(on_cpu, "mps"), reloaded(program), reloaded(on_cpu, device="mps")):
         low, host = again.module()(X.to("mps"))
-        assert (low.device.type, low.dtype, host.device.type, host.dtype) == ("mps", torch.bfloat16, "cpu", torch.float64)
+        assert (low.device.type, low.dtype, host.device.type, host.dtype) == (
+            "mps",
+            torch.bfloat16,
+            "cpu",
+            torch.float64,
+        )
     assert program.state_dict["weight"].device.type == "mps"
 
 

@@ -33,7 +33,9 @@ def reproduce(fix):
 
 
 @mps
-@pytest.mark.parametrize("fix", [fix for fix in registry.applicable() if fix.verified == "simulator"], ids=lambda fix: fix.name)
+@pytest.mark.parametrize(
+    "fix", [fix for fix in registry.applicable() if fix.verified == "simulator"], ids=lambda fix: fix.name
+)
 def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
     for _ in range(2):
         with pytest.raises((TypeError, RuntimeError, ValueError, AssertionError)):

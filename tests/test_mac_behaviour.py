@@ -35,7 +35,11 @@ def test_out_arguments_grow_and_overlap_is_noticed():
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 def test_training_matches_the_cpu(options):
     model = nn.Sequential(
-        nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.MaxPool1d(2), nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), nn.LSTM(4, 2)
+        nn.Conv1d(4, 4, 3, padding=1),
+        nn.BatchNorm1d(4),
+        nn.MaxPool1d(2),
+        nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True),
+        nn.LSTM(4, 2),
     )
     x, losses = torch.randn(3, 4, 8), {}
     for device in ("cpu", "mps"):
@@ -128,7 +132,10 @@ def test_missing_kernels_fail_forward_and_backward():
         (lambda: F.embedding(torch.tensor([0, 1]), ones(2, 2)), "Placeholder storage|same device"),
         (lambda: F.conv1d(ones(1, 1, 2), torch.ones(1, 1, 1)), "should be the same"),
         (lambda: torch.ones(2)[ones(1, dtype=torch.int64)], "indices should be either on cpu"),
-        (lambda: torch.rand(1, device="mps", generator=torch.Generator()), "Expected a 'mps' device type for generator"),
+        (
+            lambda: torch.rand(1, device="mps", generator=torch.Generator()),
+            "Expected a 'mps' device type for generator",
+        ),
         (lambda: torch.rand(1, generator=torch.Generator("mps")), "Expected a 'cpu' device type for generator"),
         (lambda: F.linear(ones(2, dtype=torch.int64), ones(2, 2, dtype=torch.int64)), "non-float"),
         (lambda: nn.LSTM(2, 3, proj_size=1).to("mps")(ones(1, 2)), "projections"),

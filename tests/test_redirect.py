@@ -147,7 +147,10 @@ def test_what_needs_no_cuda_is_not_harmed(real):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
 def test_undo_restores_torch_and_prints_the_summary(capsys):
     def everything():
-        return [dict(vars(owner)) for owner in (torch.Tensor, torch.nn.Module, torch.device, torch.Generator, torch.cuda.nvtx)]
+        return [
+            dict(vars(owner))
+            for owner in (torch.Tensor, torch.nn.Module, torch.device, torch.Generator, torch.cuda.nvtx)
+        ]
 
     before, zeros = everything(), torch.zeros
     with ferry.activate("cpu"):
@@ -179,16 +182,23 @@ def test_threads_are_redirected(real):
 def test_no_public_name_of_torch_cuda_is_unclassified():
     classified = {name for group in surface.GROUPS for name in group.names.split()}
     public = {name for name in torch.cuda.__all__} if hasattr(torch.cuda, "__all__") else set()
-    public |= {name for name, value in vars(torch.cuda).items() if str(getattr(value, "__module__", "")).startswith("torch.cuda")}
-    names = {name for name in public if name[0] != "_" and not isinstance(getattr(torch.cuda, name, None), types.ModuleType)}
+    public |= {
+        name
+        for name, value in vars(torch.cuda).items()
+        if str(getattr(value, "__module__", "")).startswith("torch.cuda")
+    }
+    names = {
+        name for name in public if name[0] != "_" and not isinstance(getattr(torch.cuda, name, None), types.ModuleType)
+    }
     for module in ("amp", "nvtx", "profiler", "nccl", "gds"):
         names |= {f"{module}.{name}" for name in getattr(getattr(torch.cuda, module, None), "__all__", ())}
     assert names - classified == set()
 
 
-@pytest.mark.parametrize("group", [group for group in surface.GROUPS if group.verdict == "refused"], ids=lambda g: g.behaviour)
+@pytest.mark.parametrize(
+    "group", [group for group in surface.GROUPS if group.verdict == "refused"], ids=lambda g: g.behaviour
+)
 def test_refusals_name_the_feature_and_the_way_round(real, group):
-    import torch.cuda.comm
 
     for name in group.names.split():
         try:
@@ -213,7 +223,11 @@ def test_properties_memory_and_tools(real):
     assert 0 < cuda.mem_get_info()[0] < cuda.mem_get_info()[1] and "MiB" in cuda.memory_summary()
     with cuda.device(2), cuda.nvtx.range("step"):
         assert cuda.current_device() == held.get_device() == 2
-    assert cuda.current_device() == cuda.utilization() == 0 and torch.version.cuda.split(".") and torch.backends.cudnn.version() >= 0
+    assert (
+        cuda.current_device() == cuda.utilization() == 0
+        and torch.version.cuda.split(".")
+        and torch.backends.cudnn.version() >= 0
+    )
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         held.sum()
     assert "aten::sum" in profile.key_averages().table()
@@ -285,7 +299,10 @@ def test_a_replaced_type_does_not_break_the_script(real, precision):
 
 @pytest.mark.torch_from(2, 4)
 def test_strict_refuses_a_precision_change_and_keep_avoids_it(real):
-    with ferry.activate(real, precision="fp32", strict=True, quiet=True), pytest.raises(StrictError, match="float16 -> float32"):
+    with (
+        ferry.activate(real, precision="fp32", strict=True, quiet=True),
+        pytest.raises(StrictError, match="float16 -> float32"),
+    ):
         torch.autocast("cuda")
     with ferry.activate(real, precision="keep", strict=True, quiet=True), torch.autocast("cuda"):
         assert (torch.ones(1, 1).cuda() @ torch.ones(1, 1).cuda()).dtype is torch.float16
@@ -349,7 +366,11 @@ def test_compiled_code_gets_the_eager_answers_in_one_graph(real):
         return library(x + torch.cuda.device_count() if x.is_cuda and torch.cuda.is_available() else -x)
 
     arguments = torch.ones(1, 2).cuda(), torch.ones(2, 1)
-    assert torch.compile(step, fullgraph=True, backend="aot_eager")(*arguments).tolist() == step(*arguments).tolist() == [[4]]
+    assert (
+        torch.compile(step, fullgraph=True, backend="aot_eager")(*arguments).tolist()
+        == step(*arguments).tolist()
+        == [[4]]
+    )
 
 
 @pytest.mark.torch_from(2, 5)

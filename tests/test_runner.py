@@ -34,7 +34,10 @@ def test_tracebacks_and_warnings_are_the_scripts_own(shell):
             traceback.print_exc()
         torch.zeros(-1)
         """)
-    assert shell.ferry("run", "--quiet", "--device", "cpu", script, status=1).stderr == shell.python(script, status=1).stderr
+    assert (
+        shell.ferry("run", "--quiet", "--device", "cpu", script, status=1).stderr
+        == shell.python(script, status=1).stderr
+    )
 
 
 def test_ctrl_c_reaches_the_script_and_the_summary_follows(shell):
@@ -78,11 +81,15 @@ def test_children_are_redirected_and_reported_once(shell):
     assert done.stdout == "" and done.stderr.count("running on cpu") == done.stderr.count("what was changed") == 1
     report = json.loads((shell.folder / "report.json").read_text())
     assert report["device"] == "cpu"
-    assert [(f["file"], f["line"], f["count"]) for f in report["findings"] if f["operator"] == "Tensor.cuda"] == [("script.py", 3, 5)]
+    assert [(f["file"], f["line"], f["count"]) for f in report["findings"] if f["operator"] == "Tensor.cuda"] == [
+        ("script.py", 3, 5)
+    ]
 
 
 @pytest.mark.torch_from(2, 6)
-@pytest.mark.parametrize("target", [("--device", "cpu"), pytest.param(("--simulate",), marks=pytest.mark.mps)], ids=["cpu", "mps"])
+@pytest.mark.parametrize(
+    "target", [("--device", "cpu"), pytest.param(("--simulate",), marks=pytest.mark.mps)], ids=["cpu", "mps"]
+)
 def test_nccl_ddp_and_fsdp2_under_torchrun(shell, target):
     script = shell.write("""
         import copy, os, torch, torch.distributed as dist

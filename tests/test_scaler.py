@@ -31,7 +31,9 @@ def train(scaler, device, scenario):
     first = (nn.Embedding(8, 4, sparse=True) if sparse else nn.Linear(4, 4)).to(devices[0])
     second = nn.Linear(4, 1).to(devices[1])
     groups = [[first], [second]] if scenario == "two optimizers" else [[first, second]]
-    kind, options = (torch.optim.SGD, {}) if sparse else (torch.optim.Adam, {"fused": True} if "fused" in scenario else {})
+    kind, options = (
+        (torch.optim.SGD, {}) if sparse else (torch.optim.Adam, {"fused": True} if "fused" in scenario else {})
+    )
     optimizers = [kind([p for part in group for p in part.parameters()], lr=0.01, **options) for group in groups]
     scales = []
     for step in range(20):
@@ -55,19 +57,24 @@ def train(scaler, device, scenario):
 
 @pytest.mark.torch_from(2, 4)
 @pytest.mark.parametrize(
-    "scenario", ["plain", "fused", "fused clipping", "two optimizers", "accumulation", "clipping", "sparse", "two devices"]
+    "scenario",
+    ["plain", "fused", "fused clipping", "two optimizers", "accumulation", "clipping", "sparse", "two devices"],
 )
 def test_bit_identical_to_torch(path, scenario, torchferry_device):
     options = {"init_scale": 1000.0, "growth_factor": 1.7, "backoff_factor": 0.3, "growth_interval": 3}
     if "fused" in scenario and path == "portable":  # the optimizer divides where the scaler multiplies
         options = {"growth_interval": 3}
     ours = ferry.GradScaler(**options)
-    assert train(ours, torchferry_device, scenario) == train(torch.amp.GradScaler(torchferry_device.type, **options), torchferry_device, scenario)
+    assert train(ours, torchferry_device, scenario) == train(
+        torch.amp.GradScaler(torchferry_device.type, **options), torchferry_device, scenario
+    )
     assert ours.skipped_steps == 3
 
 
 @pytest.mark.torch_from(2, 3)
-@given(st.floats(2**-100, 2**127, width=32), st.floats(1.001, 9), st.floats(0.01, 0.99), st.booleans(), st.integers(0, 2))
+@given(
+    st.floats(2**-100, 2**127, width=32), st.floats(1.001, 9), st.floats(0.01, 0.99), st.booleans(), st.integers(0, 2)
+)
 def test_the_portable_update_is_the_fused_one(scale, growth, backoff, overflowed, clean_steps):
     state = torch.tensor(scale), torch.tensor(clean_steps, dtype=torch.int32)
     torch._amp_update_scale_(*state, torch.tensor(float(overflowed)), growth, backoff, 2)
@@ -198,7 +205,13 @@ def test_misuse_gets_the_cure():
     half.grad = torch.ones(1).half()
     with pytest.raises(ValueError, match="float32"):
         scaler.step(torch.optim.SGD([half], lr=1))
-    for bad in ({"growth_factor": 1}, {"backoff_factor": 2}, {"init_scale": 0}, {"growth_interval": 0}, {"on_cpu": "yes"}):
+    for bad in (
+        {"growth_factor": 1},
+        {"backoff_factor": 2},
+        {"init_scale": 0},
+        {"growth_interval": 0},
+        {"on_cpu": "yes"},
+    ):
         with pytest.raises(ValueError, match=next(iter(bad))):
             ferry.GradScaler(**bad)
 

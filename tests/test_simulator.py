@@ -30,13 +30,17 @@ def test_a_size_needs_a_number_and_a_unit(text):
 @simulator
 def test_the_kernel_table_is_read_as_a_yaml_parser_reads_it():
     yaml = pytest.importorskip("yaml")
-    entries = {entry["func"].partition("(")[0]: entry for entry in yaml.safe_load(kernel_table.table_path().read_text())}
+    entries = {
+        entry["func"].partition("(")[0]: entry for entry in yaml.safe_load(kernel_table.table_path().read_text())
+    }
 
     def has_kernel(entry):
         keys = ",".join(entry.get("dispatch", ())).replace(" ", "").split(",")
         return "MPS" in keys or ("structured_delegate" in entry and has_kernel(entries[entry["structured_delegate"]]))
 
-    assert {name for name, key in kernel_table.mps_kernels() if key == "MPS"} == {n for n, e in entries.items() if has_kernel(e)}
+    assert {name for name, key in kernel_table.mps_kernels() if key == "MPS"} == {
+        n for n, e in entries.items() if has_kernel(e)
+    }
 
 
 @simulator
@@ -91,14 +95,18 @@ def test_enable_from_code(shell):
     assert "before `import torch`" in late.stderr
 
 
-@pytest.mark.skipif(_torch.VERSION >= build.OLDEST_TORCH or os.uname().sysname != "Linux", reason="for releases that are too old")
+@pytest.mark.skipif(
+    _torch.VERSION >= build.OLDEST_TORCH or os.uname().sysname != "Linux", reason="for releases that are too old"
+)
 def test_an_old_torch_is_named(shell):
     assert "needs torch" in shell.ferry("simulate", shell.write(""), status=2).stderr
 
 
 @simulator
 def test_without_a_compiler_it_says_what_to_install(shell):
-    said = shell.ferry("simulate", shell.write(""), env={"TORCHFERRY_CACHE": "cache", "PATH": "", "CXX": ""}, status=2).stderr
+    said = shell.ferry(
+        "simulate", shell.write(""), env={"TORCHFERRY_CACHE": "cache", "PATH": "", "CXX": ""}, status=2
+    ).stderr
     assert "apt-get install g++" in said
 
 
@@ -138,4 +146,7 @@ def test_the_pytest_plugin(shell):
     shell.env["CUDA_VISIBLE_DEVICES"] = ""
     assert "1 passed, 1 skipped" in shell.python("-m", "pytest").stdout
     assert "3 passed" in shell.python("-m", "pytest", "--simulate-mps", "-n", "1").stdout
-    assert "torchferry simulate -m pytest" in shell.python("-m", "pytest", "-p", "torch", "--simulate-mps", status=4).stderr
+    assert (
+        "torchferry simulate -m pytest"
+        in shell.python("-m", "pytest", "-p", "torch", "--simulate-mps", status=4).stderr
+    )

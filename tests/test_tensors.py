@@ -88,7 +88,9 @@ def test_gradients_flow_back_through_a_move():
 def test_float64_is_narrowed_with_a_warning_that_names_the_keys():
     z = torch.tensor([1 + 2j], dtype=torch.complex128)
     with pytest.warns(TorchferryWarning) as caught:
-        moved = ferry.to({"huge": torch.tensor([1e300], dtype=torch.float64), "z": z, "parts": torch.view_as_real(z)}, "mps")
+        moved = ferry.to(
+            {"huge": torch.tensor([1e300], dtype=torch.float64), "z": z, "parts": torch.view_as_real(z)}, "mps"
+        )
     assert any("huge (some values overflow" in str(w.message) for w in caught)
     moved["parts"].add_(1)
     assert moved["z"].cpu().tolist() == [2 + 3j]
@@ -109,6 +111,8 @@ def test_detach_shares_memory_and_keeps_identity():
 
 def test_to_numpy_takes_what_numpy_refuses(torchferry_device):
     base = torch.arange(4.0, device=torchferry_device, requires_grad=True)
-    arrays = ferry.to_numpy({"base": base, "tail": base[2:], "low": base.cpu().bfloat16(), "c": torch.tensor([1j]).conj()})
+    arrays = ferry.to_numpy(
+        {"base": base, "tail": base[2:], "low": base.cpu().bfloat16(), "c": torch.tensor([1j]).conj()}
+    )
     assert arrays["low"].dtype == np.float32 and arrays["low"].tolist() == [0, 1, 2, 3] and arrays["c"] == [-1j]
     assert np.shares_memory(arrays["base"], arrays["tail"])

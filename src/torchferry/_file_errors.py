@@ -31,7 +31,11 @@ def explaining(verb: str, path: Any) -> Iterator[None]:
         reason = error.strerror or str(error)
         if verb == "save":
             is_missing = isinstance(error, FileNotFoundError)
-            reason = "its folder does not exist. Create it first" if is_missing else f"{reason}. Any earlier file is unchanged"
+            reason = (
+                "its folder does not exist. Create it first"
+                if is_missing
+                else f"{reason}. Any earlier file is unchanged"
+            )
         failure = kind(f"{start}: {reason}.")
         failure.errno = error.errno
         raise failure from error

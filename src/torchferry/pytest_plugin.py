@@ -27,7 +27,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         try:
             simulator.enable()
         except SimulatorError as error:
-            hint = " Another plugin imported it: use `torchferry simulate -m pytest`." if "too late" in str(error) else ""
+            hint = (
+                " Another plugin imported it: use `torchferry simulate -m pytest`." if "too late" in str(error) else ""
+            )
             raise pytest.UsageError(f"--simulate-mps: {error}{hint}") from None
 
 

@@ -88,7 +88,9 @@ def warn_of_retyping(named: Iterable[tuple[_nests.Path, torch.dtype, bool]], dev
             by_type.setdefault(dtype, []).append(_nests.path_text(path) + note)
     for dtype, names in by_type.items():
         old, new = _torch.dtype_name(dtype), _torch.dtype_name(retype[dtype])
-        _callsite.warn(f"{device.type} has no {old}, so these became {new}: {_nests.name_some(names)}", TorchferryWarning)
+        _callsite.warn(
+            f"{device.type} has no {old}, so these became {new}: {_nests.name_some(names)}", TorchferryWarning
+        )
 
 
 def overflows(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
@@ -101,7 +103,11 @@ def overflows(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
 
 
 def convert(
-    tensors: Iterable[torch.Tensor], device: torch.device | None, retype: Retype, copy: bool = False, whole: bool = False
+    tensors: Iterable[torch.Tensor],
+    device: torch.device | None,
+    retype: Retype,
+    copy: bool = False,
+    whole: bool = False,
 ) -> dict[int, torch.Tensor]:
     """Detached twins, by id, of the tensors that must change. `device=None` leaves each where it is.
 

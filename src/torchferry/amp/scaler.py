@@ -54,7 +54,9 @@ class GradScaler(TorchScaler):
         *,
         on_cpu: OnCpu = "scale",
     ) -> None:
-        _require(not isinstance(device, float), "the first argument is the device; pass the scale as init_scale=", device)
+        _require(
+            not isinstance(device, float), "the first argument is the device; pass the scale as init_scale=", device
+        )
         _require(on_cpu in ("scale", "disable", "error"), "on_cpu must be 'scale', 'disable' or 'error'", on_cpu)
         if enabled:
             _require(0 < init_scale < math.inf, "init_scale must be positive and finite, such as 65536.0", init_scale)
@@ -110,7 +112,9 @@ class GradScaler(TorchScaler):
                 "Call it once a step, after the last backward pass of any accumulation."
             )
         if state["stage"] is Stage.STEPPED:
-            raise RuntimeError("unscale_() is being called after step(). Call it before step(), or call update() first.")
+            raise RuntimeError(
+                "unscale_() is being called after step(). Call it before step(), or call update() first."
+            )
         # In float32 this equals torch's detour through float64 for every positive finite scale.
         self._check_gradients(optimizer, scale.reciprocal(), allow_float16=False)
         state["stage"] = Stage.UNSCALED

@@ -23,7 +23,9 @@ class _TakenOver(GradScaler, _CudaScaler):  # type: ignore[misc]
         return TorchScaler, (), state
 
 
-def replace_torch_scaler(patches: Patches, asked_for: Collection[str], real_type: str, report: Callable[[], object]) -> None:
+def replace_torch_scaler(
+    patches: Patches, asked_for: Collection[str], real_type: str, report: Callable[[], object]
+) -> None:
     def make(original: Function) -> Function:
         def init(scaler: Any, *args: Any, **kwargs: Any) -> None:
             if _TAKES_DEVICE and args:

@@ -25,7 +25,9 @@ class ThincGradScaler:
         *,
         on_cpu: OnCpu = "scale",
     ) -> None:
-        self._scaler = GradScaler(None, init_scale, growth_factor, backoff_factor, growth_interval, enabled, on_cpu=on_cpu)
+        self._scaler = GradScaler(
+            None, init_scale, growth_factor, backoff_factor, growth_interval, enabled, on_cpu=on_cpu
+        )
         self._found_inf = False
 
     @property

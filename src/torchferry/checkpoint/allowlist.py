@@ -123,7 +123,10 @@ CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
     bytearray: _bytes(bytearray),
     torch.Size: _size,
     types.SimpleNamespace: lambda: types.SimpleNamespace(),
-    **{kind: _of_scalars(kind) for kind in (complex, range, slice, decimal.Decimal, torch.device, TorchVersion, *_TIMES)},
+    **{
+        kind: _of_scalars(kind)
+        for kind in (complex, range, slice, decimal.Decimal, torch.device, TorchVersion, *_TIMES)
+    },
     **_PATHS,
 }
 # Classes that are made empty and then given attributes.

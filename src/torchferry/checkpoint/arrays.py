@@ -27,7 +27,9 @@ def _as_bytes(data: Any) -> Any:
 
 
 def _scalar(dtype: Any, data: Any) -> Any:
-    require(isinstance(dtype, np.dtype) and not dtype.hasobject and len(_as_bytes(data)) == dtype.itemsize, "numpy scalar")
+    require(
+        isinstance(dtype, np.dtype) and not dtype.hasobject and len(_as_bytes(data)) == dtype.itemsize, "numpy scalar"
+    )
     return np.frombuffer(_as_bytes(data), dtype)[0] if dtype.itemsize else dtype.type()
 
 
@@ -41,7 +43,11 @@ class Arrays:
 
     def __init__(self) -> None:
         self._unfilled: dict[int, Array] = {}
-        in_core = {"multiarray._reconstruct": self._empty, "multiarray.scalar": _scalar, "numeric._frombuffer": _from_buffer}
+        in_core = {
+            "multiarray._reconstruct": self._empty,
+            "multiarray.scalar": _scalar,
+            "numeric._frombuffer": _from_buffer,
+        }
         self.functions: dict[str, Callable[..., Any]] = {
             "numpy.dtype": _dtype,
             **{f"numpy.{core}.{name}": call for core in ("core", "_core") for name, call in in_core.items()},
@@ -59,16 +65,23 @@ class Arrays:
             model = target
             if target.kind in "Mm":
                 unit, count = state[8][1][:2]
-                model = np.dtype(target.str[1:3] if unit == b"generic" else f"{target.str[1:3]}[{count:d}{unit.decode()}]")
+                model = np.dtype(
+                    target.str[1:3] if unit == b"generic" else f"{target.str[1:3]}[{count:d}{unit.decode()}]"
+                )
             own: Any = model.__reduce__()[2]  # numpy's own idea of the state, not the file's
             target.__setstate__((own[0], state[1], *own[2:]))
             return
         require(self._unfilled.pop(id(target), None) is target, "numpy array")
         *_, shape, dtype, is_fortran, data = state
-        require(isinstance(dtype, np.dtype) and len(shape) <= 32 and all(type(n) is int and n >= 0 for n in shape), "numpy array")
+        require(
+            isinstance(dtype, np.dtype) and len(shape) <= 32 and all(type(n) is int and n >= 0 for n in shape),
+            "numpy array",
+        )
         if dtype.hasobject:
             # numpy frees arrays within arrays by unbounded recursion.
-            nests = (isinstance(item, np.ndarray) and (item.dtype.hasobject or id(item) in self._unfilled) for item in data)
+            nests = (
+                isinstance(item, np.ndarray) and (item.dtype.hasobject or id(item) in self._unfilled) for item in data
+            )
             require(type(data) is list and len(data) == math.prod(shape) and not any(nests), "numpy array")
         else:
             data = _as_bytes(data)

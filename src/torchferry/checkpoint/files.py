@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-import torch
-
 from torchferry import _atomic, _nests, devices, tensors
 from torchferry._file_errors import explaining, name_of
 from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
@@ -54,7 +52,9 @@ def write(obj: Any, path: File, leave: Leave, progress: raw.Progress | None = No
                 torch_format.write(sink, pickled, {})
 
 
-def read(path: File, builder: Builder, leave: Leave, verify: bool = True, progress: raw.Progress | None = None) -> Contents:
+def read(
+    path: File, builder: Builder, leave: Leave, verify: bool = True, progress: raw.Progress | None = None
+) -> Contents:
     with explaining("load", path), source_for(path, progress) as source:
         contents = _reader_for(source)(source, builder, leave, verify)
         if any(origin.stored and origin.stored.is_damaged for origin in builder.origins.values()):

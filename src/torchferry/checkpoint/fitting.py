@@ -36,13 +36,21 @@ def describe(obj: Any) -> dict[str, Any]:
 class Fitting:
     def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
         self._live, self._place = live, place
-        self._problems = [f"it has no {name!r}, only {', '.join(map(repr, states))}" for name in live if name not in states]
+        self._problems = [
+            f"it has no {name!r}, only {', '.join(map(repr, states))}" for name in live if name not in states
+        ]
         self._before: dict[str, Any] = {}
         self._fitted: dict[str, Any] = {}
         for name, obj in live.items():
             if name in states:
                 is_module = isinstance(obj, torch.nn.Module)
-                fit = self._module if is_module else self._optimizer if isinstance(obj, torch.optim.Optimizer) else self._other
+                fit = (
+                    self._module
+                    if is_module
+                    else self._optimizer
+                    if isinstance(obj, torch.optim.Optimizer)
+                    else self._other
+                )
                 self._fitted[name] = fit(name, obj, states[name], about[name])
         if self._problems:
             raise CheckpointMismatchError("; ".join(self._problems) + ". Nothing was changed")
@@ -55,7 +63,9 @@ class Fitting:
             except Exception as error:
                 for earlier, state in self._before.items():
                     _load(earlier, self._live[earlier], state)
-                raise CheckpointMismatchError(f"{name!r} rejected its state ({type(error).__name__}: {error})") from error
+                raise CheckpointMismatchError(
+                    f"{name!r} rejected its state ({type(error).__name__}: {error})"
+                ) from error
 
     def _module(self, name: str, module: torch.nn.Module, saved: Any, about: dict[str, Any]) -> Any:
         live = module.state_dict()
@@ -73,17 +83,22 @@ class Fitting:
         missing = [key for key in live if canonical(key) not in by_name]
         self._report(name, missing, sorted(by_name.keys() - map(canonical, live)), reshaped)
         fitted: Any = collections.OrderedDict(
-            (key, self._place(by_name[canonical(key)], value)) for key, value in live.items() if canonical(key) in by_name
+            (key, self._place(by_name[canonical(key)], value))
+            for key, value in live.items()
+            if canonical(key) in by_name
         )
         versions = {canonical(key): value for key, value in getattr(saved, "_metadata", {}).items()}
-        fitted._metadata = {key: versions.get(canonical(key), value) for key, value in getattr(live, "_metadata", {}).items()}
+        fitted._metadata = {
+            key: versions.get(canonical(key), value) for key, value in getattr(live, "_metadata", {}).items()
+        }
         return fitted
 
     def _optimizer(self, name: str, optimizer: torch.optim.Optimizer, saved: Any, about: dict[str, Any]) -> Any:
         self._before[name] = live = optimizer.state_dict()
         shapes = describe(optimizer)["shapes"]
         if "shapes" not in about or (
-            about["class"] != type(optimizer).__name__ and saved["param_groups"][0].keys() != live["param_groups"][0].keys()
+            about["class"] != type(optimizer).__name__
+            and saved["param_groups"][0].keys() != live["param_groups"][0].keys()
         ):
             return self._problems.append(f"{name!r} was a {about['class']}, and is now a {type(optimizer).__name__}")
         counts = [[len(group) for group in groups] for groups in (about["shapes"], shapes)]
@@ -99,7 +114,9 @@ class Fitting:
         parameters, groups = {}, []
         for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             parameters.update(zip(old["params"], new["params"], strict=True))
-            groups.append({**old, **{option: new[option] for option in (*_DEVICE_OPTIONS, "param_names") if option in new}})
+            groups.append(
+                {**old, **{option: new[option] for option in (*_DEVICE_OPTIONS, "param_names") if option in new}}
+            )
         state = {
             key: _nests.Rebuilder(lambda leaf, key=key: self._place(leaf, parameters.get(key)))(entry)  # type: ignore[misc]
             for key, entry in saved["state"].items()
@@ -112,8 +129,16 @@ class Fitting:
         if isinstance(obj, torch.Generator):
             return saved
         # Either side is empty where a scaler is disabled.
-        if about["class"] != type(obj).__name__ and isinstance(live, dict) and isinstance(saved, dict) and live and saved:
-            self._report(name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], [])
+        if (
+            about["class"] != type(obj).__name__
+            and isinstance(live, dict)
+            and isinstance(saved, dict)
+            and live
+            and saved
+        ):
+            self._report(
+                name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], []
+            )
         now = dict(tensors.named_tensors(live))
         counterparts = {id(leaf): now.get(path) for path, leaf in _nests.leaves(saved)}
 
@@ -125,7 +150,11 @@ class Fitting:
         return _nests.Rebuilder(place)(saved)
 
     def _report(self, name: str, missing: list[str], extra: list[str], reshaped: list[str]) -> None:
-        for keys, problem in ((missing, "the checkpoint lacks"), (extra, "only the checkpoint has"), (reshaped, "the shape differs for")):
+        for keys, problem in (
+            (missing, "the checkpoint lacks"),
+            (extra, "only the checkpoint has"),
+            (reshaped, "the shape differs for"),
+        ):
             if keys:
                 self._problems.append(f"in {name!r}, {problem} {_nests.name_some(keys)}")
 

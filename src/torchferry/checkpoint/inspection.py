@@ -86,7 +86,11 @@ def _size_of(origin: Origin) -> int:
 def _other_keys(obj: Any) -> dict[str, str]:
     """The top-level values that hold no tensor, with their types."""
     items = _nests.children(obj) or ()
-    return {_nests.path_text((step,)): type(value).__name__ for step, value in items if not any(True for _ in tensors.named_tensors(value))}
+    return {
+        _nests.path_text((step,)): type(value).__name__
+        for step, value in items
+        if not any(True for _ in tensors.named_tensors(value))
+    }
 
 
 def _mac_problems(rows: list[dict[str, Any]]) -> list[str]:
@@ -94,14 +98,18 @@ def _mac_problems(rows: list[dict[str, Any]]) -> list[str]:
         return _nests.name_some((row["key"] for row in rows if row[column].startswith(starts)), most=4)
 
     problems = {
-        "torch.load needs map_location, since these are tagged with a device that a Mac lacks": keys("device", ("cuda", "xpu", "xla", "hpu")),
+        "torch.load needs map_location, since these are tagged with a device that a Mac lacks": keys(
+            "device", ("cuda", "xpu", "xla", "hpu")
+        ),
         "MPS has no float64, so these stay on the CPU or are narrowed": keys("dtype", ("float64", "complex128")),
         "MPS lacks float8 types, so these stay on the CPU or are widened": keys("dtype", ("float8",)),
     }
     return [f"{problem}: {names}" for problem, names in problems.items() if names]
 
 
-def convert(source: str, destination: str, dtype: torch.dtype | None, leave: Leave, progress: raw.Progress) -> list[str]:
+def convert(
+    source: str, destination: str, dtype: torch.dtype | None, leave: Leave, progress: raw.Progress
+) -> list[str]:
     """Returns the keys of the tensors that overflowed."""
     obj = files.read(source, Builder(CPU), leave, progress=progress).obj
     overflowed = []
@@ -111,7 +119,9 @@ def convert(source: str, destination: str, dtype: torch.dtype | None, leave: Lea
         named = [(path, tensor) for path, tensor in named if not (path[-1:] == ("step",) and tensor.dim() == 0)]
         retype = {tensor.dtype: dtype for _, tensor in named if tensor.dtype is not dtype}
         twins = tensors.convert((tensor for _, tensor in named), None, retype)
-        overflowed = [_nests.path_text(path) for path, tensor in named if id(tensor) in twins and tensors.overflows(tensor, dtype)]
+        overflowed = [
+            _nests.path_text(path) for path, tensor in named if id(tensor) in twins and tensors.overflows(tensor, dtype)
+        ]
         obj = tensors.substitute(obj, twins)
     files.write(obj, destination, leave, progress)
     return overflowed

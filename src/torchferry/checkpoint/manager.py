@@ -29,11 +29,15 @@ class Checkpoints:
     (default: all), and `allow` is as for `torchferry.load`. Under torch.distributed, every rank makes each call.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], keep: int | None = None, *, allow: Allowed = (), **stateful: Any) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str], keep: int | None = None, *, allow: Allowed = (), **stateful: Any
+    ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be 1 or more, or None to keep every checkpoint, not {keep!r}")
         for name, obj in stateful.items():
-            if not isinstance(obj, torch.Generator) and not (hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")):
+            if not isinstance(obj, torch.Generator) and not (
+                hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+            ):
                 raise TypeError(f"{name} is a {type(obj).__name__}, which has no state_dict() and load_state_dict()")
         self._folder = Path(folder).absolute()
         self._keep, self._leave, self._stateful = keep, Leave(allow), stateful
@@ -60,7 +64,9 @@ class Checkpoints:
             pickled = pickler.pickle_object(contents, self._leave)
         if background:
             # Not a daemon, so Python waits for it before it exits.
-            self._writer = threading.Thread(target=self._write_later, args=(torch_format.snapshot(pickled), path, step), daemon=False)
+            self._writer = threading.Thread(
+                target=self._write_later, args=(torch_format.snapshot(pickled), path, step), daemon=False
+            )
             self._writer.start()
             atexit.register(self._report_at_exit)
         else:
@@ -151,7 +157,9 @@ class Checkpoints:
         checksums = sharded.write(unfinished / "shards", shards) if shards else {}
         if rank:  # modules and optimizers are the same on every rank, or sharded
             shared = (torch.nn.Module, torch.optim.Optimizer)
-            contents["state"] = {k: v for k, v in contents["state"].items() if not isinstance(self._stateful[k], shared)}
+            contents["state"] = {
+                k: v for k, v in contents["state"].items() if not isinstance(self._stateful[k], shared)
+            }
         sharded.together(write_own)
         sharded.together(commit)
         return final
@@ -164,7 +172,9 @@ class Checkpoints:
             if "checkpoints" not in found.marks:
                 raise DamagedCheckpointError(f"cannot load {path}: it was not written by torchferry.Checkpoints.")
             if found.marks["checkpoints"] > folder.MARKS["checkpoints"]:
-                raise UnsupportedCheckpointError(f"cannot load {path}: a newer torchferry wrote it. Upgrade torchferry.")
+                raise UnsupportedCheckpointError(
+                    f"cannot load {path}: a newer torchferry wrote it. Upgrade torchferry."
+                )
             return found.obj
 
         rank, size = sharded.rank_and_size()

@@ -268,7 +268,10 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
     if kind is torch.nn.Parameter:
         reduced = _utils._rebuild_parameter, (bare, tensor.requires_grad, hooks)
     elif tensor.is_meta:
-        reduced = _utils._rebuild_meta_tensor_no_storage, (bare.dtype, tuple(bare.shape), bare.stride(), tensor.requires_grad)
+        reduced = (
+            _utils._rebuild_meta_tensor_no_storage,
+            (bare.dtype, tuple(bare.shape), bare.stride(), tensor.requires_grad),
+        )
     elif tensor.is_quantized:
         reduced = _utils._rebuild_qtensor, (*_quantized_parts(bare), False, hooks)
     elif tensor.layout is not torch.strided:
@@ -289,7 +292,9 @@ def _sparse_parts(tensor: torch.Tensor) -> Iterator[Any]:
         yield from [True] if tensor.is_coalesced() and _torch.VERSION >= (2, 1) else ()
         return
     by_rows = str(tensor.layout).endswith("r")
-    yield from (tensor.crow_indices(), tensor.col_indices()) if by_rows else (tensor.ccol_indices(), tensor.row_indices())
+    yield from (
+        (tensor.crow_indices(), tensor.col_indices()) if by_rows else (tensor.ccol_indices(), tensor.row_indices())
+    )
     yield from (tensor.values(), tensor.shape)
 
 

@@ -47,7 +47,9 @@ def width_of(dtype: torch.dtype) -> int:
 
 
 def needs_torch(what: str, version: str) -> UnsupportedCheckpointError:
-    return UnsupportedCheckpointError(f"it holds {what}, which needs torch {version} or newer; this is {torch.__version__}")
+    return UnsupportedCheckpointError(
+        f"it holds {what}, which needs torch {version} or newer; this is {torch.__version__}"
+    )
 
 
 def dtype_named(name: str) -> torch.dtype | None:
@@ -97,7 +99,14 @@ class Builder:
         self._overflowed: set[Stored] = set()
 
     def tensor(
-        self, stored: Stored, dtype: torch.dtype, offset: int, size: Any, stride: Any, conj: bool = False, neg: bool = False
+        self,
+        stored: Stored,
+        dtype: torch.dtype,
+        offset: int,
+        size: Any,
+        stride: Any,
+        conj: bool = False,
+        neg: bool = False,
     ) -> torch.Tensor:
         if stored.view_of:
             stored, (offset, stride), conj, neg = stored.view_of

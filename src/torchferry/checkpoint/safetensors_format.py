@@ -23,9 +23,11 @@ from torchferry.errors import CheckpointError, DamagedCheckpointError, Unsavable
 FORMAT_VERSION = 1
 
 _TYPES = {
-    **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool"},
-    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
-    **{f"{letter}{bits}": f"{name}{bits}" for letter, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)},
+    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    **{
+        f"{letter}{bits}": f"{name}{bits}" for letter, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
+    },
 }
 _CODES = {name: code for code, name in _TYPES.items()}
 _CONTAINERS = {"dict": dict, "OrderedDict": collections.OrderedDict, "list": list, "tuple": tuple}
@@ -98,7 +100,9 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
             packing = _aliasing.Packing(group)
             if packing.nbytes > _room_for_storages(sum(v.numel() * v.element_size() for v in group)):
                 name = first_names[id(group[0])]
-                raise UnsavableError(f"cannot store {name}: it overlaps other views in a far larger storage. {_USE_TORCH_FORMAT}")
+                raise UnsavableError(
+                    f"cannot store {name}: it overlaps other views in a far larger storage. {_USE_TORCH_FORMAT}"
+                )
             for view in group:
                 place = [len(storages), *packing.placements[id(view)], view.is_conj(), view.is_neg()]
                 notes[first_names[id(view)]]["view"] = place
@@ -115,7 +119,9 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
     header["__metadata__"] = {"format": "pt", _LAYOUT: layout, _CHECKSUM: _header_checksum(layout, header)}
     text = json.dumps(header, separators=(",", ":")).encode()
     if len(text) > _LARGEST_HEADER:
-        raise UnsavableError(f"what is not tensors takes {len(text)} bytes, more than safetensors allows. {_USE_TORCH_FORMAT}")
+        raise UnsavableError(
+            f"what is not tensors takes {len(text)} bytes, more than safetensors allows. {_USE_TORCH_FORMAT}"
+        )
     text += b" " * (-len(text) % 8)
     sink.write(struct.pack("<Q", len(text)) + text)
     for key in order:
@@ -145,7 +151,10 @@ class _Reader:
         self._start = end = 8 + length
         self._types = {key: _dtype_of(entry["dtype"]) for key, entry in self._header.items()}
         for key, entry in sorted(self._header.items(), key=lambda item: item[1]["data_offsets"]):
-            require(len(entry["shape"]) <= 64 and all(type(n) is int and n >= 0 for n in entry["shape"]), f"shape for {key!r}")
+            require(
+                len(entry["shape"]) <= 64 and all(type(n) is int and n >= 0 for n in entry["shape"]),
+                f"shape for {key!r}",
+            )
             size = math.prod(entry["shape"]) * rebuild.width_of(self._types[key])
             require(entry["data_offsets"] == [end - self._start, end - self._start + size], f"position for {key!r}")
             end += size
@@ -164,15 +173,23 @@ class _Reader:
             if "view" in note:
                 self._members[note["view"][0]].append(key)
         sizes = self._layout.get("storages", [])
-        require(sum(sizes) <= _room_for_storages(source.size) + _room_for_storages(0) * len(sizes), "size of a shared storage")
+        require(
+            sum(sizes) <= _room_for_storages(source.size) + _room_for_storages(0) * len(sizes),
+            "size of a shared storage",
+        )
         self._shared = [
-            Stored(torch.uint8, size, "cpu", functools.partial(self._fill_shared, number)) for number, size in enumerate(sizes)
+            Stored(torch.uint8, size, "cpu", functools.partial(self._fill_shared, number))
+            for number, size in enumerate(sizes)
         ]
         self._built: dict[str, torch.Tensor] = {}
         self._unread = set(self._header)
 
     def read(self, verify: bool) -> Contents:
-        obj = self._unflatten(self._layout["tree"], 0) if self._layout else {key: self._tensor(key) for key in self._header}
+        obj = (
+            self._unflatten(self._layout["tree"], 0)
+            if self._layout
+            else {key: self._tensor(key) for key in self._header}
+        )
         for key in sorted(self._unread) if verify and self._layout else ():
             start, end = self._header[key]["data_offsets"]
             if self._source.checksum(self._start + start, end - start) != self._notes[key]["crc32"]:
@@ -202,7 +219,9 @@ class _Reader:
                 number, offset, stride, conj, neg = note["view"]
                 tensor = self._builder.tensor(self._shared[number], dtype, offset, shape, tuple(stride), conj, neg)
             else:
-                stored = Stored(dtype, math.prod(shape) * rebuild.width_of(dtype), "cpu", functools.partial(self._fill, key))
+                stored = Stored(
+                    dtype, math.prod(shape) * rebuild.width_of(dtype), "cpu", functools.partial(self._fill, key)
+                )
                 tensor = self._builder.tensor(stored, dtype, 0, shape, _aliasing.contiguous_strides(shape))
             if note.get("parameter"):
                 tensor = self._builder.derived(tensor, torch.nn.Parameter(tensor, requires_grad=False))
@@ -216,14 +235,20 @@ class _Reader:
 
     def _fill_shared(self, number: int, memory: memoryview) -> bool:
         """Each view was written out by itself. Put them back where they overlap."""
-        storage = torch.frombuffer(memory, dtype=torch.uint8).zero_() if len(memory) else torch.empty(0, dtype=torch.uint8, device="cpu")
+        storage = (
+            torch.frombuffer(memory, dtype=torch.uint8).zero_()
+            if len(memory)
+            else torch.empty(0, dtype=torch.uint8, device="cpu")
+        )
         is_sound = True
         for key in self._members[number]:
             _, offset, stride, conj, neg = self._notes[key]["view"]
             values = torch.empty(self._header[key]["shape"], dtype=self._types[key], device="cpu")
             is_sound &= self._fill(key, raw.memory_at(values.data_ptr(), values.numel() * values.element_size()))
             if values.numel():
-                view = _aliasing.view_in(storage, values.dtype, values.shape, _aliasing.Placement(offset, stride), conj, neg)
+                view = _aliasing.view_in(
+                    storage, values.dtype, values.shape, _aliasing.Placement(offset, stride), conj, neg
+                )
                 _aliasing.write_through(view, values)
         return is_sound
 

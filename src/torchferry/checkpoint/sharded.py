@@ -139,7 +139,9 @@ class Placer:
         if is_sharded:  # every rank has all of it, so each only keeps its part
             module = _torch.TORCH.distributed.tensor
             everywhere = [module.Replicate()] * live.device_mesh.ndim
-            whole = module.DTensor.from_local(saved.detach().to(live.device), live.device_mesh, everywhere, run_check=False)
+            whole = module.DTensor.from_local(
+                saved.detach().to(live.device), live.device_mesh, everywhere, run_check=False
+            )
             return whole.redistribute(placements=live.placements)
         return saved
 
@@ -153,7 +155,9 @@ class Placer:
             def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
                 # torch would hand this file to plain pickle.
                 modules = (library.metadata, library.filesystem)
-                classes = [item for module in modules for item in vars(module).values() if dataclasses.is_dataclass(item)]
+                classes = [
+                    item for module in modules for item in vars(module).values() if dataclasses.is_dataclass(item)
+                ]
                 leave = Leave([*classes, library.metadata._MEM_FORMAT_ENCODING])  # type: ignore[list-item]
                 data = io.BytesIO((folder / ".metadata").read_bytes())
                 return Unpickler(data, Builder(None), _no_storage, leave).read_object()

@@ -60,7 +60,9 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             "torch._utils._rebuild_qtensor": self._quantized,
             "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": builder.from_host,
-            "torch._utils._rebuild_device_tensor_from_numpy": lambda data, *rest: builder.from_host(rebuild.from_numpy(data), *rest),
+            "torch._utils._rebuild_device_tensor_from_numpy": lambda data, *rest: builder.from_host(
+                rebuild.from_numpy(data), *rest
+            ),
             "torch._tensor._rebuild_from_type": self._with_state,
             "torch._tensor._rebuild_from_type_v2": self._with_state,
         }
@@ -73,10 +75,14 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         except Exception as error:
             if "out of memory" in str(error):
                 raise
-            raise DamagedCheckpointError(f"its pickle is malformed ({type(error).__name__}: {str(error)[:200]})") from error
+            raise DamagedCheckpointError(
+                f"its pickle is malformed ({type(error).__name__}: {str(error)[:200]})"
+            ) from error
         check_depth(result)
         if self._bare_storages:
-            return _nests.Rebuilder(lambda leaf: self._builder.bare_storage(leaf) if type(leaf) is Stored else leaf)(result)
+            return _nests.Rebuilder(lambda leaf: self._builder.bare_storage(leaf) if type(leaf) is Stored else leaf)(
+                result
+            )
         return result
 
     def find_class(self, module: str, name: str) -> Any:
@@ -124,13 +130,36 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     # Tensors
 
-    def _tensor(self, stored: Stored, offset: int, size: Any, stride: Any, requires_grad: bool = False, hooks: Any = None, bits: Any = None) -> torch.Tensor:
+    def _tensor(
+        self,
+        stored: Stored,
+        offset: int,
+        size: Any,
+        stride: Any,
+        requires_grad: bool = False,
+        hooks: Any = None,
+        bits: Any = None,
+    ) -> torch.Tensor:
         return self._tensor_of_type(stored, offset, size, stride, requires_grad, hooks, stored.dtype, bits)
 
     def _tensor_of_type(
-        self, stored: Stored, offset: int, size: Any, stride: Any, requires_grad: bool, hooks: Any, dtype: torch.dtype, bits: Any = None
+        self,
+        stored: Stored,
+        offset: int,
+        size: Any,
+        stride: Any,
+        requires_grad: bool,
+        hooks: Any,
+        dtype: torch.dtype,
+        bits: Any = None,
     ) -> torch.Tensor:
-        require(type(stored) is Stored and isinstance(size, tuple) and type(stride) is tuple and dtype not in rebuild.QUANTIZED_AS, "tensor")
+        require(
+            type(stored) is Stored
+            and isinstance(size, tuple)
+            and type(stride) is tuple
+            and dtype not in rebuild.QUANTIZED_AS,
+            "tensor",
+        )
         self._bare_storages -= 1
         conj, neg = (bool(bits.get("conj")), bool(bits.get("neg"))) if bits else (False, False)
         tensor = self._builder.tensor(stored, dtype, offset, size, stride, conj, neg)
@@ -147,7 +176,11 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def _with_state(self, function: Any, kind: Any, args: Any, state: Any) -> torch.Tensor:
         tensor = self._call(function, args)
-        require(isinstance(tensor, torch.Tensor) and (kind in (torch.Tensor, torch.nn.Parameter) or id(kind) in self._trusted), "tensor")
+        require(
+            isinstance(tensor, torch.Tensor)
+            and (kind in (torch.Tensor, torch.nn.Parameter) or id(kind) in self._trusted),
+            "tensor",
+        )
         if not issubclass(kind, torch.Tensor):  # a substitute
             return tensor
         if type(tensor) is not kind:
@@ -245,7 +278,9 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def _refuse(self) -> None:
         raise UnsafeCheckpointError("it uses a pickle instruction that no checkpoint needs, and that could run code")
 
-    for _name in "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8".split():  # noqa: SIM905
+    for (
+        _name
+    ) in "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8".split():  # noqa: SIM905
         dispatch[getattr(pickle, _name.upper())[0]] = vars()[f"load_{_name}"]
     for _name in ("INST", "OBJ", "EXT1", "EXT2", "EXT4", "PERSID", "NEXT_BUFFER", "READONLY_BUFFER"):
         dispatch[getattr(pickle, _name)[0]] = _refuse

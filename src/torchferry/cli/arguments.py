@@ -42,8 +42,12 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         default="auto",
         help="the type of autocast regions: keep the script's, or (auto) replace one that the hardware emulates",
     )
-    run.add_argument("--gpus", type=_at_least(0), metavar="N", help="how many GPUs the script sees; 0 leaves CUDA absent")
-    run.add_argument("--strict", action="store_true", help="make every downcast, fallback and precision change an error")
+    run.add_argument(
+        "--gpus", type=_at_least(0), metavar="N", help="how many GPUs the script sees; 0 leaves CUDA absent"
+    )
+    run.add_argument(
+        "--strict", action="store_true", help="make every downcast, fallback and precision change an error"
+    )
     run.add_argument("--quiet", action="store_true", help="print neither the opening line nor the summary")
     run.add_argument("--report", metavar="FILE.json", help="write everything that was changed to a file")
     run.add_argument("--simulate", action="store_true", help="run on the simulated Mac")

@@ -78,7 +78,9 @@ def _print(style: str, found: list[Finding], about: dict[str, Any]) -> None:
 
 
 def _verdict(found: list[Finding], about: dict[str, Any]) -> str:
-    mac = f"{'the simulated' if about['simulated'] else 'this'} Mac" + (f" (torch {about['torch']})" if about["torch"] else "")
+    mac = f"{'the simulated' if about['simulated'] else 'this'} Mac" + (
+        f" (torch {about['torch']})" if about["torch"] else ""
+    )
     if found:
         parts = [f"{len(found)} {'finding' if len(found) == 1 else 'findings'} on {mac}."]
     elif not about["used_device"]:

@@ -32,7 +32,12 @@ class _Progress:
     def _show(self, percent: int) -> None:
         self._shown = percent
         if self._total >= 2 * _LARGE_BYTES:
-            print(f"converting: {percent}%", end="\r" if self._is_live and percent < 100 else "\n", file=sys.stderr, flush=True)
+            print(
+                f"converting: {percent}%",
+                end="\r" if self._is_live and percent < 100 else "\n",
+                file=sys.stderr,
+                flush=True,
+            )
 
 
 def main(options: argparse.Namespace) -> int:
@@ -47,7 +52,9 @@ def main(options: argparse.Namespace) -> int:
     progress = _Progress(options.source)
     sys.path.append(os.getcwd())  # an allowed class is usually the user's own
     try:
-        overflowed = inspection.convert(options.source, options.destination, dtype, Leave(options.allow), progress.advance)
+        overflowed = inspection.convert(
+            options.source, options.destination, dtype, Leave(options.allow), progress.advance
+        )
     except UnsafeCheckpointError as error:
         raise UnsafeCheckpointError(plain(str(error)).replace("allow=[", "--allow ").replace("].", ".")) from None
     progress.finish()

@@ -62,7 +62,11 @@ def _as_text(report: dict[str, Any]) -> str:
     for device in report["devices"]:
         lines.append(f"  {device['device']}: {device['name']}")
         for name, value in device["capabilities"].items():
-            lines.append(f"    {name.replace('_', ' '):<21}{value if isinstance(value, str) else 'yes' if value else 'no'}")
+            lines.append(
+                f"    {name.replace('_', ' '):<21}{value if isinstance(value, str) else 'yes' if value else 'no'}"
+            )
     lines += ["", "Fixes"]
-    lines += [f"  {fix['name']:<20}{'applies' if fix['applies'] else 'not needed':<12}{fix['why']}" for fix in report["fixes"]]
+    lines += [
+        f"  {fix['name']:<20}{'applies' if fix['applies'] else 'not needed':<12}{fix['why']}" for fix in report["fixes"]
+    ]
     return "\n".join(lines)

@@ -48,15 +48,29 @@ def _as_lines(report: dict[str, Any]) -> list[str]:
             row["layout"] != "strided" and row["layout"],
             row["requires_grad"] and "requires grad",
         ]
-        cells = [row["key"], str(row["shape"]), row["dtype"], _size(row["bytes"]), row["device"], ", ".join(filter(None, notes))]
+        cells = [
+            row["key"],
+            str(row["shape"]),
+            row["dtype"],
+            _size(row["bytes"]),
+            row["device"],
+            ", ".join(filter(None, notes)),
+        ]
         table.append([plain(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    facts = [f"Other keys: {', '.join(f'{key} ({kind})' for key, kind in report['other_keys'].items())}"] * bool(report["other_keys"])
+    facts = [f"Other keys: {', '.join(f'{key} ({kind})' for key, kind in report['other_keys'].items())}"] * bool(
+        report["other_keys"]
+    )
     facts += [f"Loading it runs code, so it needs allow={report['needs_allow']}"] * bool(report["needs_allow"])
-    facts += [f"On a Mac: {problem}" for problem in report["mac_problems"] or ["nothing about its devices or types stops it loading"]]
+    facts += [
+        f"On a Mac: {problem}"
+        for problem in report["mac_problems"] or ["nothing about its devices or types stops it loading"]
+    ]
     facts.append(f"Integrity: {_INTEGRITY[report['integrity']]}")
     return [
-        plain(f"{report['file']}: {report['format']}{writer}, {_size(report['bytes'])}, {len(report['tensors'])} tensors"),
+        plain(
+            f"{report['file']}: {report['format']}{writer}, {_size(report['bytes'])}, {len(report['tensors'])} tensors"
+        ),
         *("  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table if report["tensors"]),
         *map(plain, facts),
     ]

@@ -57,7 +57,9 @@ def _on_target(target: Target, inputs: Any) -> Any:
 
 def _patch_ddp(patches: Patches, target: Target) -> None:
     def make_init(original: Function) -> Function:
-        def init(ddp: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any) -> None:
+        def init(
+            ddp: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
+        ) -> None:
             if device_ids:
                 target.note("DistributedDataParallel(device_ids)", f"{device_ids} -> {target.device}")
             original(ddp, module, None, None, *args, **kwargs)
@@ -97,7 +99,12 @@ def _patch_data_parallel(patches: Patches, target: Target) -> None:
         return data_parallel(wrapper.module, inputs, module_kwargs=kwargs)
 
     def data_parallel(
-        module: Any, inputs: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0, module_kwargs: Any = None
+        module: Any,
+        inputs: Any,
+        device_ids: Any = None,
+        output_device: Any = None,
+        dim: int = 0,
+        module_kwargs: Any = None,
     ) -> Any:
         inputs = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
         args, kwargs = _on_target(target, (inputs, module_kwargs or {}))

@@ -17,7 +17,9 @@ def install(patches: Patches, target: Target) -> None:
         def build(*args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             sources = given.get("sources") or []
-            has_cu_file = any(str(name).endswith(".cu") for name in ([sources] if isinstance(sources, str) else sources))
+            has_cu_file = any(
+                str(name).endswith(".cu") for name in ([sources] if isinstance(sources, str) else sources)
+            )
             if has_cu_file or given.get("cuda_sources") or given.get("with_cuda"):
                 raise target.refuse("torch.utils.cpp_extension", f"The CUDA extension {given['name']!r}", _PLAIN_PATH)
             return original(*args, **kwargs)

@@ -77,7 +77,9 @@ class _DefaultOnTarget:
             self._while_on = None
         elif on and not self._while_on and self._target.device.type != "cpu":
             if _torch.VERSION < (2, 1):
-                raise self._target.refuse("torch.set_default_tensor_type", "A CUDA default type", "Upgrade to torch 2.1.")
+                raise self._target.refuse(
+                    "torch.set_default_tensor_type", "A CUDA default type", "Upgrade to torch 2.1."
+                )
             self._while_on = Patches()
             torch.set_default_device(self._target.device)
             self._while_on.on_undo(lambda: torch.set_default_device(None))

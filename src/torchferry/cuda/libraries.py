@@ -36,7 +36,9 @@ def install(patches: Patches, target: Target) -> None:
     if not target.pretend:
         return
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        translate(f"{package}.trainer.connectors.accelerator_connector", "_AcceleratorConnector", "__init__", _lightning)
+        translate(
+            f"{package}.trainer.connectors.accelerator_connector", "_AcceleratorConnector", "__init__", _lightning
+        )
     for package in ("lightning.fabric", "lightning_fabric"):
         translate(f"{package}.connector", "_Connector", "__init__", _lightning)
     translate("transformers.training_args", "TrainingArguments", "__post_init__", _training_arguments)
@@ -57,7 +59,9 @@ def _editing(original: Function, edit: Callable[[Options], None]) -> Function:
 def _region_type(target: Target, operator: str, wanted: torch.dtype) -> torch.dtype:
     choice = policy.choose(target.device, policy.PRECISIONS.get(target.precision, wanted), target.precision != "auto")
     if choice.dtype is not wanted:
-        action = f"{wanted} -> {choice.dtype} ({choice.reason or f'--precision {target.precision}'})".replace("torch.", "")
+        action = f"{wanted} -> {choice.dtype} ({choice.reason or f'--precision {target.precision}'})".replace(
+            "torch.", ""
+        )
         target.log.note(Change("precision", operator, action, advice="`--precision keep` uses the script's type."))
     return choice.dtype
 
@@ -104,4 +108,6 @@ def _device_map(target: Target, options: Options) -> None:
     kwargs = options.get("kwargs", {})
     places = kwargs.get("device_map")
     if places is not None:
-        kwargs["device_map"] = {key: real(place) for key, place in places.items()} if isinstance(places, dict) else real(places)
+        kwargs["device_map"] = (
+            {key: real(place) for key, place in places.items()} if isinstance(places, dict) else real(places)
+        )

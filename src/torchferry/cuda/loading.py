@@ -11,7 +11,9 @@ from torchferry._patching import Patches
 from torchferry._wrapping import Function, wrap_function, wrap_method
 from torchferry.cuda.target import Target
 
-_CANNOT_DESERIALIZE = "RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False"
+_CANNOT_DESERIALIZE = (
+    "RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False"
+)
 
 
 def install(patches: Patches, target: Target) -> None:

@@ -54,7 +54,9 @@ def _aligning(name: str, anchor: int, key: str) -> Function:
         if leader is not None and leader.dtype in (_SIXTEEN_BIT if anchor else (*_SIXTEEN_BIT, torch.float32)):
             dtype = leader.dtype
             args = tuple(
-                arg.to(dtype) if isinstance(arg, torch.Tensor) and arg.dtype is not dtype and arg.is_floating_point() else arg
+                arg.to(dtype)
+                if isinstance(arg, torch.Tensor) and arg.dtype is not dtype and arg.is_floating_point()
+                else arg
                 for arg in args
             )
         with _torch.C._ExcludeDispatchKeyGuard(autocast_key):

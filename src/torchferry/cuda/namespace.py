@@ -114,7 +114,9 @@ def _patch_accelerator(patches: Patches, stand_ins: StandIns) -> None:
         if answer is not None and not is_real_answer_right:
             answer_own_code(patches, target, module, name, answer)
     if hasattr(module, "device_index"):
-        _patch_class(patches, module.device_index, lambda real, a, k: stand_ins.device(*a) if target.is_own(3) else real(*a))  # type: ignore[union-attr]
+        _patch_class(
+            patches, module.device_index, lambda real, a, k: stand_ins.device(*a) if target.is_own(3) else real(*a)
+        )  # type: ignore[union-attr]
 
 
 def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, answer: Function) -> None:

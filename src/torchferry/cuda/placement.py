@@ -29,7 +29,9 @@ def install(patches: Patches, target: Target) -> None:
         pinning.install(patches)
     if target.device.type == "cpu":  # on MPS a fix does this
         _wrapping.drop_optimizer_flags(
-            patches, target.device, lambda name, flag: target.note(f"{name}({flag}=True)", "the plain implementation ran")
+            patches,
+            target.device,
+            lambda name, flag: target.note(f"{name}({flag}=True)", "the plain implementation ran"),
         )
 
 
@@ -85,7 +87,9 @@ def _patch_queries(patches: Patches, target: Target) -> None:
 
     def make_get_device(original: Function) -> Function:
         def get_device(tensor: torch.Tensor) -> int:
-            return target.current_index if target.is_own() and target.looks_like_cuda(tensor.device) else original(tensor)
+            return (
+                target.current_index if target.is_own() and target.looks_like_cuda(tensor.device) else original(tensor)
+            )
 
         return get_device
 

@@ -115,7 +115,9 @@ def _patch_queries(patches: Patches, target: Target) -> None:
         return lambda *args, device_type, **kwargs: original(*args, device_type=real(device_type), **kwargs)
 
     if target.backend.autocast_types(target.device):
-        answer_own_code(patches, target, torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled(real(device_type)))
+        answer_own_code(
+            patches, target, torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled(real(device_type))
+        )
         answer_own_code(patches, target, torch, "get_autocast_dtype", dtype_for)
         answer_own_code(patches, target, torch, "get_autocast_gpu_dtype", dtype_for)
         wrap_function(patches, torch.amp, "custom_fwd", make_decorator)

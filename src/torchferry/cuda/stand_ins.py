@@ -133,7 +133,9 @@ class _Random:
         if new_state.numel() == self.get_rng_state().numel():
             self.generator().set_state(new_state.cpu())
             return
-        problem = f"this state comes from another kind of device, so {self.target.device.type} cannot continue its stream"
+        problem = (
+            f"this state comes from another kind of device, so {self.target.device.type} cannot continue its stream"
+        )
         self.target.note("torch.cuda.set_rng_state", f"left the generator as it was: {problem}")
         _callsite.warn(f"torch.cuda.set_rng_state: {problem}", TorchferryWarning)
 
@@ -245,7 +247,9 @@ class StandIns(_Identity, _Random, _Memory):
             "get_allocator_backend": "native",
             "nccl.version": (0, 0, 0),
         }
-        self.target.note(f"torch.cuda.{name}", f"{self.target.device.type} has no such figure; gave {empty.get(name, 0)!r}")
+        self.target.note(
+            f"torch.cuda.{name}", f"{self.target.device.type} has no such figure; gave {empty.get(name, 0)!r}"
+        )
         return empty.get(name, 0)
 
 

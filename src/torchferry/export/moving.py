@@ -49,7 +49,9 @@ def move_program(program: ExportedProgram, device: torch.device) -> ExportedProg
     staying.update(id(example) for example, node in zip(examples, user_nodes, strict=False) if stays(node))
     named = {**{f"example input {n}": x for n, x in enumerate(examples) if isinstance(x, torch.Tensor)}, **state}
     moving = {name: tensor for name, tensor in named.items() if id(tensor) not in staying}
-    tensors.warn_of_retyping((((name,), t.dtype, t.dtype in retype and tensors.overflows(t)) for name, t in moving.items()), device)
+    tensors.warn_of_retyping(
+        (((name,), t.dtype, t.dtype in retype and tensors.overflows(t)) for name, t in moving.items()), device
+    )
     twins = programs.with_roles(moving.values(), tensors.convert(moving.values(), device, retype, whole=True))
     moved = programs.duplicate(program, {**{id(tensor): tensor for tensor in named.values()}, **twins})
 
@@ -87,7 +89,9 @@ def _devices_of(node: torch.fx.Node) -> list[torch.device]:
     return [value.device for value in values if isinstance(value, torch.Tensor)]
 
 
-def _retarget(node: torch.fx.Node, device: torch.device, retype: tensors.Retype, fakes: dict[int, torch.Tensor]) -> bool:
+def _retarget(
+    node: torch.fx.Node, device: torch.device, retype: tensors.Retype, fakes: dict[int, torch.Tensor]
+) -> bool:
     """Returns whether a type that the node asks for was replaced."""
     replaced = []
 
@@ -114,7 +118,9 @@ def _retarget(node: torch.fx.Node, device: torch.device, retype: tensors.Retype,
     else:
         node.args = tuple(map(argument, node.args))
         # torch's own pass writes devices as strings.
-        node.kwargs = {name: device if name == "device" and value else argument(value) for name, value in node.kwargs.items()}
+        node.kwargs = {
+            name: device if name == "device" and value else argument(value) for name, value in node.kwargs.items()
+        }
     if "val" in node.meta:
         node.meta["val"] = torch.utils._pytree.tree_map(fake, node.meta["val"])
     return bool(replaced)
@@ -130,4 +136,7 @@ def _follow_input(node: torch.fx.Node) -> None:
     """torch asserts a tensor's device and type before each conversion of it."""
     value = node.all_input_nodes[0].meta.get("val") if _is_assertion(node) else None
     if value is not None:
-        node.kwargs = {**node.kwargs, **{name: getattr(value, name) for name in ("device", "dtype") if node.kwargs.get(name)}}
+        node.kwargs = {
+            **node.kwargs,
+            **{name: getattr(value, name) for name in ("device", "dtype") if node.kwargs.get(name)},
+        }

@@ -20,8 +20,12 @@ _HIDDEN_VIEWS = ("dropout", "type_as", "atleast_", "broadcast_tensors", "meshgri
 
 
 def written_targets(program: ExportedProgram) -> set[str]:
-    written = {spec.target for spec in program.graph_signature.output_specs if "MUTATION" in spec.kind.name and spec.target}
-    _follow(program.graph_module, [frozenset([spec.target or ""]) for spec, _ in programs.lifted_inputs(program)], written)
+    written = {
+        spec.target for spec in program.graph_signature.output_specs if "MUTATION" in spec.kind.name and spec.target
+    }
+    _follow(
+        program.graph_module, [frozenset([spec.target or ""]) for spec, _ in programs.lifted_inputs(program)], written
+    )
     return written
 
 
@@ -45,11 +49,16 @@ def _follow(module: torch.fx.GraphModule, inputs: list[Roots], written: set[str]
         if schema is None:  # getitem, or an operator such as a no_grad region that runs a graph of its own
             operands = node.all_input_nodes
             bodies = [getattr(module, str(operand.target)) for operand in operands if operand.op == "get_attr"]
-            given = [roots_of(arg) for arg in torch.utils._pytree.tree_leaves(node.args) if isinstance(arg, torch.fx.Node)]
+            given = [
+                roots_of(arg) for arg in torch.utils._pytree.tree_leaves(node.args) if isinstance(arg, torch.fx.Node)
+            ]
             results = [_follow(body, given, written) for body in bodies if isinstance(body, torch.fx.GraphModule)]
             roots[node] = frozenset().union(*(results or given))
             continue
-        arguments = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
+        arguments = {
+            **dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)),
+            **node.kwargs,
+        }
         is_training = arguments.get("training", arguments.get("use_input_stats", False))
         may_return_input = any(part in schema.name for part in _HIDDEN_VIEWS)
         aliased: set[str] = set()
@@ -57,7 +66,9 @@ def _follow(module: torch.fx.GraphModule, inputs: list[Roots], written: set[str]
             reached = roots_of(arguments.get(argument.name))
             if argument.alias_info or may_return_input:
                 aliased |= reached
-            if (argument.alias_info and argument.alias_info.is_write) or (is_training and argument.name in _HIDDEN_WRITES):
+            if (argument.alias_info and argument.alias_info.is_write) or (
+                is_training and argument.name in _HIDDEN_WRITES
+            ):
                 written |= reached
         roots[node] = frozenset(aliased)
     return frozenset()

@@ -20,7 +20,9 @@ OLDEST_TORCH = (2, 9)
 def require_export() -> None:
     if _torch.VERSION < OLDEST_TORCH:
         oldest = _torch.version_text(OLDEST_TORCH)
-        raise UnsupportedError(f"torchferry.export needs torch {oldest} or newer, and this is {torch.__version__}. Upgrade torch.")
+        raise UnsupportedError(
+            f"torchferry.export needs torch {oldest} or newer, and this is {torch.__version__}. Upgrade torch."
+        )
 
 
 def state(program: ExportedProgram) -> dict[str, torch.Tensor]:

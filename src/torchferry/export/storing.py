@@ -34,17 +34,24 @@ def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = N
     """`torch.export.save`, atomically. The file holds the program on the CPU, so it opens on any machine."""
     programs.require_export()
     if not isinstance(ep, torch.export.ExportedProgram):
-        raise TypeError(f"ep must be an ExportedProgram, not a {type(ep).__name__}. Use torchferry.export.export first.")
+        raise TypeError(
+            f"ep must be an ExportedProgram, not a {type(ep).__name__}. Use torchferry.export.export first."
+        )
     program = moving.move_program(ep, _CPU)
     _give_regions_a_result(program)
     notes = {
         "version": FORMAT_VERSION,
         "device": str(moving.home_of(ep)),
-        "inputs_on_cpu": [n for n, (_, node) in enumerate(programs.lifted_inputs(program)) if moving.stays_on_cpu(node)],
+        "inputs_on_cpu": [
+            n for n, (_, node) in enumerate(programs.lifted_inputs(program)) if moving.stays_on_cpu(node)
+        ],
         "groups": _describe_aliasing(program),
     }
     _separate_odd_views(program)
-    with explaining("save", f), _atomic.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+    with (
+        explaining("save", f),
+        _atomic.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file,
+    ):
         output = _Output(file)
         torch.export.save(program, output, extra_files={**(extra_files or {}), _NOTES: json.dumps(notes)}, **options)  # type: ignore[arg-type]
         if output.failure:
@@ -61,7 +68,10 @@ def load(
     programs.require_export()
     target = None if device is None else devices.resolve(device)
     found = {_NOTES: ""}
-    with explaining("load", f), open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file:
+    with (
+        explaining("load", f),
+        open(f, "rb") if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file,
+    ):
         start = file.tell()
         _verify(file)
         file.seek(start)
@@ -154,7 +164,11 @@ def _absent_devices_as_cpu() -> Iterator[set[str]]:
     try:
         for module in (serialize, _package):
             patches.wrap(module, "deserialize_device", lambda original: lambda device: here(original(device)))
-        patches.wrap(torch.serialization, "default_restore_location", lambda original: lambda data, tag: original(data, here(tag)))
+        patches.wrap(
+            torch.serialization,
+            "default_restore_location",
+            lambda original: lambda data, tag: original(data, here(tag)),
+        )
         yield absent
     finally:
         patches.undo()
@@ -172,7 +186,10 @@ def _give_regions_a_result(program: ExportedProgram) -> None:
                 result = next(n for n in reversed(body.graph.nodes) if isinstance(n.meta.get("val"), torch.Tensor))
                 output.args, node.meta["val"] = ((result,),), (result.meta["val"],)
                 with module.graph.inserting_after(node):
-                    module.graph.call_function(operator.getitem, (node, 0)).meta = {**node.meta, "val": result.meta["val"]}
+                    module.graph.call_function(operator.getitem, (node, 0)).meta = {
+                        **node.meta,
+                        "val": result.meta["val"],
+                    }
     programs.recompile(program)
 
 
@@ -208,7 +225,12 @@ def _restore_aliasing(program: ExportedProgram, groups: list[dict[str, Any]]) ->
     # torch loads a buffer as a view that needs no gradient, or as one with a history, depending on its neighbours.
     replacements = {id(t): t.detach() for t in state.values() if not isinstance(t, torch.nn.Parameter)}
     for group in groups:
-        replacements.update({id(state[name]): replacements.get(id(state[group["same"][0]]), state[group["same"][0]]) for name in group.get("same", ())})
+        replacements.update(
+            {
+                id(state[name]): replacements.get(id(state[group["same"][0]]), state[group["same"][0]])
+                for name in group.get("same", ())
+            }
+        )
         data = torch.zeros(group.get("bytes", 0), dtype=torch.uint8, device=_CPU)
         for names, offset, stride, conj, neg in group.get("views", ()):
             loaded = replacements.get(id(state[names[0]]), state[names[0]])

@@ -80,7 +80,11 @@ def _is_plain_object(node: Any) -> bool:
 def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """As for moving, and also the attributes of helper objects, which forward can reach just as well."""
     items = tensors.contents(node)
-    if items is None and _is_plain_object(node) and type(node).__module__.partition(".")[0] not in ("logging", "threading"):
+    if (
+        items is None
+        and _is_plain_object(node)
+        and type(node).__module__.partition(".")[0] not in ("logging", "threading")
+    ):
         return [(_nests.Attribute(name), value) for name, value in vars(node).items()]
     return items
 
@@ -117,7 +121,9 @@ def _wearing(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterat
     for _ in _nests.leaves(model, enter):
         pass
     rebuild = _nests.Rebuilder(lambda leaf: scratch.get(id(leaf), leaf))
-    before = [(store, copy.copy(store) if isinstance(store, list) else dict(store.items())) for store in stores.values()]
+    before = [
+        (store, copy.copy(store) if isinstance(store, list) else dict(store.items())) for store in stores.values()
+    ]
     try:
         for store, contents in before:
             for step, value in _nests.children(contents) or ():
@@ -127,7 +133,9 @@ def _wearing(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterat
     finally:
         for store, contents in before:
             now = list(_nests.children(store) or ())
-            if len(now) != len(contents) or any(a[0] != b[0] or a[1] is not b[1] for a, b in zip(now, _nests.children(contents) or (), strict=True)):
+            if len(now) != len(contents) or any(
+                a[0] != b[0] or a[1] is not b[1] for a, b in zip(now, _nests.children(contents) or (), strict=True)
+            ):
                 store.clear()
                 (store.extend if isinstance(store, list) else store.update)(contents)
 
@@ -137,7 +145,9 @@ def _merge_registered(program: ExportedProgram, model: torch.nn.Module, register
     from torch.export.graph_signature import InputKind
 
     state, inputs = programs.state(program), programs.lifted_inputs(program)
-    proper = {id(state[spec.target]): node for spec, node in inputs if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER)}
+    proper = {
+        id(state[spec.target]): node for spec, node in inputs if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER)
+    }
     for spec, node in inputs:
         if spec.kind is not InputKind.CONSTANT_TENSOR or id(tensor := state[spec.target]) not in registered:
             continue
@@ -152,7 +162,9 @@ def _merge_registered(program: ExportedProgram, model: torch.nn.Module, register
         else:
             _register(program, spec, node, registered[id(tensor)], tensor)
             proper[id(tensor)] = node
-    in_use = {spec.target for spec in program.graph_signature.input_specs} | dict(model.named_buffers(remove_duplicate=False)).keys()
+    in_use = {spec.target for spec in program.graph_signature.input_specs} | dict(
+        model.named_buffers(remove_duplicate=False)
+    ).keys()
     for name in [name for name, value in program.constants.items() if id(value) in registered and name not in in_use]:
         del program.constants[name]
 
@@ -170,14 +182,21 @@ def _register(program: ExportedProgram, spec: Any, node: torch.fx.Node, name: st
     position = sum(other.kind is InputKind.PARAMETER for other, _ in others)
     if position < len(others):
         others[position][1].prepend(node)
-    program.graph_signature.input_specs[:] = [other for other, _ in others[:position]] + [spec] + [other for other, _ in others[position:]]
+    program.graph_signature.input_specs[:] = (
+        [other for other, _ in others[:position]] + [spec] + [other for other, _ in others[position:]]
+    )
 
 
-def _settle_gradients(program: ExportedProgram, parameters: set[int], names: dict[int, list[str]], policy: GradConstants) -> None:
+def _settle_gradients(
+    program: ExportedProgram, parameters: set[int], names: dict[int, list[str]], policy: GradConstants
+) -> None:
     state = programs.state(program)
     loose = {name: tensor for name, tensor in state.items() if tensor.requires_grad and id(tensor) not in parameters}
     written_as = {id(tensor): names.get(id(tensor), [name]) for name, tensor in loose.items()}
-    groups = [[name for tensor in group for name in written_as[id(tensor)]] for group in _aliasing.alias_groups(loose.values())]
+    groups = [
+        [name for tensor in group for name in written_as[id(tensor)]]
+        for group in _aliasing.alias_groups(loose.values())
+    ]
     cure = "To train it, register it as a torch.nn.Parameter (in a ParameterList or ParameterDict for a container); otherwise use register_buffer() or .detach()."
     if groups and policy == "error":
         listed = ", ".join(name for group in groups for name in group)
@@ -207,6 +226,10 @@ def _settle_gradients(program: ExportedProgram, parameters: set[int], names: dic
 def _copy_written(program: ExportedProgram) -> None:
     state = programs.state(program)
     written = {id(state[name]) for name in mutations.written_targets(program) if name in state}
-    groups = [group for group in _aliasing.alias_groups(state.values()) if any(id(tensor) in written for tensor in group)]
+    groups = [
+        group for group in _aliasing.alias_groups(state.values()) if any(id(tensor) in written for tensor in group)
+    ]
     originals = [tensor for group in groups for tensor in group]
-    programs.replace_state(program, programs.with_roles(originals, tensors.convert(originals, None, {}, copy=True, whole=True)))
+    programs.replace_state(
+        program, programs.with_roles(originals, tensors.convert(originals, None, {}, copy=True, whole=True))
+    )

@@ -27,7 +27,9 @@ def install(patches: Patches, log: Log) -> None:
 
     def cover(namespace: str, make_kernel: Function) -> None:
         missing = _torch.operators_with("CPU") - _torch.operators_with("MPS")
-        _wrapping.register_kernels(patches, "MPS", {name: make_kernel(name) for name in missing if name.startswith(namespace)})
+        _wrapping.register_kernels(
+            patches, "MPS", {name: make_kernel(name) for name in missing if name.startswith(namespace)}
+        )
 
     cover("c10d::", lambda name: _staged(name, log))
     patches.when_imported("torch.distributed.fsdp", lambda _: cover("fsdp::", _as_for_cpu))

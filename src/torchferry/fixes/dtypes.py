@@ -82,7 +82,9 @@ class _Retyping:
             self._log.note(Change("downcast", operator, f"{old} -> {new}", _NO_FLOAT64, advice))
         else:
             problem = f"TypeError: Trying to convert {old.capitalize()} to the MPS backend but it does not have support for that dtype."
-            self._log.note(Change("precision", operator, f"{old} -> {new}", problem, f"Convert to {new} on the CPU first."))
+            self._log.note(
+                Change("precision", operator, f"{old} -> {new}", problem, f"Convert to {new} on the CPU first.")
+            )
         return self._retype[dtype]
 
     def _converted(self, operator: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -92,7 +94,9 @@ class _Retyping:
             return tensor.cpu().to(dtype).to(new)  # rounded as float8 would
         if tensors.overflows(tensor):
             action = f"values beyond {_torch.dtype_name(new)}'s range overflow to infinity"
-            self._log.note(Change("overflow", operator, action, _NO_FLOAT64, "Rescale the values, or keep them on the CPU."))
+            self._log.note(
+                Change("overflow", operator, action, _NO_FLOAT64, "Rescale the values, or keep them on the CPU.")
+            )
         return tensor.to(new, copy=True)
 
     def _make_to(self, operator: str, original: Function) -> Function:
@@ -143,7 +147,8 @@ class _Retyping:
                 return original(input, exponent, **kwargs)
             self._replacement(operator, torch.float64)
             base, power = (
-                x.to(torch.promote_types(x.dtype, torch.float32)) if isinstance(x, torch.Tensor) else x for x in (input, exponent)
+                x.to(torch.promote_types(x.dtype, torch.float32)) if isinstance(x, torch.Tensor) else x
+                for x in (input, exponent)
             )
             return torch.pow(base, power, **kwargs)
 
@@ -159,7 +164,9 @@ class _Retyping:
         follows_first = operator.startswith("Tensor.") or name.endswith("_like") or name in ("as_tensor", "asarray")
 
         def factory(*args: Any, **kwargs: Any) -> Any:
-            source = args[0] if args and isinstance(args[0], torch.Tensor) and (follows_first or name == "tensor") else None
+            source = (
+                args[0] if args and isinstance(args[0], torch.Tensor) and (follows_first or name == "tensor") else None
+            )
             dtype = kwargs.get("dtype") or (None if source is None else source.dtype)
             if dtype is not None and (dtype := self._lacking([dtype])):
                 device = kwargs.get("device")
@@ -226,7 +233,9 @@ def _device_of(storage: Any) -> torch.device:
     return getattr(storage, "_untyped_storage", storage).device
 
 
-def _destination(tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def _destination(
+    tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
     """The device, type and memory format that the arguments of `Tensor.to` ask for."""
     device, dtype = kwargs.get("device"), kwargs.get("dtype")
     for value in (*args, kwargs.get("other"), kwargs.get("tensor")):

@@ -117,7 +117,9 @@ def _layer_norm_in_float32(patches: Patches, log: Log, problem: str, only_mixed:
     change = Change("hazard", "layer_norm", "computed in float32", problem, "Give the input and the weights one type.")
 
     def make(original: Function) -> Function:
-        def layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def layer_norm(
+            input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, *args: Any, **kwargs: Any
+        ) -> Any:
             is_at_risk = input.dtype in (torch.float16, torch.bfloat16) and is_on_mps(input)
             if is_at_risk and only_mixed:  # autocast already runs it in float32
                 is_at_risk = weight is not None and weight.dtype is torch.float32 and not _is_autocasting()

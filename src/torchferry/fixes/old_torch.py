@@ -37,7 +37,9 @@ def install_autocast(patches: Patches, log: Log) -> None:
     change = Change("precision", "torch.autocast", action, problem, "Upgrade to torch 2.5.")
 
     def make(original: Function) -> Function:
-        def init(region: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None) -> None:
+        def init(
+            region: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+        ) -> None:
             if device_type != "mps":
                 return original(region, device_type, dtype, enabled, cache_enabled)
             if enabled:

@@ -42,7 +42,9 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
     def cover_what_is_missing() -> None:
         for host_key, key in (("CPU", "MPS"), ("SparseCPU", "SparseMPS")):
             if key == "MPS" or _torch.operators_with(key):
-                missing = _torch.operators_with(host_key).difference(*map(_torch.operators_with, (key, *_COMPOSITE_KEYS)))
+                missing = _torch.operators_with(host_key).difference(
+                    *map(_torch.operators_with, (key, *_COMPOSITE_KEYS))
+                )
                 kernels = {name: _fallback(name, log, would_fail) for name in missing if _can_detour(name)}
                 _wrapping.register_kernels(patches, key, kernels)
 
@@ -77,7 +79,9 @@ def _can_detour(name: str) -> bool:
         return False
     base, _, overload = name.partition(".")
     returns = _torch.C._get_schema(base, overload).returns
-    return not any(result.alias_info and not result.alias_info.is_write for result in returns)  # a view cannot be copied
+    return not any(
+        result.alias_info and not result.alias_info.is_write for result in returns
+    )  # a view cannot be copied
 
 
 def _fallback(name: str, log: Log, would_fail: bool) -> Function:
@@ -165,13 +169,29 @@ def install_attention_dropout(patches: Patches, log: Log) -> None:
     problem = "NotImplementedError: scaled_dot_product_attention for MPS does not support dropout."
     advice = "Put frozen or evaluated layers in `eval()` mode, so that `dropout_p` is 0."
     action = "ran the plain implementation, which has dropout"
-    change = Change("limit", "aten::scaled_dot_product_attention", action, problem if _torch.VERSION >= (2, 13) else "The dropout is silently left out.", advice)
+    change = Change(
+        "limit",
+        "aten::scaled_dot_product_attention",
+        action,
+        problem if _torch.VERSION >= (2, 13) else "The dropout is silently left out.",
+        advice,
+    )
 
     def make(original: Function) -> Function:
         def attention(
-            query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, **kwargs: Any
+            query: Any,
+            key: Any,
+            value: Any,
+            attn_mask: Any = None,
+            dropout_p: float = 0.0,
+            is_causal: bool = False,
+            **kwargs: Any,
         ) -> Any:
-            if not dropout_p or not detour.is_on_mps(query) or (torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))):
+            if (
+                not dropout_p
+                or not detour.is_on_mps(query)
+                or (torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value)))
+            ):
                 return original(query, key, value, attn_mask, dropout_p, is_causal, **kwargs)
             log.note(change)
             if torch.is_autocast_enabled("mps"):
@@ -179,7 +199,9 @@ def install_attention_dropout(patches: Patches, log: Log) -> None:
             if attn_mask is not None and attn_mask.dtype is torch.bool:
                 attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, float("-inf"))
             with torch.autocast("mps", enabled=False):
-                return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, dropout_p, is_causal, **kwargs)[0]
+                return torch._scaled_dot_product_attention_math(
+                    query, key, value, attn_mask, dropout_p, is_causal, **kwargs
+                )[0]
 
         return attention
 

@@ -21,7 +21,9 @@ _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
 
 _PACKAGES = {
     **dict.fromkeys(("flash_attn", "flash_attn_2_cuda", "flash_attn_interface", "xformers", "flashinfer"), _ATTENTION),
-    **dict.fromkeys(("apex", "amp_C", "fused_layer_norm_cuda"), "Use torch.amp, and torch's own optimizers and layers."),
+    **dict.fromkeys(
+        ("apex", "amp_C", "fused_layer_norm_cuda"), "Use torch.amp, and torch's own optimizers and layers."
+    ),
     **dict.fromkeys(("cupy", "pycuda"), "Use numpy or torch."),
     **dict.fromkeys(("triton", "tinycudann", "transformer_engine", "mamba_ssm", "causal_conv1d"), _PLAIN_PATH),
     **dict.fromkeys(("selective_scan_cuda", "nvdiffrast", "diff_gaussian_rasterization", "spconv"), _PLAIN_PATH),

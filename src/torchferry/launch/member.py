@@ -81,7 +81,9 @@ class Member:
             # A broken file or environment is no fact about the Mac.
             kind = "setup" if isinstance(error, SyntaxError | ImportError) and not crashes.cuda_only(error) else "crash"
             said = "".join(traceback.format_exception_only(error)).strip()
-            self.log.note_at(Change(kind, type(error).__name__, "the run ended here", said, crashes.advice(error)), site)
+            self.log.note_at(
+                Change(kind, type(error).__name__, "the run ended here", said, crashes.advice(error)), site
+            )
         elif self.job.gpus != 0 and (self.device is None or self.device.type != "cuda"):
             self._explain(error, site)
 

@@ -36,7 +36,10 @@ def built_core(folder: Path) -> Path:
         )
     identity = [_SOURCE.read_bytes(), (folder / "version.py").read_bytes(), os.uname().machine.encode()]
     identity.append(str((folder / "lib" / "libtorch_cpu.so").stat().st_size).encode())
-    cache = Path(os.environ.get("TORCHFERRY_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchferry"))
+    cache = Path(
+        os.environ.get("TORCHFERRY_CACHE")
+        or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchferry")
+    )
     library = cache.absolute() / f"simulator-{hashlib.sha256(b'|'.join(identity)).hexdigest()[:20]}.so"
     if not _is_whole(library):
         try:
@@ -73,7 +76,11 @@ def _build_once(folder: Path, library: Path) -> None:
             return
         for leftover in library.parent.glob(f"{library.stem}.*.partial"):
             leftover.unlink()
-        print("torchferry: building the simulated Mac for this torch (once; under a minute)...", file=sys.stderr, flush=True)
+        print(
+            "torchferry: building the simulated Mac for this torch (once; under a minute)...",
+            file=sys.stderr,
+            flush=True,
+        )
         started, partial = time.monotonic(), library.with_suffix(f".{os.getpid()}.partial")
         done = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if done.returncode or not _is_whole(partial):

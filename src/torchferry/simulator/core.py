@@ -14,7 +14,16 @@ from torchferry.errors import SimulatorError
 class State(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("allocated", "peak", "high_water", "limit", "missing_types", "macos", "available", "pinned_is_device_memory")
+        for name in (
+            "allocated",
+            "peak",
+            "high_water",
+            "limit",
+            "missing_types",
+            "macos",
+            "available",
+            "pinned_is_device_memory",
+        )
     )
 
 
@@ -32,7 +41,9 @@ class Core:
             ctypes.CDLL(str(torch_folder / "lib" / "libtorch.so"))
             self._library = ctypes.PyDLL(str(library))
         except OSError as error:
-            raise SimulatorError(f"cannot load the simulated Mac: {error}. Delete {library} to have it rebuilt.") from error
+            raise SimulatorError(
+                f"cannot load the simulated Mac: {error}. Delete {library} to have it rebuilt."
+            ) from error
         self.state = State.in_dll(self._library, "torchferry_state")
         self._library.torchferry_register.restype = self._library.torchferry_type_name.restype = ctypes.c_char_p
         self._library.torchferry_register.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_int, ctypes.c_int64]

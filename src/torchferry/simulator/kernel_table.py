@@ -17,7 +17,9 @@ _DISPATCH_KEYS = re.compile(r"^    ([\w, ]+): ", re.MULTILINE)
 
 def table_path() -> Path:
     spec = importlib.util.find_spec("torchgen")
-    path = Path(spec.origin if spec and spec.origin else "torchgen").parent / "packaged/ATen/native/native_functions.yaml"
+    path = (
+        Path(spec.origin if spec and spec.origin else "torchgen").parent / "packaged/ATen/native/native_functions.yaml"
+    )
     if not path.exists():
         raise SimulatorError("this torch lacks torchgen's native_functions.yaml; install torch from an official wheel")
     return path

@@ -24,7 +24,11 @@ _CPU_ATTENTION = (
 def install(library: Any, core: Core, rules: Rules) -> list[str]:
     """Returns the names of the operators that now have an MPS kernel."""
     attention = functools.partial(_attention, rules)
-    written = {"linear_backward": _linear_backward, "native_dropout": _dropout, "scaled_dot_product_attention": attention}
+    written = {
+        "linear_backward": _linear_backward,
+        "native_dropout": _dropout,
+        "scaled_dot_product_attention": attention,
+    }
     for name, kernel in written.items():
         library.impl(name, kernel, "MPS")
     library.impl("scaled_dot_product_attention", attention, "AutogradMPS")

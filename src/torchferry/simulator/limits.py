@@ -127,8 +127,10 @@ LIMITS = (
         "scaled_dot_product_attention for MPS does not support dropout.",
         "Attention.mm",
         # With a gradient to compute, a Mac takes the plain implementation, which has dropout.
-        when=lambda call: call.dropout_p > 0
-        and not (torch.is_grad_enabled() and any(t.requires_grad for t in (call.query, call.key, call.value))),
+        when=lambda call: (
+            call.dropout_p > 0
+            and not (torch.is_grad_enabled() and any(t.requires_grad for t in (call.query, call.key, call.value)))
+        ),
         error=NotImplementedError,
         before_torch=(2, 16),
     ),

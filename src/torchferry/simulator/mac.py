@@ -38,7 +38,9 @@ class Mac(NamedTuple):
 
 def _parse_size(size: str | int) -> int:
     """Units are binary, as on Apple's boxes."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(B|([KMGT])(?:I?B)?)", f"{size}B" if isinstance(size, int) else size.strip().upper())
+    match = re.fullmatch(
+        r"(\d+(?:\.\d+)?) *(B|([KMGT])(?:I?B)?)", f"{size}B" if isinstance(size, int) else size.strip().upper()
+    )
     count = int(float(match[1]) * 1024 ** ("KMGT".index(match[3]) + 1 if match[3] else 0)) if match else 0
     if not 0 < count < 2**60:
         raise SimulatorError(f"{size!r} is not a memory size; write it with a unit, as 16GB or 512MB")

@@ -25,7 +25,9 @@ def install(patches: Patches, core: Core, mac: Mac) -> None:
     for name, binding in bindings.items():
         patches.set(_torch.C, name, binding)
     patches.wrap(torch.UntypedStorage, "__new__", _make_storage_new)
-    patches.when_imported("torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile))
+    patches.when_imported(
+        "torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile)
+    )
     patches.set(platform, "processor", lambda: "arm")  # Lightning asks before it will use MPS
     if torch.version.cuda or torch.version.hip:
         _hide_cuda(patches)
@@ -45,7 +47,9 @@ def _memory_bindings(core: Core, mac: Mac) -> dict[str, Any]:
 
     def stats(index: int) -> dict[str, Any]:
         figures = {"allocated": state.allocated, "active": state.allocated, "reserved": state.high_water}
-        return {f"{kind}_bytes": {"all": {"current": now, "peak": max(now, state.peak)}} for kind, now in figures.items()}
+        return {
+            f"{kind}_bytes": {"all": {"current": now, "peak": max(now, state.peak)}} for kind, now in figures.items()
+        }
 
     set_fraction(float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or _HIGH_WATERMARK_RATIO))
     return {
@@ -62,7 +66,10 @@ def _memory_bindings(core: Core, mac: Mac) -> dict[str, Any]:
         "_accelerator_getDeviceStats": stats,
         "_accelerator_resetPeakStats": reset_peak,
         "_accelerator_resetAccumulatedStats": lambda index: None,
-        "_accelerator_getMemoryInfo": lambda index: (max(mac.recommended_memory - state.allocated, 0), mac.recommended_memory),
+        "_accelerator_getMemoryInfo": lambda index: (
+            max(mac.recommended_memory - state.allocated, 0),
+            mac.recommended_memory,
+        ),
     }
 
 
@@ -105,7 +112,9 @@ def _metal_bindings() -> dict[str, Any]:
         raise UnsupportedError("The simulated Mac cannot run Metal shaders. Test this code on a real Mac.")
 
     return {
-        **dict.fromkeys(("_mps_compileShader", "_mps_loadMetalllib", "_mps_loadMetallibFromPath", "_mps_startCapture"), refuse),
+        **dict.fromkeys(
+            ("_mps_compileShader", "_mps_loadMetalllib", "_mps_loadMetallibFromPath", "_mps_startCapture"), refuse
+        ),
         **dict.fromkeys(("_mps_isCaptureEnabled", "_mps_isCapturing"), lambda: False),
         **dict.fromkeys(("_mps_profilerStartTrace", "_mps_profilerStopTrace"), lambda *args: None),
         "_mps_get_name": lambda: "Apple GPU (simulated by torchferry)",

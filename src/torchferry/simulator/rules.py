@@ -45,7 +45,9 @@ class Rules:
     def _on_unavailable(self, _: str, arguments: list[Any]) -> None:
         """mps/EmptyTensor.cpp"""
         oldest = _torch.version_text(oldest_macos(_torch.VERSION))
-        raise RuntimeError(f"The MPS backend is supported on macOS {oldest}+. Current OS version can be queried using `sw_vers`")
+        raise RuntimeError(
+            f"The MPS backend is supported on macOS {oldest}+. Current OS version can be queried using `sw_vers`"
+        )
 
     def _on_dtype(self, name: str, arguments: list[Any]) -> None:
         """mps/EmptyTensor.cpp and native/mps/OperationUtils.mm"""

@@ -95,4 +95,6 @@ def _require_real_mps() -> None:
     from torchferry import devices
 
     if not any(device.type == "mps" for device in devices.available()):
-        raise SimulatorError("this Mac has no working MPS, and the simulated one runs only on Linux. Use a Linux machine.")
+        raise SimulatorError(
+            "this Mac has no working MPS, and the simulated one runs only on Linux. Use a Linux machine."
+        )
