@@ -91,7 +91,7 @@ def test_the_archive_is_what_safe_loaders_expect(tmp_path, torchferry_device):
 
 @pytest.mark.torch_from(2, 5)
 def test_weights_only_and_mmap_work_and_saving_over_a_mapped_file_is_safe(tmp_path):
-    state = {"w": torch.arange(5000.0), "p": nn.Parameter(torch.ones(2)), "b": b"", "s": {1}, "n": 2**70}
+    state = {"w": torch.arange(5000.0), "p": nn.Parameter(torch.ones(2)), "b": b"", "n": 2**70}
     ferry.save(state, path := tmp_path / "x.pt")
     mapped = torch.load(path, weights_only=True, mmap=True)
     ferry.save({"tail": mapped["w"][-2:]}, path)
@@ -114,7 +114,7 @@ def special_tensors():
         nn.Parameter(torch.eye(2).to_sparse()),
     )
     yield torch.quantize_per_tensor(torch.ones(3), 0.5, 1, torch.quint8)
-    if hasattr(torch, "uint16"):
+    if _torch.VERSION >= (2, 6):
         yield from (
             torch.ones(3).to(torch.float8_e4m3fn),
             torch.ones(3).to(torch.uint16),

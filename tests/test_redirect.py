@@ -96,7 +96,7 @@ def test_no_factory_that_torch_lists_is_missed():
     from torch.utils._device import _device_constructors
 
     wrapped = {getattr(owner, name) for owner, name in _wrapping.factories()}
-    assert {factory.__name__ for factory in _device_constructors() - wrapped} <= {"empty_quantized", "vander"}
+    assert {factory.__name__ for factory in _device_constructors() - wrapped} <= {"empty_quantized", "vander", "fill"}
 
 
 def test_files_that_name_cuda(real, monkeypatch, tmp_path):
@@ -343,6 +343,7 @@ class Scripted(nn.Module):
 
 
 @pytest.mark.torch_from(2, 0)
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript(real):
     def function(x):

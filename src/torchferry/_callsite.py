@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -123,11 +122,6 @@ def lines_from(frame: FrameType | None) -> Iterator[tuple[str, int]]:
     while frame is not None:
         yield frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
-
-
-def main_thread_frame() -> FrameType | None:
-    """Where the program waits while autograd's worker, which has no frames of its own, runs."""
-    return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
 def warn(message: str, category: type[Warning]) -> None:

@@ -84,7 +84,7 @@ def _overridable(original: Function, owner: Any, name: str) -> Function:
         return original
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if has_torch_function(args) and _torch.VERSION >= (2, 0):
+        if has_torch_function(args):
             return handle_torch_function(getattr(torch, name), args, *args, **kwargs)
         return original(*args, **kwargs)
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import linecache
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from types import FrameType
@@ -81,8 +84,11 @@ def site_in(lines: Iterable[tuple[str, int]]) -> Site:
 
 
 def site_of(frame: FrameType | None) -> Site:
-    site = site_in(_callsite.lines_from(frame))
-    return site_in(_callsite.lines_from(_callsite.main_thread_frame())) if site is UNKNOWN_SITE else site
+    lines = _callsite.lines_from(frame)
+    if threading.current_thread() is not threading.main_thread():
+        # Autograd's worker has no frames of the script's. The main thread waits for it at the line that counts.
+        lines = itertools.chain(lines, _callsite.lines_from(sys._current_frames().get(threading.main_thread().ident or 0)))
+    return site_in(lines)
 
 
 class Log:
@@ -94,24 +100,28 @@ class Log:
         # Names the forward line of the backward operator that is running, where that is recorded.
         self.forward_site: Callable[[], Site | None] = lambda: None
         self._by_site: dict[tuple[Change, Site], Finding] = {}
-        self._by_instruction: dict[tuple[Change, int, int], tuple[Finding, object]] = {}
+        self._by_instruction: dict[tuple[int, int, int], tuple[Finding, Change, object]] = {}
 
     @property
     def findings(self) -> list[Finding]:
         return list(self._by_site.values())
 
-    def note(self, change: Change) -> None:
-        """Count a change at the script's line. In strict mode, one that alters results raises."""
-        frame = _callsite.outside_caller()
-        known = frame and self._by_instruction.get((change, id(frame.f_code), frame.f_lasti))
+    def note(self, change: Change, frame: FrameType | None = None) -> None:
+        """Count a change at the script's line. In strict mode, one that alters results raises.
+
+        A hot path passes the calling frame, and the same `change` object each time, and is then counted quickly.
+        """
+        is_hot = frame is not None
+        frame = frame or _callsite.outside_caller()
+        known = frame and self._by_instruction.get((id(change), id(frame.f_code), frame.f_lasti))
         if known:
             known[0].count += 1
         else:
             forward = self.forward_site()
             finding = self.note_at(change, forward or site_of(frame))
-            if frame and not forward and _callsite.author_of(frame.f_code.co_filename) is _callsite.OWN:
-                # Finding a line number is slow. Holding the code object keeps its id unique.
-                self._by_instruction[change, id(frame.f_code), frame.f_lasti] = finding, frame.f_code
+            if is_hot and frame and not forward and _callsite.author_of(frame.f_code.co_filename) is _callsite.OWN:
+                # Finding a line number is slow. Holding the objects keeps their ids unique.
+                self._by_instruction[id(change), id(frame.f_code), frame.f_lasti] = finding, change, frame.f_code
         if self.strict and change.kind in STRICT_KINDS:
             raise StrictError(f"{change.operator}: strict mode refuses this change: {change.action}. {change.advice}")
 

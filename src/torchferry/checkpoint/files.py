@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from torchferry import _atomic, _nests, devices, tensors
+from torchferry import _atomic, _collector, _nests, devices, tensors
 from torchferry._file_errors import explaining, name_of
 from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
 from torchferry.checkpoint.allowlist import Allowed, Leave
@@ -41,7 +41,7 @@ def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ())
 
 
 def write(obj: Any, path: File, leave: Leave, progress: raw.Progress | None = None) -> None:
-    with explaining("save", path):
+    with explaining("save", path), _collector.paused():
         if name_of(path).lower().endswith(".safetensors"):
             flattened = safetensors_format.Flattened(obj)
             with sink_for(path, progress) as sink:
@@ -55,7 +55,7 @@ def write(obj: Any, path: File, leave: Leave, progress: raw.Progress | None = No
 def read(
     path: File, builder: Builder, leave: Leave, verify: bool = True, progress: raw.Progress | None = None
 ) -> Contents:
-    with explaining("load", path), source_for(path, progress) as source:
+    with explaining("load", path), source_for(path, progress) as source, _collector.paused():
         contents = _reader_for(source)(source, builder, leave, verify)
         if any(origin.stored and origin.stored.is_damaged for origin in builder.origins.values()):
             named = builder.named_origins(contents.obj)

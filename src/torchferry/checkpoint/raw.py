@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import io
+import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -16,15 +17,24 @@ from torchferry.errors import DamagedCheckpointError
 
 Progress = Callable[[int], object]  # told how many more bytes are done
 
-_CACHED_BYTES = 1 << 18  # summed while they are still in the processor's cache
+_CACHED_BYTES = 1 << 20  # summed while they are still in the processor's cache
 _PARALLEL_BYTES = 1 << 21
 _WRITTEN_AT_ONCE = 1 << 23
+_LIBC: Any = ctypes.CDLL(None) if os.name == "posix" else None
 _READERS = min(os.cpu_count() or 1, 4)
 
 
 def memory_at(address: int, count: int) -> memoryview:
     """The caller must keep the memory's owner alive."""
     return memoryview((ctypes.c_char * count).from_address(address)).cast("B") if count else memoryview(bytearray())
+
+
+def _prefer_huge_pages(memory: memoryview) -> None:
+    """Fresh memory costs a fault for every page, which takes longer than the read. numpy gives the same advice."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        skipped = -start % mmap.PAGESIZE
+        _LIBC.madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(memory) - skipped), mmap.MADV_HUGEPAGE)
 
 
 class Sink:
@@ -126,6 +136,7 @@ class Source(io.RawIOBase):
         if len(memory) < _PARALLEL_BYTES or self._descriptor is None:
             checksum = self._fill(offset, memory)
         else:
+            _prefer_huge_pages(memory)
             checksum = self._fill_in_parallel(offset, memory)
         if self._progress:
             self._progress(len(memory))

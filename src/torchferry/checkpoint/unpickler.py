@@ -85,6 +85,22 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             )
         return result
 
+    def load(self) -> Any:
+        """The standard loop reads through a layer for frames, which doubles its time. Frames are only a hint."""
+        self.read, self.readline = self._file_read, self._file_readline
+        self.metastack: list[list[Any]] = []
+        self.stack: list[Any] = []
+        self.append = self.stack.append
+        read, dispatch = self.read, self.dispatch
+        while (instruction := read(1)) != pickle.STOP:
+            if not instruction:
+                raise DamagedCheckpointError("its pickle is cut short")
+            dispatch[instruction[0]](self)
+        return self.stack.pop()
+
+    def load_frame(self) -> None:
+        self.read(8)
+
     def find_class(self, module: str, name: str) -> Any:
         module = "builtins" if module == "__builtin__" else module
         dotted = f"{module}.{name}"
@@ -280,7 +296,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     for (
         _name
-    ) in "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8".split():  # noqa: SIM905
+    ) in "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8 frame".split():  # noqa: SIM905
         dispatch[getattr(pickle, _name.upper())[0]] = vars()[f"load_{_name}"]
     for _name in ("INST", "OBJ", "EXT1", "EXT2", "EXT4", "PERSID", "NEXT_BUFFER", "READONLY_BUFFER"):
         dispatch[getattr(pickle, _name)[0]] = _refuse

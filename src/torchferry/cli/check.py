@@ -12,7 +12,7 @@ from torchferry import _children, findings
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
 from torchferry.findings import Finding
-from torchferry.launch.job import Job
+from torchferry.launch.job import new_job
 from torchferry.launch.program import Program
 
 _ACCEPTING_COMMENT = re.compile(r"#\s*torchferry:\s*accept\b")
@@ -21,7 +21,7 @@ _ACCEPTING_COMMENT = re.compile(r"#\s*torchferry:\s*accept\b")
 def main(options: argparse.Namespace) -> int:
     program = Program(options.program)
     program.validate()
-    job = Job("mps", quiet=True, own=options.own, checking=True, steps=options.steps)
+    job = new_job("mps", quiet=True, own=options.own, checking=True, steps=options.steps)
     # Only the program's own setting counts: its users will not have this shell's.
     variables = {**simulator_variables(options), _children.JOB_VARIABLE: job.to_text()}
     os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)

@@ -7,7 +7,7 @@ import sys
 from torchferry import _children
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
-from torchferry.launch.job import Job
+from torchferry.launch.job import new_job
 from torchferry.launch.program import Program
 
 
@@ -29,7 +29,7 @@ def main(options: argparse.Namespace) -> int:
         devices.device(device)  # raises, listing what is here
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    job = Job(device, options.precision, options.gpus, options.strict, options.quiet, options.own, report)
+    job = new_job(device, options.precision, options.gpus, options.strict, options.quiet, options.own, report)
     variables[_children.JOB_VARIABLE] = job.to_text()
     if os.name != "nt":
         program.replace_this_process(variables)

@@ -85,7 +85,7 @@ GROUPS = (
     Group(
         "harmless",
         "as-is",
-        "nvtx.range profiler.profile amp.amp_definitely_not_available nccl.is_available has_half has_magma "
+        "nvtx.range profiler.profile amp.amp_definitely_not_available nccl.is_available gds.is_available has_half has_magma "
         "get_gencode_flags check_error cudaStatus CudaError DeferredCudaCallError OutOfMemoryError AcceleratorError",
         "Unchanged",
     ),
@@ -99,7 +99,7 @@ GROUPS = (
     Group(
         "refused",
         "refuse",
-        "MemPool HostMemPool use_mem_pool CUDAPluggableAllocator LocalizedAllocator change_current_allocator "
+        "MemPool MemPoolContext HostMemPool use_mem_pool CUDAPluggableAllocator LocalizedAllocator change_current_allocator "
         "caching_allocator_alloc caching_allocator_delete memory._dump_snapshot ComplexDoubleStorage "
         f"ComplexFloatStorage {_STORAGES}",
         "Direct use of CUDA's allocator",

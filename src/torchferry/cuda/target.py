@@ -22,6 +22,7 @@ PICK_A_DEVICE = (
 GUARD_THE_CALL = "Call it only `if torch.cuda.is_available()`, or use torch.accelerator's equivalent."
 
 _COMMON_SPELLINGS = frozenset({str, int, torch.device})
+_NO_DEVICES = frozenset({type(None), bool, torch.dtype, torch.Tensor})
 
 
 class Target:
@@ -70,9 +71,8 @@ class Target:
 
     def redirect(self, request: Any, operator: str) -> Any:
         """The real device for a request that names an absent one. Anything else comes back as it is."""
-        if type(request) not in _COMMON_SPELLINGS and (
-            isinstance(request, bool) or not isinstance(request, str | numbers.Integral)
-        ):
+        kind = type(request)
+        if kind not in _COMMON_SPELLINGS and (kind in _NO_DEVICES or not isinstance(request, str | numbers.Integral)):
             return request
         try:
             change = self._changes[operator, request]
@@ -82,7 +82,7 @@ class Target:
             return request
         if not self.pretend and (frame := _callsite.outside_caller()) and _callsite.is_probing(frame):
             return request  # the program has a way out, and a Mac would take it
-        self.log.note(change)
+        self.log.note(change, sys._getframe(1).f_back)
         if not self.was_used:
             self.begin_use()
         return self.device

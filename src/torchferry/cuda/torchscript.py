@@ -30,6 +30,9 @@ def is_cuda(tensor: Tensor) -> bool:
 
 
 def install(patches: Patches, target: Target) -> None:
+    if not hasattr(torch.jit, "script"):  # removed in torch 2.16
+        return
+
     @functools.cache
     def helpers() -> Any:
         source = _HELPERS.format(real=target.device, kind=target.device.type, absent=list(target.absent_types))

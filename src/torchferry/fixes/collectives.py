@@ -115,6 +115,8 @@ def _make_register(original: Function) -> Function:
 class _InOrder:
     """Both the stream and the event of a device that runs everything on one queue."""
 
+    stream_id = device_index = device_type = 0
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.device = detour.MPS
 

@@ -7,11 +7,15 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from torchferry import _children, _imports
+from torchferry import _children, _collector, _imports
 from torchferry._patching import Patches
 from torchferry.errors import TorchferryError
 from torchferry.launch import tracebacks
+
+if TYPE_CHECKING:
+    from torchferry.launch.member import Member
 
 
 def start() -> None:
@@ -40,9 +44,9 @@ def _exit_on_error(step: Callable[[], object]) -> None:
 
 def _start_job(patches: Patches, settings: str) -> None:
     owner = os.environ.get(_children.OWNER_VARIABLE)
-    members = []
+    members: list[Member] = []
 
-    def member():  # type: ignore[no-untyped-def]
+    def member() -> Member:
         from torchferry.launch.job import Job
         from torchferry.launch.member import Member
 
@@ -51,7 +55,8 @@ def _start_job(patches: Patches, settings: str) -> None:
         return members[0]
 
     def on_torch(_: ModuleType) -> None:
-        _exit_on_error(member().begin)
+        with _collector.paused():
+            _exit_on_error(member().begin)
 
     def finish() -> None:
         if members or owner == str(os.getpid()):

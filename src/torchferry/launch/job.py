@@ -4,39 +4,37 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import tempfile
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchferry import findings
-from torchferry.findings import Finding
+if TYPE_CHECKING:
+    from torchferry.findings import Finding
 
 PRECISIONS = ("auto", "keep", "fp32", "bf16", "fp16")
 
 
-def _new_folder_name() -> str:
-    return os.path.join(tempfile.gettempdir(), f"torchferry-{os.urandom(12).hex()}")
+def new_job(*settings: Any, **named: Any) -> Job:
+    return Job(os.urandom(12).hex(), *settings, **named)
 
 
-@dataclass
-class Job:
+# The launcher builds one of these before the program starts, so this file imports nothing slow up front.
+class Job(NamedTuple):
+    name: str
     device: str = "auto"
     precision: str = "auto"
     gpus: int | None = None
     strict: bool = False
     quiet: bool = False
-    own: list[str] = field(default_factory=list)
+    own: Sequence[str] = ()
     report: str | None = None
     checking: bool = False
     steps: int | None = None
     announced: bool = False
-    # Made only once a process has something to write, so that a killed job rarely leaves it behind.
-    folder: str = field(default_factory=_new_folder_name)
+    # Fixed when the job starts, since a script may change TMPDIR.
+    scratch: str = os.path.abspath(os.environ.get("TMPDIR") or os.environ.get("TEMP") or "/tmp")
 
     def to_text(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self._asdict())
 
     @classmethod
     def from_text(cls, text: str) -> Job:
@@ -45,32 +43,42 @@ class Job:
     def claim(self, name: str) -> bool:
         """True for the first of the job's processes to ask."""
         try:
-            self._file(name).touch(exist_ok=False)
+            open(self._file(name), "x").close()
         except OSError:
             return False
         return True
 
     def write(self, journal: str, entries: list[dict[str, Any]]) -> None:
         """Append to one process's journal. A later entry for a finding replaces an earlier one."""
-        with self._file(f"{journal}.jsonl").open("a", encoding="utf-8") as file:
+        with open(self._file(f"{journal}.jsonl"), "a", encoding="utf-8") as file:
             file.write("".join(json.dumps(entry) + "\n" for entry in entries))
 
     def collect(self) -> tuple[list[Finding], dict[str, Any]]:
         """Every process's findings, and the facts that they noted. The journals are then removed."""
+        import shutil
+        from pathlib import Path
+
+        from torchferry import findings
+
         found: dict[Any, Finding] = {}
         facts: dict[str, Any] = {}
-        for path in sorted(Path(self.folder).glob("*.jsonl")):
+        for path in sorted(Path(self._folder).glob("*.jsonl")):
             # The last line of a killed process may be unfinished.
             for line in path.read_text(encoding="utf-8").split("\n")[:-1]:
                 entry = json.loads(line)
                 if "kind" in entry:
-                    finding = Finding(**entry)
+                    finding = findings.Finding(**entry)
                     found[path, finding.identity] = finding
                 else:
                     facts.update(entry)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
         return findings.merged(found.values()), facts
 
-    def _file(self, name: str) -> Path:
-        os.makedirs(self.folder, mode=0o700, exist_ok=True)
-        return Path(self.folder, name)
+    @property
+    def _folder(self) -> str:
+        return os.path.join(self.scratch, f"torchferry-{self.name}")
+
+    def _file(self, name: str) -> str:
+        # Made only once there is something to write, so that a killed job rarely leaves it behind.
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+        return os.path.join(self._folder, name)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import traceback
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from torchferry import _callsite, _children, findings
@@ -122,7 +122,7 @@ class Member:
 
                 checking.install(self._patches, self)
             # Children need not probe for a device again, nor announce it.
-            settled = replace(self.job, device=self.device.type, announced=True)
+            settled = self.job._replace(device=self.device.type, announced=True)
             variables = {_children.JOB_VARIABLE: settled.to_text(), _children.OWNER_VARIABLE: self._owner or ""}
             _children.pass_on(self._patches, {**variables, "TORCHFERRY_DEVICE": self.device.type})
 

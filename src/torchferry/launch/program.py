@@ -5,9 +5,8 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 import os
-import signal
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torchferry import _children
 from torchferry.errors import TorchferryError
@@ -16,8 +15,7 @@ from torchferry.errors import TorchferryError
 _ISOLATING_FLAGS = ("-E", "-I", "-S")
 
 
-@dataclass
-class Program:
+class Program(NamedTuple):
     """What follows `python` on a command line."""
 
     arguments: list[str]
@@ -43,6 +41,7 @@ class Program:
         os.execve(sys.executable, self._command(), _environment(owned))
 
     def run_as_child(self, variables: dict[str, str], stdout_to_stderr: bool = False) -> int:
+        import signal
         import subprocess
 
         environment = _environment({**variables, _children.OWNER_VARIABLE: ""})

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from torchferry.launch.job import PRECISIONS, Job
+from torchferry.launch.job import PRECISIONS, new_job
 from torchferry.launch.member import Member
 
 if TYPE_CHECKING:
@@ -61,6 +61,6 @@ def activate(
     if gpus is not None and (not isinstance(gpus, int) or gpus < 0):
         raise ValueError(f"gpus must be a whole number, 0 or more, not {gpus!r}")
     packages = [own] if isinstance(own, str) else list(own)
-    member = Member(Job(str(device), precision, gpus, strict, quiet, packages), owner=str(os.getpid()))
+    member = Member(new_job(str(device), precision, gpus, strict, quiet, packages), owner=str(os.getpid()))
     member.begin()
     return Activation(member)

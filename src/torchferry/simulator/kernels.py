@@ -99,7 +99,7 @@ def _attention(
     rules.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
     is_flash = False
     is_traced = type(query) is not torch.Tensor or _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
-    if not is_traced and query.numel() and key.numel():
+    if not is_traced and query.dim() == 4 and query.numel() and key.numel():
         choice = aten._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
         is_flash = choice == int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
     if attn_mask is not None and attn_mask.dtype is torch.bool:

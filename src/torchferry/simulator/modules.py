@@ -24,6 +24,8 @@ def install(patches: Patches, core: Core, mac: Mac) -> None:
     bindings = {"_has_mps": True, **_memory_bindings(core, mac), **_event_bindings(), **_metal_bindings()}
     for name, binding in bindings.items():
         patches.set(_torch.C, name, binding)
+    if hasattr(_torch.C, "_MPSStreamBase"):
+        _add_streams(patches)
     patches.wrap(torch.UntypedStorage, "__new__", _make_storage_new)
     patches.when_imported(
         "torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile)
@@ -107,6 +109,31 @@ def _event_bindings() -> dict[str, Any]:
     }
 
 
+def _add_streams(patches: Patches) -> None:
+    """Newer releases have MPS streams, whose base class is a placeholder in a Linux build. All run in order here."""
+    numbers = itertools.count()
+
+    def new(cls: type, stream_id: int | None = None, **options: Any) -> Any:
+        stream: Any = object.__new__(cls)
+        stream._number = next(numbers) if stream_id is None else stream_id
+        return stream
+
+    members = {
+        "__new__": staticmethod(new),
+        "__init__": lambda stream, *args, **kwargs: None,
+        "device": torch.device("mps", 0),
+        "stream_id": property(lambda stream: stream._number),
+        "synchronize": lambda stream: None,
+        "query": lambda stream: True,
+    }
+    for name, member in members.items():
+        patches.set(_torch.C._MPSStreamBase, name, member)
+    current = [default := new(_torch.TORCH.mps.Stream)]
+    patches.set(_torch.C, "_mps_sleep", lambda cycles: None)
+    patches.set(_torch.C, "_mps_getCurrentStream", lambda: current[0])
+    patches.set(_torch.C, "_mps_setStream", lambda stream: current.__setitem__(0, stream or default))
+
+
 def _metal_bindings() -> dict[str, Any]:
     def refuse(*args: Any) -> None:
         raise UnsupportedError("The simulated Mac cannot run Metal shaders. Test this code on a real Mac.")
@@ -115,7 +142,7 @@ def _metal_bindings() -> dict[str, Any]:
         **dict.fromkeys(
             ("_mps_compileShader", "_mps_loadMetalllib", "_mps_loadMetallibFromPath", "_mps_startCapture"), refuse
         ),
-        **dict.fromkeys(("_mps_isCaptureEnabled", "_mps_isCapturing"), lambda: False),
+        **dict.fromkeys(("_mps_isCaptureEnabled", "_mps_isCapturing", "_mps_has_mpp"), lambda: False),
         **dict.fromkeys(("_mps_profilerStartTrace", "_mps_profilerStopTrace"), lambda *args: None),
         "_mps_get_name": lambda: "Apple GPU (simulated by torchferry)",
         "_mps_get_core_count": lambda: 8,

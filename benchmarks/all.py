@@ -1,0 +1,11 @@
+"""Run every benchmark, each in a process of its own. Fails if a target is missed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+failed = False
+for name in ("runner", "simulator", "scaler", "checkpoints", "fidelity"):
+    print(f"\n{name}", flush=True)
+    failed |= subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")]).returncode != 0
+sys.exit(failed)

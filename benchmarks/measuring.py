@@ -1,0 +1,45 @@
+"""Timing peers against each other in one run, and reporting against a target."""
+
+import compileall
+import statistics
+import subprocess
+import sys
+import time
+
+import torchferry
+
+# As pip does when it installs. An editable install may never have been compiled.
+compileall.compile_dir(torchferry.__path__[0], quiet=1)
+
+misses = []
+
+
+def seconds(function, repeats=1):
+    started = time.perf_counter()
+    for _ in range(repeats):
+        function()
+    return (time.perf_counter() - started) / repeats
+
+
+def compare(rounds, **samplers):
+    """Each sampler returns one time. They take turns, so that a slow spell of the machine hits all alike."""
+    samples = {name: [] for name in samplers}
+    for number in range(rounds + 1):
+        for name in list(samplers)[:: 1 if number % 2 else -1]:
+            samples[name].append(samplers[name]())
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}  # the first round warms up
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True, **options)
+
+
+def report(what, value, target=None, unit="x"):
+    verdict = "" if target is None else f"  (target {target:g}{unit}: {'met' if value <= target else 'MISSED'})"
+    print(f"{what}: {value:.2f}{unit}{verdict}", flush=True)
+    if target is not None and value > target:
+        misses.append(what)
+
+
+def finish():
+    sys.exit(1 if misses else 0)

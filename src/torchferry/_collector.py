@@ -1,0 +1,17 @@
+"""Pausing Python's garbage collector."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Many new objects that all stay alive set off full passes, and with torch imported each takes a tenth of a second."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
