@@ -153,9 +153,8 @@ def main():
     warnings.simplefilter("ignore")
     operators = [op for op in op_db if not options.only or op.name in options.only]
     tables = recorded_lists()
-    return (
-        0 if all([report(name, tables, operators, options.samples, options.verbose) for name in options.passes]) else 1
-    )
+    met = [report(name, tables, operators, options.samples, options.verbose) for name in options.passes]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -61,7 +61,8 @@ def test_importing_changes_nothing_and_help_needs_no_torch(shell):
         except SystemExit:
             assert "torch" not in sys.modules
         import torch
-        look = lambda: (dict(os.environ), torch.get_rng_state().tolist(), torch.zeros, torch.Tensor.to, list(sys.meta_path))
+        def look():
+            return dict(os.environ), torch.get_rng_state().tolist(), torch.zeros, torch.Tensor.to, sys.meta_path[:]
         before = look()
         for name in dir(torchferry):
             getattr(torchferry, name)

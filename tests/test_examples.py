@@ -105,7 +105,14 @@ def test_fine_tuning_runs_on_the_cpu_and_on_mps_and_is_checked(shell):
     config = transformers.GPT2Config(vocab_size=len(tokenizer), n_embd=32, n_layer=1, n_head=2, n_positions=16)
     for part in (tokenizer, transformers.GPT2LMHeadModel(config)):
         part.save_pretrained(shell.folder / "tiny")
-    program = [EXAMPLES / "finetune_gpt2.py", shell.write("the cat sat. " * 9, "text"), "--model", "tiny", "--length", "16"]
+    program = [
+        EXAMPLES / "finetune_gpt2.py",
+        shell.write("the cat sat. " * 9, "text"),
+        "--model",
+        "tiny",
+        "--length",
+        "16",
+    ]
     for target in (["--device", "cpu"], ["--simulate"]):
         losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", shell.ferry("run", *target, *program).stdout)]
         assert losses[-1] < losses[0] - 0.1

@@ -274,7 +274,8 @@ def test_a_program_from_mps_loads_where_there_is_none(shell):
         shell.write("""
         import torch, torchferry
         assert not torch.backends.mps.is_available()
-        for program in (torchferry.export.load("ours.pt2"), torchferry.export.load("theirs.pt2"), torch.export.load("ours.pt2")):
+        load = torchferry.export.load
+        for program in (load("ours.pt2"), load("theirs.pt2"), torch.export.load("ours.pt2")):
             low, host = program.module()(torch.ones(2))
             assert low.dtype is torch.bfloat16 and host.tolist() == [1, 2]
         """)

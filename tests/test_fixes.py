@@ -53,7 +53,7 @@ def test_a_fix_for_a_fault_that_is_not_simulated_acts_and_gives_the_right_result
         reproduce(fix)
     finally:
         patches.undo()
-    assert [finding.problem for finding in log.findings][0]
+    assert next(finding.problem for finding in log.findings)
 
 
 def test_applying_is_idempotent_selective_and_undoable():
@@ -188,6 +188,13 @@ def test_a_custom_cpu_operator_defined_later_falls_back(fixed):
         return torch.from_numpy(x.numpy() * 2)
 
     assert twice(torch.ones(1, device="mps")).is_mps
+
+
+@mps
+def test_clipping_with_foreach(fixed):
+    weight = torch.ones(1, device="mps", requires_grad=True)
+    (weight * 4).backward()
+    assert nn.utils.clip_grad_norm_(iter([weight]), 1, foreach=True) == 4 and weight.grad.item() == pytest.approx(1)
 
 
 @mps

@@ -8,12 +8,13 @@ pytest.importorskip("transformers")
 SCRIPT = """
     import sys, torch, accelerate, lightning, transformers
     expected, gpu = sys.argv[1], torch.cuda.is_available()
-    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=1, n_positions=8, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=1, n_positions=8)
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     model = transformers.AutoModelForCausalLM.from_pretrained("tiny", device_map="cuda" if gpu else None)
     rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 8
     arguments = transformers.TrainingArguments(
-        "out", max_steps=12, learning_rate=0.05, report_to=[], save_strategy="no", tf32=gpu or None, bf16=gpu and torch.cuda.is_bf16_supported()
+        "out", max_steps=12, learning_rate=0.05, report_to=[], save_strategy="no",
+        tf32=gpu or None, bf16=gpu and torch.cuda.is_bf16_supported()
     )
     assert transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss < 2.8
     assert model.device.type == expected

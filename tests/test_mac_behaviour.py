@@ -53,6 +53,13 @@ def test_training_matches_the_cpu(options):
     assert losses["mps"] == pytest.approx(losses["cpu"], rel=1e-3)
 
 
+def test_large_sixteen_bit_products_keep_their_type_and_values():
+    layer, x = nn.Linear(96, 96), torch.randn(64, 96)
+    output = copy.deepcopy(layer).half().to("mps")(x.half().to("mps"))
+    assert output.dtype is torch.float16
+    torch.testing.assert_close(output.cpu().float(), layer(x), atol=0.01, rtol=0.01)
+
+
 def test_the_device_has_its_own_generator():
     host_state = torch.get_rng_state()
     torch.mps.manual_seed(3)

@@ -59,6 +59,9 @@ PLACEMENTS = {
     "constructor": lambda: nn.LayerNorm(2, device="cuda").weight,
     "to_empty": lambda: nn.init.ones_(nn.LayerNorm(2, device="meta").to_empty(device="cuda").weight),
     "legacy type": lambda: torch.cuda.FloatTensor([1, 1]),
+    "lazy": lambda: nn.LazyBatchNorm1d(eps=0.5).cuda().eval()(torch.zeros(1, 2).cuda())[0] + 1,
+    "storage": lambda: torch.empty(0, device="cuda").set_(torch.ones(2).storage().cuda()),
+    "legacy sparse": lambda: torch.cuda.sparse.FloatTensor(torch.arange(2)[None], torch.ones(2), (2,)).to_dense(),
     "legacy size": lambda: torch.cuda.LongTensor(2).fill_(1),
     "type": lambda: torch.ones(2).type(torch.cuda.HalfTensor),
     "type string": lambda: torch.ones(2).type("torch.cuda.ByteTensor"),
@@ -181,7 +184,7 @@ def test_threads_are_redirected(real):
 
 def test_no_public_name_of_torch_cuda_is_unclassified():
     classified = {name for group in surface.GROUPS for name in group.names.split()}
-    public = {name for name in torch.cuda.__all__} if hasattr(torch.cuda, "__all__") else set()
+    public = set(torch.cuda.__all__) if hasattr(torch.cuda, "__all__") else set()
     public |= {
         name
         for name, value in vars(torch.cuda).items()
@@ -265,6 +268,22 @@ def test_data_parallel_keeps_its_module_and_key_names(real):
     model = nn.DataParallel(nn.Linear(2, 1), device_ids=[0, 1])
     assert model(torch.ones(4, 2)).device == real and list(model.state_dict()) == ["module.weight", "module.bias"]
     assert model.device_ids == [0, 1] and b"torchferry" not in pickle.dumps(model)
+
+
+def test_a_data_parallel_subclass_can_use_the_building_blocks(real):
+    class Custom(nn.DataParallel):
+        def forward(self, *inputs):
+            inputs, kwargs = self.scatter(inputs, {}, self.device_ids)
+            replicas = self.replicate(self.module, self.device_ids[: len(inputs)])
+            return self.gather(self.parallel_apply(replicas, inputs, kwargs), self.output_device)
+
+    assert Custom(nn.Linear(2, 1), device_ids=[0, 1])(torch.ones(4, 2)).shape == (4, 1)
+
+
+@pytest.mark.torch_from(2, 0)
+def test_a_script_for_the_mac_runs_too(real):
+    torch.mps.synchronize()
+    assert torch.ones(2**16, device="mps").sum() == 2**16 and torch.mps.driver_allocated_memory() > 0
 
 
 @pytest.mark.torch_from(2, 3)

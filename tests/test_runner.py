@@ -101,7 +101,8 @@ def test_nccl_ddp_and_fsdp2_under_torchrun(shell, target):
         assert torch.cuda.device_count() == 2
         torch.manual_seed(0)
         whole, batch = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).to(rank), torch.randn(8, 3)
-        ddp = nn.parallel.DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)), device_ids=[rank])
+        synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+        ddp = nn.parallel.DistributedDataParallel(synced, device_ids=[rank])
         ddp(batch.chunk(2)[rank]).exp().mean().backward()
         whole(batch.cuda()).exp().mean().backward()
         torch.testing.assert_close([p.grad for p in ddp.parameters()], [p.grad for p in whole.parameters()])

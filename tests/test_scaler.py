@@ -223,7 +223,8 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(shell):
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
         dist.init_process_group("gloo")
-        for wrap in (torch.nn.parallel.DistributedDataParallel, lambda m: fully_shard(m, mesh=init_device_mesh("cpu", (2,)))):
+        mesh = init_device_mesh("cpu", (2,))
+        for wrap in (torch.nn.parallel.DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh)):
             model = wrap(torch.nn.Linear(2, 4))
             optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), ferry.GradScaler()
             skipped = []

@@ -27,7 +27,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return isinstance(tensor, _torch.TORCH.nn.parameter.UninitializedTensorMixin)
 
 
 def wraps_other_tensors(kind: type) -> bool:
@@ -112,7 +112,7 @@ class Packing:
         clusters = [_Cluster(0, 0)]
         for view in sorted(views, key=lambda view: view.storage_offset() * view.element_size()):
             if view.numel():
-                start = view.storage_offset() * view.element_size()
+                start = int(view.storage_offset()) * view.element_size()
                 end = start + extent(view.shape, view.stride()) * view.element_size()
                 if start > clusters[-1].end + _SLACK_BYTES:
                     clusters.append(_Cluster(start - start % self._alignment, end))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Many new objects that all stay alive set off full passes, and with torch imported each takes a tenth of a second."""
+    """Many new objects that all stay alive set off full passes, which are slow once torch is imported."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

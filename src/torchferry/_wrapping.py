@@ -92,14 +92,23 @@ def _overridable(original: Function, owner: Any, name: str) -> Function:
 
 
 def wrap_method(patches: Patches, owner: Any, name: str, make: Maker) -> None:
-    patches.wrap(owner, name, lambda original: functools.wraps(original)(make(original)))
+    def build(original: Function) -> Function:
+        method = functools.wraps(original)(make(original))
+        # A lazy module's parameters allow only the methods in this list.
+        allowed = _torch.TORCH.nn.parameter.UninitializedTensorMixin._allowed_methods
+        if original in allowed:
+            allowed.append(method)
+            patches.on_undo(lambda: allowed.remove(method))
+        return method
+
+    patches.wrap(owner, name, build)
 
 
 def hide_from_compiler(patches: Patches, package: str) -> None:
     """Keep torch.compile from tracing into a package of wrappers, whose effects it sees on fake tensors."""
 
     def hide(dynamo: Any) -> None:
-        rules = getattr(dynamo, "trace_rules", None)
+        rules: Any = getattr(dynamo, "trace_rules", None)
         rules = rules if hasattr(rules, "SKIP_DIRS") else dynamo.skipfiles
         folder = _callsite.PACKAGE_FOLDER
         helpers = ("findings", "_callsite", "_wrapping", "_imports", "_patching", "launch", package)

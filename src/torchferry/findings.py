@@ -87,7 +87,9 @@ def site_of(frame: FrameType | None) -> Site:
     lines = _callsite.lines_from(frame)
     if threading.current_thread() is not threading.main_thread():
         # Autograd's worker has no frames of the script's. The main thread waits for it at the line that counts.
-        lines = itertools.chain(lines, _callsite.lines_from(sys._current_frames().get(threading.main_thread().ident or 0)))
+        lines = itertools.chain(
+            lines, _callsite.lines_from(sys._current_frames().get(threading.main_thread().ident or 0))
+        )
     return site_in(lines)
 
 

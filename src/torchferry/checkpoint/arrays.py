@@ -43,7 +43,7 @@ class Arrays:
 
     def __init__(self) -> None:
         self._unfilled: dict[int, Array] = {}
-        in_core = {
+        in_core: dict[str, Callable[..., Any]] = {
             "multiarray._reconstruct": self._empty,
             "multiarray.scalar": _scalar,
             "numeric._frombuffer": _from_buffer,
@@ -62,14 +62,14 @@ class Arrays:
     def set_state(self, target: Any, state: Any) -> None:
         if isinstance(target, np.dtype):
             require(not target.isbuiltin and state[1] in ("<", ">", "|", "="), "numpy type")
-            model = target
+            model: Any = target
             if target.kind in "Mm":
                 unit, count = state[8][1][:2]
                 model = np.dtype(
                     target.str[1:3] if unit == b"generic" else f"{target.str[1:3]}[{count:d}{unit.decode()}]"
                 )
             own: Any = model.__reduce__()[2]  # numpy's own idea of the state, not the file's
-            target.__setstate__((own[0], state[1], *own[2:]))
+            type(model).__setstate__(target, (own[0], state[1], *own[2:]))
             return
         require(self._unfilled.pop(id(target), None) is target, "numpy array")
         *_, shape, dtype, is_fortran, data = state

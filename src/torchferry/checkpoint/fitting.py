@@ -111,7 +111,8 @@ class Fitting:
             if old != new
         ]
         self._report(name, [], [], reshaped)
-        parameters, groups = {}, []
+        parameters: dict[Any, torch.Tensor] = {}
+        groups = []
         for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             parameters.update(zip(old["params"], new["params"], strict=True))
             groups.append(

@@ -101,7 +101,8 @@ class Checkpoints:
             return int(contents["step"])
         if failures:
             raise DamagedCheckpointError(
-                f"every checkpoint in {self._folder} is damaged; to start afresh, move them away. The newest: {failures[0]}"
+                f"every checkpoint in {self._folder} is damaged; to start afresh, move them away. "
+                f"The newest: {failures[0]}"
             )
         return 0
 

@@ -60,15 +60,15 @@ def pickle_object(obj: Any, leave: allowlist.Leave) -> Pickled:
     try:
         return _pickle(obj, leave)
     except _FAILURES as error:
-        path, error = _blame(obj, leave, error)
-        reason = str(error)
-        if isinstance(error, UnsafeCheckpointError):
+        path, cause = _blame(obj, leave, error)
+        reason = str(cause)
+        if isinstance(cause, UnsafeCheckpointError):
             name = reason.split("'")[1]
             reason = (
                 f"it needs {name}, which torchferry.load would refuse to run. "
                 f"Store plain data or a state dict, or pass allow=[{name!r}] to both save and load"
             )
-        elif isinstance(error, RecursionError):
+        elif isinstance(cause, RecursionError):
             reason = allowlist.TOO_DEEP
         raise UnsavableError(f"cannot store {_nests.path_text(path[:12])}: {reason}") from None
 

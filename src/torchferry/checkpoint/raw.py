@@ -45,7 +45,7 @@ class Sink:
         self._file, self._progress = file, progress
         self._can_hurry = is_ours and hasattr(os, "posix_fadvise")
         self._pending = bytearray()
-        self._hurried = 0
+        self._written = self._hurried = 0
 
     def write(self, data: bytes | memoryview) -> None:
         self.position += len(data)
@@ -69,11 +69,14 @@ class Sink:
             data = data[len(data) if written is None else written :]
         if self._progress:
             self._progress(count)
-        if self._can_hurry and count:
+        self._written += count
+        # Whole blocks only: to add to a page that is on its way to the disk means waiting for it.
+        ready = self._written - self._written % _PARALLEL_BYTES
+        if self._can_hurry and ready > self._hurried:
             # This starts the disk's work now, so that the final fsync has little left to wait for.
             with contextlib.suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), self._hurried, count, os.POSIX_FADV_DONTNEED)
-            self._hurried += count
+                os.posix_fadvise(self._file.fileno(), self._hurried, ready - self._hurried, os.POSIX_FADV_DONTNEED)
+            self._hurried = ready
 
 
 class Source(io.RawIOBase):

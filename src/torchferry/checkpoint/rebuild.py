@@ -115,7 +115,8 @@ class Builder:
         if type(end) is not int or min((offset, *size, *stride)) < 0 or (end > offset and end * width > stored.nbytes):
             raise DamagedCheckpointError(f"a tensor reaches past the {stored.nbytes} bytes of its storage")
         if stored.part_of:
-            stored, offset = stored.part_of[0], offset + stored.part_of[1] // width
+            stored, start = stored.part_of
+            offset += start // width
         if self.device is None:
             tensor = torch.empty_strided(size, stride, dtype=dtype, device="meta")
         else:

@@ -23,8 +23,15 @@ from torchferry.errors import CheckpointError, DamagedCheckpointError, Unsavable
 FORMAT_VERSION = 1
 
 _TYPES = {
-    "F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "C64": "complex64", "BOOL": "bool",
-    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "BOOL": "bool",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
     **{
         f"{letter}{bits}": f"{name}{bits}" for letter, name in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
     },
@@ -94,7 +101,7 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
         notes[key].update({"requires_grad": True} if tensor.requires_grad else {})
         values = resolved(tensor)
         notes[key]["crc32"] = crc32(raw.memory_at(values.data_ptr(), values.numel() * values.element_size()))
-    storages = []
+    storages: list[int] = []
     for group in _aliasing.alias_groups(named.values()):
         if len(group) > 1:
             packing = _aliasing.Packing(group)
@@ -162,7 +169,7 @@ class _Reader:
         require(end == source.size, "end: there are bytes after the last tensor")
         self._layout: dict[str, Any] = {}
         if _LAYOUT in metadata or _CHECKSUM in metadata:
-            if metadata.get(_CHECKSUM) != _header_checksum(metadata.get(_LAYOUT), self._header):
+            if metadata.get(_CHECKSUM) != _header_checksum(metadata.get(_LAYOUT, ""), self._header):
                 raise DamagedCheckpointError("the checksum of its header is wrong")
             self._layout = json.loads(metadata[_LAYOUT])
             if self._layout["version"] > FORMAT_VERSION:

@@ -23,6 +23,7 @@ from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsafeChe
 FindStorage = Callable[..., Stored]
 
 _PythonUnpickler: Any = pickle._Unpickler
+_GUARDED = "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8 frame"
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 
@@ -47,7 +48,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self._trusted: dict[int, Any] = {}
         self._arrays = Arrays()
         self._bare_storages = 0
-        self._functions = {
+        self._functions: dict[str, Callable[..., Any]] = {
             **allowlist.FUNCTIONS,
             **self._arrays.functions,
             "torch._utils._rebuild_tensor": self._tensor,
@@ -294,9 +295,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def _refuse(self) -> None:
         raise UnsafeCheckpointError("it uses a pickle instruction that no checkpoint needs, and that could run code")
 
-    for (
-        _name
-    ) in "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8 frame".split():  # noqa: SIM905
+    for _name in _GUARDED.split():
         dispatch[getattr(pickle, _name.upper())[0]] = vars()[f"load_{_name}"]
     for _name in ("INST", "OBJ", "EXT1", "EXT2", "EXT4", "PERSID", "NEXT_BUFFER", "READONLY_BUFFER"):
         dispatch[getattr(pickle, _name)[0]] = _refuse

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchferry import _torch, devices, tensors
+from torchferry import _torch, devices
 from torchferry._patching import Patches
 from torchferry._wrapping import Function, wrap_function, wrap_method
-from torchferry.cuda import sync_batch_norm
+from torchferry.cuda import data_parallel, sync_batch_norm
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
 
@@ -21,7 +21,7 @@ _NO_NCCL = "RuntimeError: Distributed package doesn't have NCCL built in"
 
 def install(patches: Patches, target: Target) -> None:
     if target.pretend:
-        _patch_data_parallel(patches, target)
+        data_parallel.install(patches, target)
     if not dist.is_available():
         return
     for owner in (dist, dist.distributed_c10d):
@@ -50,11 +50,6 @@ def _without_cuda(target: Target, name: str, original: Function) -> Function:
     return call
 
 
-def _on_target(target: Target, inputs: Any) -> Any:
-    """With GPU indices, both wrappers move their inputs to the device."""
-    return inputs if target.device.type == "cpu" else tensors.map_tensors(inputs, lambda t: t.to(target.device))
-
-
 def _patch_ddp(patches: Patches, target: Target) -> None:
     def make_init(original: Function) -> Function:
         def init(
@@ -70,7 +65,7 @@ def _patch_ddp(patches: Patches, target: Target) -> None:
     def make_forward(original: Function) -> Function:
         def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
             if getattr(ddp, "_moves_inputs", False):
-                args, kwargs = _on_target(target, (args, kwargs))
+                args, kwargs = data_parallel.on_target(target, (args, kwargs))
             return original(ddp, *args, **kwargs)
 
         return forward
@@ -78,41 +73,6 @@ def _patch_ddp(patches: Patches, target: Target) -> None:
     wrap_method(patches, torch.nn.parallel.DistributedDataParallel, "__init__", make_init)
     if target.device.type != "cpu":
         wrap_method(patches, torch.nn.parallel.DistributedDataParallel, "forward", make_forward)
-
-
-class _PretendedIndices(list[Any]):
-    """Saved as the empty list that a DataParallel has without GPUs."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return list, ()
-
-
-def _patch_data_parallel(patches: Patches, target: Target) -> None:
-    def init(wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
-        torch.nn.Module.__init__(wrapper)
-        target.note("DataParallel", f"the whole batch runs on {target.device}")
-        wrapper.device_ids = _PretendedIndices(range(target.count()) if device_ids is None else device_ids)
-        wrapper.output_device, wrapper.dim, wrapper.src_device_obj = 0, dim, target.device
-        wrapper.module = module.to(target.device)
-
-    def forward(wrapper: Any, *inputs: Any, **kwargs: Any) -> Any:
-        return data_parallel(wrapper.module, inputs, module_kwargs=kwargs)
-
-    def data_parallel(
-        module: Any,
-        inputs: Any,
-        device_ids: Any = None,
-        output_device: Any = None,
-        dim: int = 0,
-        module_kwargs: Any = None,
-    ) -> Any:
-        inputs = inputs if isinstance(inputs, tuple) else () if inputs is None else (inputs,)
-        args, kwargs = _on_target(target, (inputs, module_kwargs or {}))
-        return module(*args, **kwargs)
-
-    wrap_method(patches, torch.nn.DataParallel, "__init__", lambda _: init)
-    wrap_method(patches, torch.nn.DataParallel, "forward", lambda _: forward)
-    wrap_function(patches, torch.nn.parallel, "data_parallel", lambda _: data_parallel)
 
 
 def _patch_meshes(patches: Patches, target: Target, module: Any) -> None:

@@ -38,6 +38,17 @@ def install(patches: Patches, target: Target) -> None:
         patches.set(torch.cuda, name, stand_in)
         dtypes.update(dict.fromkeys([real_type, stand_in, f"torch.cuda.{name}"], real_type.dtype))
 
+    def make_sparse(name: str) -> Function:
+        def sparse(*args: Any, device: Any = None) -> torch.Tensor:
+            on_cpu = (arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args)
+            return getattr(torch.sparse, name)(*on_cpu).to(target.redirect("cuda", f"torch.cuda.sparse.{name}"))
+
+        return sparse
+
+    for name in TYPE_NAMES:
+        if hasattr(torch.cuda.sparse, name):
+            patches.set(torch.cuda.sparse, name, make_sparse(name))
+
     def make_type(original: Function) -> Function:
         def type_(tensor: torch.Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
             if isinstance(dtype, str | type) and dtype in dtypes:

@@ -27,6 +27,11 @@ _ACCELERATOR_NAMES = {
     "set_device_idx": "set_device",
     "get_memory_info": "mem_get_info",
 }
+# For a script that names an MPS which is not here.
+_MPS_NAMES = {
+    **{name: name for name in ("synchronize", "empty_cache", "manual_seed", "get_rng_state", "set_rng_state")},
+    **dict.fromkeys(("current_allocated_memory", "driver_allocated_memory"), "memory_allocated"),
+}
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -40,6 +45,9 @@ def install(patches: Patches, target: Target) -> None:
     if target.pretend:
         _patch_accelerator(patches, stand_ins)
         _patch_attributes(patches, stand_ins)
+    if "mps" in target.absent_types and hasattr(torch, "mps"):
+        for name, same_as in _MPS_NAMES.items():
+            answer_own_code(patches, target, torch.mps, name, getattr(stand_ins, same_as))
 
 
 def _behaviour(stand_ins: StandIns, group: surface.Group, name: str) -> tuple[Function, Decide]:
@@ -102,7 +110,8 @@ def _patch_class(patches: Patches, kind: Any, decide: Decide) -> None:
 
 def _patch_accelerator(patches: Patches, stand_ins: StandIns) -> None:
     """Recent scripts reach their GPU through torch.accelerator."""
-    target, module = stand_ins.target, getattr(torch, "accelerator", None)
+    target = stand_ins.target
+    module: Any = getattr(torch, "accelerator", None)
 
     def current_accelerator(check_available: bool = False) -> torch.device:
         return torch.device("cuda" if target.device.type == "cpu" else target.device.type)
@@ -116,7 +125,7 @@ def _patch_accelerator(patches: Patches, stand_ins: StandIns) -> None:
     if hasattr(module, "device_index"):
         _patch_class(
             patches, module.device_index, lambda real, a, k: stand_ins.device(*a) if target.is_own(3) else real(*a)
-        )  # type: ignore[union-attr]
+        )
 
 
 def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, answer: Function) -> None:

@@ -110,15 +110,28 @@ def _patch_default_device(patches: Patches, target: Target) -> None:
 
 
 def _patch_constructors(patches: Patches, target: Target) -> None:
-    def generator_arguments(*args: Any, **kwargs: Any) -> constructors.Arguments:
-        if "device" in kwargs:
-            kwargs["device"] = target.redirect(kwargs["device"], "torch.Generator")
-        return tuple(target.redirect(arg, "torch.Generator") for arg in args), kwargs
+    def redirecting(operator: str) -> Function:
+        def rewrite(*args: Any, **kwargs: Any) -> constructors.Arguments:
+            if "device" in kwargs:
+                kwargs["device"] = target.redirect(kwargs["device"], operator)
+            elif args and operator == "torch.Generator":
+                args = (target.redirect(args[0], operator), *args[1:])
+            return args, kwargs
+
+        return rewrite
 
     def device_arguments(*args: Any, **kwargs: Any) -> constructors.Arguments:
         return (("cuda", *args) if len(args) == 1 and type(args[0]) is int else args), kwargs
 
-    constructors.rewrite_arguments(patches, torch.Generator, generator_arguments)
+    def make_storage_new(original: Function) -> Any:
+        def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+            return original(cls, *args, **redirecting("torch.UntypedStorage")(**kwargs)[1])
+
+        return staticmethod(new)
+
+    if hasattr(torch, "UntypedStorage"):
+        patches.wrap(torch.UntypedStorage, "__new__", make_storage_new)
+    constructors.rewrite_arguments(patches, torch.Generator, redirecting("torch.Generator"))
     try:
         index_means = torch.device(0).type
     except RuntimeError:  # a build with no accelerator

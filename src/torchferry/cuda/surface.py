@@ -85,8 +85,9 @@ GROUPS = (
     Group(
         "harmless",
         "as-is",
-        "nvtx.range profiler.profile amp.amp_definitely_not_available nccl.is_available gds.is_available has_half has_magma "
-        "get_gencode_flags check_error cudaStatus CudaError DeferredCudaCallError OutOfMemoryError AcceleratorError",
+        "nvtx.range profiler.profile amp.amp_definitely_not_available nccl.is_available gds.is_available "
+        "has_half has_magma get_gencode_flags check_error cudaStatus "
+        "CudaError DeferredCudaCallError OutOfMemoryError AcceleratorError",
         "Unchanged",
     ),
     Group(
@@ -99,9 +100,9 @@ GROUPS = (
     Group(
         "refused",
         "refuse",
-        "MemPool MemPoolContext HostMemPool use_mem_pool CUDAPluggableAllocator LocalizedAllocator change_current_allocator "
-        "caching_allocator_alloc caching_allocator_delete memory._dump_snapshot ComplexDoubleStorage "
-        f"ComplexFloatStorage {_STORAGES}",
+        "MemPool MemPoolContext HostMemPool use_mem_pool CUDAPluggableAllocator LocalizedAllocator "
+        "change_current_allocator caching_allocator_alloc caching_allocator_delete memory._dump_snapshot "
+        f"ComplexDoubleStorage ComplexFloatStorage {_STORAGES}",
         "Direct use of CUDA's allocator",
         "Allocate tensors in the ordinary way.",
     ),

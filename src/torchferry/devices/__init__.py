@@ -40,7 +40,8 @@ def device(request: DeviceLike = "auto") -> torch.device:
     except Exception as error:  # torch raises assertion, import, type and runtime errors here
         choices = ", ".join(map(str, available()))
         raise DeviceError(
-            f"device {str(request)!r}{origin} is not available. This machine has: {choices}. Name one of them, or 'auto'."
+            f"device {str(request)!r}{origin} is not available. This machine has: {choices}. "
+            "Name one of them, or 'auto'."
         ) from error
 
 

@@ -66,8 +66,8 @@ def move_program(program: ExportedProgram, device: torch.device) -> ExportedProg
         _follow_input(node)
     if retyped:
         lacking = " or ".join(sorted({_torch.dtype_name(dtype) for dtype in retype if "float8" not in str(dtype)}))
-        message = f"{device.type} has no {lacking}, so these operations now compute in a type that it has: {_nests.name_some(retyped)}"
-        _callsite.warn(message, TorchferryWarning)
+        message = f"{device.type} has no {lacking}, so these operations now compute in a type that it has"
+        _callsite.warn(f"{message}: {_nests.name_some(retyped)}", TorchferryWarning)
     programs.recompile(moved)
     moved.validate()
     return moved

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 
 GradConstants = Literal["detach", "error", "promote"]
 
+_HOW_TO_REGISTER = (
+    "To train it, register it as a torch.nn.Parameter, in a ParameterList or ParameterDict if need be. "
+    "Otherwise use register_buffer() or .detach()."
+)
+
 
 def export(
     mod: torch.nn.Module,
@@ -101,7 +106,7 @@ def _as_written(root: Any, path: _nests.Path) -> str:
 
 @contextlib.contextmanager
 def _wearing(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterator[None]:
-    """Swap tensors in place, so that closures and hooks see them too. Afterwards undo that, and all that forward did."""
+    """Swap tensors in place, so that closures and hooks see them too. Then undo that, and all that forward did."""
     stores: dict[int, Any] = {}
 
     def enter(node: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -197,13 +202,12 @@ def _settle_gradients(
         [name for tensor in group for name in written_as[id(tensor)]]
         for group in _aliasing.alias_groups(loose.values())
     ]
-    cure = "To train it, register it as a torch.nn.Parameter (in a ParameterList or ParameterDict for a container); otherwise use register_buffer() or .detach()."
     if groups and policy == "error":
         listed = ", ".join(name for group in groups for name in group)
-        raise ExportError(f"these require grad but are not registered Parameters: {listed}. {cure}")
+        raise ExportError(f"these require grad but are not registered Parameters: {listed}. {_HOW_TO_REGISTER}")
     for group in groups if policy == "detach" else ():
-        message = f"{', '.join(group)} requires grad but is not a registered Parameter, so the program holds it detached. {cure}"
-        _callsite.warn(message, TorchferryWarning)
+        problem = "requires grad but is not a registered Parameter, so the program holds it detached"
+        _callsite.warn(f"{', '.join(group)} {problem}. {_HOW_TO_REGISTER}", TorchferryWarning)
     if policy == "detach":
         programs.replace_state(program, {id(tensor): tensor.detach() for tensor in loose.values()})
         for spec, node in programs.lifted_inputs(program):

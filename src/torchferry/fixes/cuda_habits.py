@@ -85,7 +85,8 @@ def install_pinned_memory(patches: Patches, log: Log) -> None:
                 return original(tensor, *args, **kwargs)
             note(
                 "Tensor.pin_memory",
-                'RuntimeError: Attempted to set the storage of a tensor on device "cpu" to a storage on different device "mps:0".',
+                'RuntimeError: Attempted to set the storage of a tensor on device "cpu" to a storage on '
+                'different device "mps:0".',
             )
             return tensor.clone()
 
@@ -111,4 +112,42 @@ def install_optimizer_flags(patches: Patches, log: Log) -> None:
         advice = f"Pass `{flag}=torch.cuda.is_available()`."
         log.note(Change("unsupported", f"{optimizer}({flag}=True)", "the plain implementation ran", problem, advice))
 
+    def make_clip(name: str, original: Function) -> Function:
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("foreach"):
+                parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+                try:
+                    return original(parameters, *args, **kwargs)
+                except RuntimeError as error:
+                    if "foreach API on mps" not in str(error):
+                        raise
+                report(name, "foreach")
+                kwargs["foreach"] = False
+            return original(parameters, *args, **kwargs)
+
+        return clip
+
     _wrapping.drop_optimizer_flags(patches, MPS, report)
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        wrap_function(patches, torch.nn.utils, name, functools.partial(make_clip, name))
+
+
+def install_recurrent_autocast(patches: Patches, log: Log) -> None:
+    """torch lets a recurrent layer take 16-bit input under autocast, but does not count MPS's as autocast."""
+    problem = "ValueError: RNN input dtype (torch.float16) does not match weight dtype (torch.float32)."
+    change = Change(
+        "unsupported", "nn.RNNBase", "cast the input to the weights' type", problem, "Call `.float()` on the input."
+    )
+
+    def make(original: Function) -> Function:
+        def forward(layer: Any, input: Any, hx: Any = None) -> Any:
+            weight = layer._flat_weights[0]
+            if torch.is_autocast_enabled("mps") and is_on_mps(weight) and input.data.dtype is not weight.dtype:
+                log.note(change)
+                input = input.to(weight.dtype)
+            return original(layer, input, hx)
+
+        return forward
+
+    for kind in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU):
+        wrap_method(patches, kind, "forward", make)

@@ -19,6 +19,7 @@ _NO_FLOAT64 = (
     "TypeError: Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
     "Please use float32 instead."
 )
+_NO_SUCH_TYPE = "TypeError: Trying to convert {} to the MPS backend but it does not have support for that dtype."
 _PYTHON_TYPES: dict[Any, torch.dtype] = {float: torch.float64, complex: torch.complex128}
 _TAKE_A_DTYPE = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "norm")
 # Their values are not given, so there is nothing to compute exactly on the CPU first.
@@ -81,7 +82,7 @@ class _Retyping:
             advice = f"Use {new} on MPS (`.float()` before the move, or `dtype=torch.{new}`), or compute on the CPU."
             self._log.note(Change("downcast", operator, f"{old} -> {new}", _NO_FLOAT64, advice))
         else:
-            problem = f"TypeError: Trying to convert {old.capitalize()} to the MPS backend but it does not have support for that dtype."
+            problem = _NO_SUCH_TYPE.format(old.capitalize())
             self._log.note(
                 Change("precision", operator, f"{old} -> {new}", problem, f"Convert to {new} on the CPU first.")
             )

@@ -11,7 +11,7 @@ from torchferry import _torch, _wrapping
 from torchferry._patching import Patches
 from torchferry._torch import Version
 from torchferry.findings import Log
-from torchferry.fixes import collectives, cuda_habits, dtypes, hazards, old_torch, operators
+from torchferry.fixes import collectives, cuda_habits, dtypes, hazards, old_torch, operators, recomputation
 
 _PRELUDE = "import io, torch\nimport torch.nn.functional as F\n"
 
@@ -150,7 +150,7 @@ FIXES = (
     ),
     Fix(
         "optimizer-flags",
-        "`capturable`, and `fused` where MPS has no such kernel, are turned off",
+        "`capturable`, and `fused` or a clip's `foreach` where MPS lacks it, are turned off",
         141287,
         cuda_habits.install_optimizer_flags,
         "simulator",
@@ -159,6 +159,34 @@ FIXES = (
         weight.sum().backward()
         torch.optim.Adam([weight], capturable=True).step()
         """,
+    ),
+    Fix(
+        "recurrent-autocast",
+        "Recurrent layers take 16-bit input under autocast",
+        88415,
+        cuda_habits.install_recurrent_autocast,
+        "simulator",
+        """
+        with torch.autocast('mps'):
+            torch.nn.GRU(2, 2).to('mps')(torch.ones(1, 2, device='mps').half())
+        """,
+        since=(2, 5),
+        before=(2, 16),
+    ),
+    Fix(
+        "checkpoint-dropout",
+        "Activation checkpointing repeats the dropout mask, without which gradients are silently wrong",
+        127676,
+        recomputation.install,
+        "simulator",
+        """
+        from torch.utils.checkpoint import checkpoint
+        for reentrant in (True, False):
+            x = torch.ones(64, device='mps', requires_grad=True)
+            (y := checkpoint(F.dropout, x, use_reentrant=reentrant)).sum().backward()
+            assert torch.equal(y, x.grad)
+        """,
+        since=(2, 3),
     ),
     Fix(
         "gloo",

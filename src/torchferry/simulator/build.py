@@ -46,7 +46,8 @@ def built_core(folder: Path) -> Path:
             _build_once(folder, library)
         except OSError as error:
             raise SimulatorError(
-                f"cannot build the simulated Mac in {cache}: {error.strerror}. Set TORCHFERRY_CACHE to a writable folder."
+                f"cannot build the simulated Mac in {cache}: {error.strerror}. "
+                "Set TORCHFERRY_CACHE to a writable folder."
             ) from error
     return library
 
@@ -87,7 +88,8 @@ def _build_once(folder: Path, library: Path) -> None:
             library.with_suffix(".log").write_text(done.stderr)
             raise SimulatorError(
                 f"{command[0]} could not build the simulated Mac; its output is in {library.with_suffix('.log')}. "
-                "It needs C++20 (g++ 11 or clang 14), which CXX selects. If torch is newer than torchferry, upgrade torchferry."
+                "It needs C++20 (g++ 11 or clang 14), which CXX selects. "
+                "If torch is newer than torchferry, upgrade torchferry."
             )
         partial.replace(library)
         print(f"torchferry: built in {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
@@ -101,7 +103,8 @@ def _compiler() -> list[str]:
     for candidate in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(candidate[0]):
             return candidate
+    not_found = f", but CXX={chosen[0]} was not found" if chosen else ""
     raise SimulatorError(
-        f"the simulated Mac is built on first use and needs a C++ compiler{f', but CXX={chosen[0]} was not found' if chosen else ''}. "
+        f"the simulated Mac is built on first use and needs a C++ compiler{not_found}. "
         "Install g++ (`apt-get install g++`, `dnf install gcc-c++`), or set CXX to one."
     )

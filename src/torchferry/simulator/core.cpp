@@ -321,7 +321,23 @@ class HostCall {
   c10::SmallVector<StoragePair, 4> storages_;
 };
 
-void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack) {
+// Most CPUs multiply 16-bit matrices tens of times more slowly than float32 ones. The sums are float32 either way,
+// so only their order differs. Returns the type to round the results to, if the arguments were widened.
+std::optional<ScalarType> widen(IValue* begin, IValue* end) {
+  constexpr int64_t kWorthIt = 4096;  // elements
+  int64_t types = 0, largest = 0;
+  for (auto* argument = begin; argument != end; ++argument)
+    each_tensor(*argument, [&](const Tensor& tensor) {
+      types |= bit(tensor.scalar_type());
+      largest = std::max(largest, tensor.numel());
+    });
+  if (largest < kWorthIt || (types != bit(kHalf) && types != bit(kBFloat16))) return std::nullopt;
+  for (auto* argument = begin; argument != end; ++argument)
+    replace_tensors(*argument, [](const Tensor& tensor) { return tensor.to(kFloat); });
+  return types == bit(kHalf) ? kHalf : kBFloat16;
+}
+
+void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack, bool may_widen = false) {
   c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   HostCall call;
   c10::SmallVector<Tensor, 1> written_host_tensors;
@@ -343,6 +359,7 @@ void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack)
       });
     }
   }
+  const auto narrow = may_widen ? widen(stack->data() + first, stack->data() + stack->size()) : std::nullopt;
   {
     struct Scope {
       bool outer = std::exchange(in_device_kernel, true);
@@ -352,11 +369,13 @@ void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack)
   }
   call.write_back();
   for (size_t i = first; i < stack->size(); ++i)
-    replace_tensors((*stack)[i], [&](const Tensor& result) { return call.to_device(result, written_host_tensors); });
+    replace_tensors((*stack)[i], [&](const Tensor& result) {
+      return call.to_device(narrow ? result.to(*narrow) : result, written_host_tensors);
+    });
 }
 
 // Keep in step with `Mode` in core.py.
-enum Mode { kOnHost, kGeneric, kComposite };
+enum Mode { kOnHost, kGeneric, kComposite, kWidened };
 
 struct Kernel final : c10::OperatorKernel {
   Kernel(Operator op, Mode mode, DispatchKey host_key) : op(std::move(op)), mode(mode), host_key(host_key) {}
@@ -365,7 +384,7 @@ struct Kernel final : c10::OperatorKernel {
     if (mode == kGeneric) return handle.redispatchBoxed(DispatchKeySet(host_key), stack);
     check_arguments(op, torch::jit::last(*stack, op.is_written.size()));
     if (mode == kComposite) return handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-    run_on_host(handle, op, stack);
+    run_on_host(handle, op, stack, mode == kWidened);
   }
 
   Operator op;

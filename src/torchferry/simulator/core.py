@@ -31,6 +31,7 @@ class Mode(enum.IntEnum):
     ON_HOST = 0  # the CPU's kernel, on the same memory
     GENERIC = 1  # the CPU's kernel on the device's own tensors: it only handles sizes, strides and storages
     COMPOSITE = 2  # check the arguments, then let torch decompose the operator
+    WIDENED = 3  # as ON_HOST, but large 16-bit arguments are multiplied in float32, for speed
 
 
 class Core:

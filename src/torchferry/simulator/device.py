@@ -29,6 +29,8 @@ _COMPILED_OUT = """copy_ convolution _convolution convolution_backward"""
 # Kernels that only that compiled-out code calls, and that have no CPU counterpart.
 _UNREACHABLE = """_copy_from _copy_from_and_resize max_pool2d max_pool2d_backward _fused_rms_norm"""
 
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "convolution", "convolution_backward")
+
 _libraries: list[Any] = []  # registrations last as long as these do
 
 
@@ -52,7 +54,8 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
     table = dict.fromkeys([*kernel_table.mps_kernels(), *((name, "MPS") for name in _COMPILED_OUT.split())])
     for operator, key in table:
         if key != "MPS" or operator not in taken:
-            core.register(operator, key, Mode.GENERIC if operator in generic[key] else Mode.ON_HOST, watched(operator))
+            mode = Mode.WIDENED if key == "MPS" and operator in _PRODUCTS else Mode.ON_HOST
+            core.register(operator, key, Mode.GENERIC if operator in generic[key] else mode, watched(operator))
     for operator in rules.ALWAYS_ON_CPU:
         core.register(operator, "MPS", Mode.ON_HOST, core.type_mask(core.type_names))
     for operator in limits.COMPOSITES.intersection(applicable):

@@ -101,7 +101,7 @@ def _attention(
     is_traced = type(query) is not torch.Tensor or _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
     if not is_traced and query.dim() == 4 and query.numel() and key.numel():
         choice = aten._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
-        is_flash = choice == int(torch.nn.attention.SDPBackend.FLASH_ATTENTION)
+        is_flash = choice == int(_torch.TORCH.nn.attention.SDPBackend.FLASH_ATTENTION)
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, float("-inf"))
     if is_flash:

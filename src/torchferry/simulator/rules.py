@@ -63,7 +63,8 @@ class Rules:
         raise RuntimeError(
             f"MPS backend out of memory (MPS allocated: {_size(self._state.allocated)}, other allocations: 0 bytes, "
             f"max allowed: {_size(self._state.limit)}). Tried to allocate {_size(arguments[0])} on shared pool. Use "
-            "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory allocations (may cause system failure)."
+            "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory allocations "
+            "(may cause system failure)."
         )
 
     def _on_missing(self, operator: str, arguments: list[Any]) -> None:

@@ -1,0 +1,58 @@
+"""Activation checkpointing repeats random draws only on devices whose module looks like `torch.cuda`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from torchferry._patching import Patches
+from torchferry._wrapping import Function, wrap_method
+from torchferry.findings import Change, Log
+
+_CHANGE = Change(
+    "hazard",
+    "torch.utils.checkpoint",
+    "restored the MPS generator for the recomputation",
+    "Wrong gradients, silently: the recomputation draws a new dropout mask.",
+    "Keep random operators out of checkpointed blocks on MPS.",
+)
+
+
+def install(patches: Patches, log: Log) -> None:
+    restored: list[torch.Tensor] = []
+
+    def set_rng_state(state: torch.Tensor) -> None:
+        torch.mps.set_rng_state(state)
+        restored.append(state)
+
+    like_cuda = SimpleNamespace(
+        _initialized=True,
+        device=lambda index: contextlib.nullcontext(),
+        get_rng_state=torch.mps.get_rng_state,
+        set_rng_state=set_rng_state,
+    )
+
+    def make_lookup(original: Function) -> Function:
+        return lambda device="cuda": like_cuda if device == "mps" else original(device)
+
+    def make_fork(original: Function) -> Function:
+        @contextlib.contextmanager
+        def fork_rng(*args: Any, **kwargs: Any) -> Iterator[None]:
+            with original(*args, **kwargs):
+                try:
+                    yield
+                finally:
+                    # Only a block that really drew random numbers would have gone wrong.
+                    if restored and not torch.equal(restored.pop(), torch.mps.get_rng_state()):
+                        log.note(_CHANGE)
+
+        return fork_rng
+
+    wrap_method(patches, torch.random, "fork_rng", make_fork)
+    patches.when_imported(
+        "torch.utils.checkpoint", lambda module: wrap_method(patches, module, "_get_device_module", make_lookup)
+    )
