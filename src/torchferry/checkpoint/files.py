@@ -24,7 +24,7 @@ def save(obj: Any, path: File, *, allow: Allowed = ()) -> None:
     The format is torch's own, or safetensors if the name ends so. `allow` names classes beyond plain data
     that may be stored; `load` will need the same list.
 
-    >>> import io
+    >>> import io, torch
     >>> save({"weight": torch.ones(2)}, file := io.BytesIO())
     >>> load(io.BytesIO(file.getvalue()))
     {'weight': tensor([1., 1.])}

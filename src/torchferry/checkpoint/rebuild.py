@@ -135,6 +135,8 @@ class Builder:
 
     def from_host(self, host: torch.Tensor, dtype: torch.dtype, tag: str, requires_grad: bool) -> torch.Tensor:
         """What torch wrote for a device whose storages it could not save, as MPS in 1.12."""
+        if not host.is_meta and _repeats_itself(host):
+            raise DamagedCheckpointError("a tensor claims more entries than the file holds")
         target = self.retype.get(dtype, dtype)
         tensor = host.to(target, copy=True).to(self.device or "meta").requires_grad_(requires_grad)
         return self.derived(host, tensor, dtype=dtype, tag=str(tag))
@@ -146,7 +148,7 @@ class Builder:
         if self.device is None:
             return self.derived(values, torch.empty(size, dtype=values.dtype, device="meta"), layout=name)
         parts = [part.detach().cpu() for part in (*indices, values)]
-        if any(part.numel() > _torch.untyped_storage(part).size() + 1024 for part in parts):
+        if any(map(_repeats_itself, parts)):
             raise DamagedCheckpointError("a sparse tensor claims more entries than the file holds")
         checked: dict[str, Any] = {"check_invariants": True} if _torch.VERSION >= (2, 0) else {}
         if is_coo:
@@ -191,6 +193,11 @@ class Builder:
                 data = values.to(self.retype[real])
             stored.placed[real] = _torch.untyped_storage(data if self.device == CPU else data.to(self.device))
         return stored.placed[real]
+
+
+def _repeats_itself(tensor: torch.Tensor) -> bool:
+    """Whether a copy of an expanded tensor would be far larger than its storage."""
+    return tensor.numel() > _torch.untyped_storage(tensor).size() + 2**20
 
 
 def _real_part(dtype: torch.dtype) -> torch.dtype:

@@ -1,0 +1,42 @@
+"""Rewrite the manual's generated tables from the data that the code runs on: `python docs/tables.py`."""
+
+import re
+from pathlib import Path
+
+from torchferry.cuda import surface
+from torchferry.fixes import registry
+
+VERIFIED = {"simulator": "on the simulator", "old torch": "on a real old torch", "upstream": "only read from upstream"}
+
+
+def table(*rows):
+    head, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
+
+
+def cuda_table():
+    def row(group):
+        names = ", ".join(f"`{name}`" for name in group.names.split())
+        return group.verdict, f"{group.behaviour}. {group.way_round}".strip(), names
+
+    return table(("Verdict", "What happens", "Names in `torch.cuda`"), *map(row, surface.GROUPS))
+
+
+def fixes_table():
+    rows = (
+        (f"[`{fix.name}`]({fix.upstream})", fix.summary, fix.versions, VERIFIED[fix.verified]) for fix in registry.FIXES
+    )
+    return table(("Name", "What it does", "torch", "Verified"), *rows)
+
+
+def pages():
+    """Each page that has a generated table, with the text that it should have."""
+    for name, make in (("running.md", cuda_table), ("fixes.md", fixes_table)):
+        path = Path(__file__).with_name(name)
+        before, _, after = re.split(r"(?s)(?<=<!-- generated -->\n)(.*)(?=<!-- end -->)", path.read_text())
+        yield path, f"{before}{make()}\n{after}"
+
+
+if __name__ == "__main__":
+    for path, text in pages():
+        path.write_text(text)

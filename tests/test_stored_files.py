@@ -1,0 +1,30 @@
+"""Files that released versions wrote. They must open in every later one, so never regenerate them."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchferry as ferry
+
+STORED = Path(__file__).with_name("stored")
+
+
+@pytest.mark.parametrize("name", ["v1.pt", "v1.safetensors"])
+def test_version_1_files(name):
+    state = ferry.load(STORED / name)
+    state["row"].zero_()
+    state["z"].mul_(2)
+    assert state["a"] is state["b"] and state["a"].tolist() == [[0, 1, 2], [0, 0, 0]] and state["a"].requires_grad
+    assert state["conj"].resolve_conj().tolist() == [2 - 4j, -6j] and state["step"] == 7
+
+
+def test_plain_torch_of_any_release_opens_version_1():
+    assert torch.load(STORED / "v1.pt")["conj"].tolist() == [1 - 2j, -3j]
+
+
+def test_version_1_run():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    assert ferry.Checkpoints(STORED / "v1-run", model=model, optimizer=optimizer).restore() == 1
+    assert model.weight[0].tolist() == pytest.approx([0.999, 0.999]) and optimizer.state[model.weight]["step"] == 1
