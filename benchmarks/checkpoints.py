@@ -11,12 +11,15 @@ from measuring import compare, finish, python, report, seconds
 import torchferry as ferry
 
 PEAK_MEMORY = """
-import resource, sys, torch, torchferry
-state = {n: torch.ones(2500, 5000)[:, : 5000 if n else 2000] for n in range(10)}
+import re, sys, torch, torchferry
+def peak():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+# Column slices, each of which has to be packed on its way to the file.
+state = {n: torch.ones(2500, 5000)[:, :2000] for n in range(10)}
 torchferry.save([torch.ones(4, 4000)[:, 0]], sys.argv[1])
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak()
 torchferry.save(state, sys.argv[1])
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / state[1].nbytes)
+print((peak() - before) / state[0].untyped_storage().nbytes())
 """
 
 
@@ -58,7 +61,7 @@ with tempfile.TemporaryDirectory(dir=".") as name:  # not in /tmp, which may be 
         ("500 MB", 50, 2_500_000, (0.8, 1.15, 1.0)),
         ("10,000 tiny tensors", 10_000, 16, (0.8, None, 0.5)),
     ):
-        saves, loads = measure(folder, tensors, elements, 7)
+        saves, loads = measure(folder, tensors, elements, 11)
         report(f"{label}, save / torch.save", saves["ours"] / saves["torch"], targets[0])
         report(f"{label}, save / raw write", saves["ours"] / saves["raw"], targets[1])
         report(f"{label}, save / safetensors", saves["ours"] / saves["safetensors"])

@@ -20,6 +20,7 @@ Progress = Callable[[int], object]  # told how many more bytes are done
 _CACHED_BYTES = 1 << 20  # summed while they are still in the processor's cache
 _PARALLEL_BYTES = 1 << 21
 _WRITTEN_AT_ONCE = 1 << 23
+_FLUSHED_AT_ONCE = 1 << 25
 _LIBC: Any = ctypes.CDLL(None) if os.name == "posix" else None
 _READERS = min(os.cpu_count() or 1, 4)
 
@@ -71,7 +72,7 @@ class Sink:
             self._progress(count)
         self._written += count
         # Whole blocks only: to add to a page that is on its way to the disk means waiting for it.
-        ready = self._written - self._written % _PARALLEL_BYTES
+        ready = self._written - self._written % _FLUSHED_AT_ONCE
         if self._can_hurry and ready > self._hurried:
             # This starts the disk's work now, so that the final fsync has little left to wait for.
             with contextlib.suppress(OSError):
