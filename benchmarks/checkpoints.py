@@ -58,7 +58,7 @@ def measure(folder, tensors, elements, rounds):
 with tempfile.TemporaryDirectory(dir=".") as name:  # not in /tmp, which may be memory
     folder = Path(name)
     for label, tensors, elements, targets in (
-        ("500 MB", 50, 2_500_000, (0.8, 1.15, 1.0)),
+        ("500 MB", 10, 12_500_000, (0.8, 1.15, 1.0)),
         ("10,000 tiny tensors", 10_000, 16, (0.8, None, 0.5)),
     ):
         saves, loads = measure(folder, tensors, elements, 11)

@@ -61,6 +61,8 @@ def test_large_sixteen_bit_products_keep_their_type_and_values():
 
 
 def test_the_device_has_its_own_generator():
+    seeded = torch.Generator("mps").manual_seed(1)
+    assert torch.equal(*(torch.rand(2, device="mps", generator=g) for g in (copy.deepcopy(seeded), seeded)))
     host_state = torch.get_rng_state()
     torch.mps.manual_seed(3)
     state = torch.mps.get_rng_state()

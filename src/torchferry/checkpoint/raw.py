@@ -38,6 +38,12 @@ def _prefer_huge_pages(memory: memoryview) -> None:
         _LIBC.madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(memory) - skipped), mmap.MADV_HUGEPAGE)
 
 
+def give_back(freed_bytes: int) -> None:
+    """glibc cannot reuse a freed aligned block for the next of the same size, so a run of copies would pile up."""
+    if freed_bytes >= _PARALLEL_BYTES and hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(0)
+
+
 class Sink:
     """A file that is being written, from any position and perhaps with no way to seek."""
 

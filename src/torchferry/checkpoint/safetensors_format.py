@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -90,6 +91,15 @@ class Flattened:
         return tree
 
 
+def _with_bytes(tensor: torch.Tensor, use: Callable[[memoryview], Any]) -> Any:
+    values = resolved(tensor)
+    count, is_copy = values.numel() * values.element_size(), values.data_ptr() != tensor.data_ptr()
+    result = use(raw.memory_at(values.data_ptr(), count))
+    del values
+    raw.give_back(count * is_copy)
+    return result
+
+
 def write(sink: raw.Sink, flattened: Flattened) -> None:
     named = flattened.tensors
     notes: dict[str, dict[str, Any]] = {key: {} for key in named}
@@ -99,8 +109,7 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
             notes[key]["same"] = first_names[id(tensor)]
         notes[key].update({"parameter": True} if isinstance(tensor, torch.nn.Parameter) else {})
         notes[key].update({"requires_grad": True} if tensor.requires_grad else {})
-        values = resolved(tensor)
-        notes[key]["crc32"] = crc32(raw.memory_at(values.data_ptr(), values.numel() * values.element_size()))
+        notes[key]["crc32"] = _with_bytes(tensor, crc32)
     storages: list[int] = []
     for group in _aliasing.alias_groups(named.values()):
         if len(group) > 1:
@@ -132,8 +141,7 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
     text += b" " * (-len(text) % 8)
     sink.write(struct.pack("<Q", len(text)) + text)
     for key in order:
-        values = resolved(named[key])
-        sink.write(raw.memory_at(values.data_ptr(), values.numel() * values.element_size()))
+        _with_bytes(named[key], sink.write)
     sink.flush()
 
 

@@ -47,11 +47,14 @@ def snapshot(pickled: Pickled) -> Pickled:
 def _entries(pickled: Pickled) -> Iterator[tuple[str, bytes | memoryview, bytes]]:
     yield "data.pkl", pickled.data, b""
     for number, entry in enumerate(pickled.entries):
-        host = entry.gather().cpu()
+        gathered = entry.gather()
+        host = gathered.cpu()
+        is_copy = host is not gathered or isinstance(host, torch.Tensor)
         count = host.numel() * host.element_size() if isinstance(host, torch.Tensor) else host.nbytes()
         data = raw.memory_at(host.data_ptr(), count)
         yield f"data/{number}", data if count == entry.nbytes else bytes(data).ljust(entry.nbytes, b"\0"), entry.comment
-        del host, data
+        del gathered, host, data
+        raw.give_back(count * is_copy)
     yield "version", b"3\n", b""
 
 

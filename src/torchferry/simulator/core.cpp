@@ -144,7 +144,9 @@ struct DeviceGenerator final : c10::GeneratorImpl {
   void set_current_seed(uint64_t seed) override { host.set_current_seed(seed); }
   uint64_t current_seed() const override { return host.current_seed(); }
   uint64_t seed() override { return host.seed(); }
-  void set_offset(uint64_t offset) override { host.set_offset(offset); }
+  void set_offset(uint64_t offset) override {
+    if (offset) host.set_offset(offset);  // unpickling sets the 0 that it read
+  }
   uint64_t get_offset() const override { return 0; }
   void set_state(const TensorImpl& from) override { host.unsafeGetGeneratorImpl()->set_state(from); }
   c10::intrusive_ptr<TensorImpl> get_state() const override { return host.unsafeGetGeneratorImpl()->get_state(); }
