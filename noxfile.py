@@ -23,6 +23,7 @@ LIBRARIES = ["-r", "requirements/libraries.txt"]
 RELEASES = {
     "1.12.1": (python_3_10(), ["torch==1.12.1", "numpy<2", "setuptools<70"], False),
     "2.5.1": (sys.executable, ["torch==2.5.1"], False),
+    "2.9.1": (sys.executable, ["torch==2.9.1"], False),  # the oldest that export supports
     "2.13.0": (sys.executable, ["torch==2.13.0", *LIBRARIES], True),
     "newest": (sys.executable, ["--upgrade", "torch", *LIBRARIES], True),
 }

@@ -7,7 +7,7 @@ import pytest
 from torchferry._patching import Patches
 
 
-@pytest.mark.parametrize("order", itertools.permutations("abc"), ids="".join)
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")), ids="".join)
 def test_ledgers_can_be_undone_in_any_order(order):
     owner, ledgers = types.SimpleNamespace(word=lambda: ""), {letter: Patches() for letter in "abc"}
     for letter, patches in ledgers.items():

@@ -329,6 +329,17 @@ def test_strict_refuses_a_precision_change_and_keep_avoids_it(real):
 
 
 @pytest.mark.torch_from(2, 4)
+def test_a_nested_region_inherits_the_type(real):
+    one = torch.ones(1, 1).cuda()
+    with (
+        ferry.activate(real, precision="keep", quiet=True),
+        torch.autocast("cuda", torch.bfloat16),
+        torch.autocast("cuda"),
+    ):
+        assert (one @ one).dtype is torch.bfloat16
+
+
+@pytest.mark.torch_from(2, 4)
 def test_custom_functions_follow_the_region(real):
     class Double(torch.autograd.Function):
         @staticmethod

@@ -64,7 +64,9 @@ class _Regions:
         return init
 
     def _default_type(self, is_foreign: bool) -> torch.dtype:
-        return torch.get_autocast_gpu_dtype() if is_foreign else autocast_dtype(self._kind)
+        """A region that names no type takes that of the region around it."""
+        is_nested = _torch.VERSION >= (2, 4) and torch.is_autocast_enabled(self._kind)
+        return torch.get_autocast_gpu_dtype() if is_foreign and not is_nested else _autocast_dtype(self._kind)
 
     def _note(self, kind: Any, wanted: torch.dtype) -> torch.dtype:
         change, dtype = self._plan(kind, wanted)
@@ -90,7 +92,7 @@ class _Regions:
         return None, wanted
 
 
-def autocast_dtype(kind: str) -> torch.dtype:
+def _autocast_dtype(kind: str) -> torch.dtype:
     if _torch.VERSION >= (2, 4):
         return torch.get_autocast_dtype(kind)
     return torch.get_autocast_cpu_dtype() if kind == "cpu" else torch.get_autocast_gpu_dtype()
