@@ -12,7 +12,14 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, d
 hypothesis.settings.load_profile("quick")
 
 TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
-_OURS = ("TORCHFERRY_SIMULATOR", "TORCHFERRY_JOB", "TORCHFERRY_JOB_OWNER", "TORCHFERRY_DEVICE")
+# A command starts without these, whichever earlier test or library set them in this process.
+_NOT_INHERITED = (
+    "TORCHFERRY_SIMULATOR",
+    "TORCHFERRY_JOB",
+    "TORCHFERRY_JOB_OWNER",
+    "TORCHFERRY_DEVICE",
+    "PYTORCH_ENABLE_MPS_FALLBACK",
+)
 
 
 def pytest_configure(config):
@@ -35,7 +42,7 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = folder
-        self.env = {name: value for name, value in os.environ.items() if name not in _OURS}
+        self.env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         paths = [
             path for path in self.env.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith("_boot")
         ]
