@@ -1,5 +1,6 @@
 import os
 import random
+import re
 
 import numpy as np
 import pytest
@@ -200,13 +201,17 @@ def test_fsdp2_resumes_on_any_number_of_ranks(shell):
                 print(f"{loss.item():.4f}", flush=True)
         os._exit(0)  # gloo's teardown can abort on a busy machine
         """)
-    unbroken = shell.python(script, "one", 8).stdout.split()
-    pieces = shell.python(*shell.torchrun(2), script, "two", 2).stdout.split()
+
+    def losses(done):
+        return re.findall(r"\d+\.\d{4}", done.stdout)  # gloo prints there too, in some releases
+
+    unbroken = losses(shell.python(script, "one", 8))
+    pieces = losses(shell.python(*shell.torchrun(2), script, "two", 2))
     assert any(name.endswith(".distcp") for name in os.listdir(shell.folder / "two/step-00000002/shards"))
-    pieces += shell.python(script, "two", 4).stdout.split()
-    pieces += shell.python(*shell.torchrun(2), script, "two", 7).stdout.split()[:2]
+    pieces += losses(shell.python(script, "two", 4))
+    pieces += losses(shell.python(*shell.torchrun(2), script, "two", 7))[:2]
     shard = shell.folder / "two/step-00000007/shards/__1_0.distcp"
     shard.write_bytes(shard.read_bytes()[:-1] + b"\x01")
     last = shell.python(*shell.torchrun(2), script, "two", 8)
-    assert pieces + last.stdout.split() == unbroken and "Resuming from step 6" in last.stderr
+    assert len(unbroken) == 8 and pieces + losses(last) == unbroken and "Resuming from step 6" in last.stderr
     assert sorted(os.listdir(shell.folder / "two")) == ["step-00000007.1", "step-00000008"]

@@ -114,6 +114,7 @@ def test_nccl_ddp_and_fsdp2_under_torchrun(shell, target):
         dist.all_reduce(mean, dist.ReduceOp.AVG)
         assert (theirs.item(), mean.item()) == (1 - rank, 1)
 
+        assert dist.DeviceMesh(device_type="cuda", mesh=[0, 1]).device_type == mine.device.type
         sharded = fully_shard(nn.Linear(3, 4).cuda(), mesh=dist.init_device_mesh("cuda", (2,)))
         sharded(torch.full((3,), rank * 2.0, device="cuda")).sum().backward()
         assert sharded.weight.grad.full_tensor().tolist() == [[1] * 3] * 4

@@ -33,7 +33,7 @@ def install(patches: Patches, target: Target) -> None:
         wrapper.output_device, wrapper.dim, wrapper.src_device_obj = 0, dim, target.device
         wrapper.module = module.to(target.device)
 
-    def forward(wrapper: Any, *inputs: Any, **kwargs: Any) -> Any:
+    def forward(wrapper: Any, /, *inputs: Any, **kwargs: Any) -> Any:
         return data_parallel(wrapper.module, inputs, module_kwargs=kwargs)
 
     def data_parallel(

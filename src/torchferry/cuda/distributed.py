@@ -63,7 +63,7 @@ def _patch_ddp(patches: Patches, target: Target) -> None:
         return init
 
     def make_forward(original: Function) -> Function:
-        def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        def forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
             if getattr(ddp, "_moves_inputs", False):
                 args, kwargs = data_parallel.on_target(target, (args, kwargs))
             return original(ddp, *args, **kwargs)
@@ -81,7 +81,7 @@ def _patch_meshes(patches: Patches, target: Target, module: Any) -> None:
         return real if isinstance(real, str) else real.type
 
     def make_init(original: Function) -> Function:
-        return lambda mesh, device_type, *args, **kwargs: original(mesh, real_type(device_type), *args, **kwargs)
+        return lambda self, device_type, *args, **kwargs: original(self, real_type(device_type), *args, **kwargs)
 
     def make_function(original: Function) -> Function:
         return lambda device_type, *args, **kwargs: original(real_type(device_type), *args, **kwargs)
