@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from torchferry.cuda import surface
+from torchferry.cuda import name_table
 from torchferry.fixes import registry
 
 VERIFIED = {"simulator": "on the simulator", "old torch": "on a real old torch", "upstream": "only read from upstream"}
@@ -19,7 +19,7 @@ def cuda_table():
         names = ", ".join(f"`{name}`" for name in group.names.split())
         return group.verdict, f"{group.behaviour}. {group.way_round}".strip(), names
 
-    return table(("Verdict", "What happens", "Names in `torch.cuda`"), *map(row, surface.GROUPS))
+    return table(("Verdict", "What happens", "Names in `torch.cuda`"), *map(row, name_table.GROUPS))
 
 
 def fixes_table():

@@ -5,7 +5,8 @@ import itertools
 import torch
 from hypothesis import strategies as st
 
-from torchferry import _aliasing, tensors
+from torchferry import tensors
+from torchferry.tensors import aliasing
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.complex64)
 
@@ -74,8 +75,8 @@ def assert_same_nest(actual, expected, flags=True):
     for (new, old), (new_other, old_other) in itertools.combinations(pairs, 2):
         assert (new is new_other) == (old is old_other)
         if old.numel() and old_other.numel():
-            shares = _aliasing.storage_id(old) == _aliasing.storage_id(old_other)
-            assert (_aliasing.storage_id(new) == _aliasing.storage_id(new_other)) == shares
+            shares = aliasing.storage_id(old) == aliasing.storage_id(old_other)
+            assert (aliasing.storage_id(new) == aliasing.storage_id(new_other)) == shares
             assert torch.equal(
                 torch.isin(addresses(new), addresses(new_other)), torch.isin(addresses(old), addresses(old_other))
             )

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from torchferry import _torch, findings
+from torchferry import _torch
+from torchferry.findings import records as findings
 
 mps = pytest.mark.mps
 

@@ -23,8 +23,9 @@ from strategies import aliased_nests, assert_same_nest
 from torch import nn
 
 import torchferry as ferry
-from torchferry import _aliasing, _torch, errors
+from torchferry import _torch, errors
 from torchferry.checkpoint import archive
+from torchferry.tensors import aliasing
 
 formats = pytest.mark.parametrize("name", ["x.pt", "x.safetensors"])
 UNRESTRICTED = {"weights_only": False} if _torch.VERSION >= (1, 13) else {}
@@ -155,7 +156,7 @@ def test_two_types_on_one_storage_still_share_it(name):
         saved({"z": z, "parts": torch.view_as_real(z), "odd": torch.view_as_real(z).view(torch.uint8)[0, :3]}, name)
     )
     back["parts"].mul_(2)
-    assert back["z"].tolist() == [2 + 4j, 6j] and _aliasing.storage_id(back["odd"]) == _aliasing.storage_id(back["z"])
+    assert back["z"].tolist() == [2 + 4j, 6j] and aliasing.storage_id(back["odd"]) == aliasing.storage_id(back["z"])
 
 
 @formats

@@ -28,7 +28,16 @@ def test_a_pages_examples_run(shell, page):
 
 
 @pytest.mark.parametrize(
-    "name", ["_moving", "tensors", "devices", "amp.region", "amp.scaler", "checkpoint.files", "launch.session"]
+    "name",
+    [
+        "export.moving",
+        "tensors.conversion",
+        "devices",
+        "amp.region",
+        "amp.scaler",
+        "checkpoint.files",
+        "launch.activation",
+    ],
 )
 def test_docstring_examples_run(name):
     outcome = doctest.testmod(importlib.import_module(f"torchferry.{name}"))

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchferry import _torch, fixes
-from torchferry._patching import Patches
+from torchferry._patch.ledger import Patches
 from torchferry.errors import StrictError, TorchferryWarning
-from torchferry.findings import Log
+from torchferry.findings.records import Log
 from torchferry.fixes import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchferry.errors.TorchferryWarning")

@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from torchferry._patching import Patches
+from torchferry._patch.ledger import Patches
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations("abc")), ids="".join)

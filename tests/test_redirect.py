@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchferry as ferry
-from torchferry import _wrapping
-from torchferry.cuda import surface
+from torchferry._patch import interceptor
+from torchferry.cuda import name_table
 from torchferry.errors import StrictError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -99,7 +99,7 @@ def test_defaults(real):
 def test_no_factory_that_torch_lists_is_missed():
     from torch.utils._device import _device_constructors
 
-    wrapped = {getattr(owner, name) for owner, name in _wrapping.factories()}
+    wrapped = {getattr(owner, name) for owner, name in interceptor.factories()}
     assert {factory.__name__ for factory in _device_constructors() - wrapped} <= {"empty_quantized", "vander", "fill"}
 
 
@@ -184,7 +184,7 @@ def test_threads_are_redirected(real):
 
 
 def test_no_public_name_of_torch_cuda_is_unclassified():
-    classified = {name for group in surface.GROUPS for name in group.names.split()}
+    classified = {name for group in name_table.GROUPS for name in group.names.split()}
     public = set(torch.cuda.__all__) if hasattr(torch.cuda, "__all__") else set()
     public |= {
         name
@@ -200,7 +200,7 @@ def test_no_public_name_of_torch_cuda_is_unclassified():
 
 
 @pytest.mark.parametrize(
-    "group", [group for group in surface.GROUPS if group.verdict == "refused"], ids=lambda g: g.behaviour
+    "group", [group for group in name_table.GROUPS if group.verdict == "refused"], ids=lambda g: g.behaviour
 )
 def test_refusals_name_the_feature_and_the_way_round(real, group):
 

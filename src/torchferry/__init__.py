@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from torchferry._moving import to
     from torchferry.amp import GradScaler, autocast
     from torchferry.checkpoint import Checkpoints, load, save
     from torchferry.devices import capabilities, device
     from torchferry.errors import CheckpointError
-    from torchferry.launch.session import activate
+    from torchferry.export.moving import to
+    from torchferry.launch.activation import activate
     from torchferry.tensors import detach, to_numpy
 
 __all__ = [
@@ -38,14 +38,14 @@ _HOMES = {
     "CheckpointError": "errors",
     "Checkpoints": "checkpoint",
     "GradScaler": "amp",
-    "activate": "launch.session",
+    "activate": "launch.activation",
     "autocast": "amp",
     "capabilities": "devices",
     "detach": "tensors",
     "device": "devices",
     "load": "checkpoint",
     "save": "checkpoint",
-    "to": "_moving",
+    "to": "export.moving",
     "to_numpy": "tensors",
 }
 _PUBLIC_MODULES = ("amp", "errors", "export", "fixes", "simulator")

@@ -9,9 +9,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from torchferry import _callsite, _torch, devices
+from torchferry import _torch, devices
 from torchferry.amp import policy
 from torchferry.errors import TorchferryWarning
+from torchferry.findings import callsite
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,7 +25,7 @@ def _decide(device: devices.DeviceLike | None, precision: str | torch.dtype) -> 
     real = devices.resolve(device)
     choice = policy.Choice(policy.fastest(real)) if wanted is None else policy.choose(real, wanted, insist=True)
     if choice.reason:
-        _callsite.warn(f"{choice.reason}; running in {_torch.dtype_name(choice.dtype)} instead", TorchferryWarning)
+        callsite.warn(f"{choice.reason}; running in {_torch.dtype_name(choice.dtype)} instead", TorchferryWarning)
     return real.type, choice.dtype, bool(devices.backend_of(real).autocast_types(real))
 
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from torchferry import _callsite
 from torchferry.amp import kernels
 from torchferry.amp.skips import Skips
 from torchferry.errors import DeviceError, TorchferryWarning
+from torchferry.findings import callsite
 
 if TYPE_CHECKING:
     from torch.amp import GradScaler as TorchScaler
@@ -227,7 +227,7 @@ class GradScaler(TorchScaler):
 
     def _pass_through(self, reason: str) -> None:
         self._enabled, self._passing_through = False, True
-        _callsite.warn(f"GradScaler is disabled because {reason}. Training goes on unscaled.", TorchferryWarning)
+        callsite.warn(f"GradScaler is disabled because {reason}. Training goes on unscaled.", TorchferryWarning)
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         self._scale = torch.full((), self._init_scale, dtype=torch.float32, device=dev)

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite, _nests, _torch
+from torchferry import _torch
 from torchferry.errors import TorchferryWarning
+from torchferry.findings import callsite
+from torchferry.tensors import nests
 
 # Overflow at a scale of 1 is not the scale's doing. The streak covers scalers that back off slowly.
 _FEWEST_SKIPS = 3
@@ -50,7 +52,7 @@ class Skips:
             now = scale.item()
             if self._streak >= _LONGEST_STREAK or (now <= 1 and self.total >= _FEWEST_SKIPS):
                 self._warned = True
-                _callsite.warn(_collapse_message(now, self.total, optimizers), TorchferryWarning)
+                callsite.warn(_collapse_message(now, self.total, optimizers), TorchferryWarning)
 
     def _watch(self, flag: torch.Tensor) -> None:
         """Now and then send a flag home, and read it once it has arrived. Only bad news leads to waiting."""
@@ -72,7 +74,7 @@ class Skips:
 
 
 def _collapse_message(scale: float, skipped: int, optimizers: Iterable[Any]) -> str:
-    culprits = _nests.name_some(_non_finite_names(optimizers))
+    culprits = nests.name_some(_non_finite_names(optimizers))
     return (
         f"The loss scale keeps collapsing: it is {scale:g} after {skipped} skipped steps. "
         + (f"These parameters have non-finite gradients: {culprits}. " if culprits else "")

@@ -1,4 +1,4 @@
-"""The names that a checkpoint may use without the caller's leave, and what it may do with each.
+"""The names that a checkpoint may use without the caller's allowed, and what it may do with each.
 
 Naming a thing, calling it and setting its state are separate permissions. Every call is checked, so that none can
 be made to take much more memory or time than the file's size accounts for.
@@ -148,7 +148,7 @@ NAMES: dict[str, Any] = {
 FUNCTIONS: dict[str, Callable[..., Any]] = {"_codecs.encode": _bytes(bytes), "torch.serialization._get_layout": _layout}
 
 
-class Leave:
+class AllowedNames:
     """The classes and functions that the caller trusts a file with, given as objects or by dotted name."""
 
     def __init__(self, allow: Allowed) -> None:

@@ -7,13 +7,15 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from torchferry import _atomic, _collector, _nests, devices, tensors
-from torchferry._file_errors import explaining, name_of
+from torchferry import _torch, devices, tensors
+from torchferry._files import atomic
+from torchferry._files.explaining import explaining, name_of
 from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
-from torchferry.checkpoint.allowlist import Allowed, Leave
+from torchferry.checkpoint.allowlist import Allowed, AllowedNames
 from torchferry.checkpoint.rebuild import Builder
 from torchferry.checkpoint.torch_format import Contents
 from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
+from torchferry.tensors import nests
 
 File = str | os.PathLike[str] | IO[bytes]
 
@@ -29,7 +31,7 @@ def save(obj: Any, path: File, *, allow: Allowed = ()) -> None:
     >>> load(io.BytesIO(file.getvalue()))
     {'weight': tensor([1., 1.])}
     """
-    write(obj, path, Leave(allow))
+    write(obj, path, AllowedNames(allow))
 
 
 def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ()) -> Any:
@@ -37,30 +39,30 @@ def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ())
 
     No code from the file runs, except the classes and functions in `allow`, given as objects or dotted names.
     """
-    return read(path, Builder(devices.resolve(device)), Leave(allow)).obj
+    return read(path, Builder(devices.resolve(device)), AllowedNames(allow)).obj
 
 
-def write(obj: Any, path: File, leave: Leave, progress: raw.Progress | None = None) -> None:
-    with explaining("save", path), _collector.paused():
+def write(obj: Any, path: File, allowed: AllowedNames, progress: raw.Progress | None = None) -> None:
+    with explaining("save", path), _torch.gc_paused():
         if name_of(path).lower().endswith(".safetensors"):
             flattened = safetensors_format.Flattened(obj)
             with sink_for(path, progress) as sink:
                 safetensors_format.write(sink, flattened)
         else:
-            pickled = pickler.pickle_object(obj, leave)
+            pickled = pickler.pickle_object(obj, allowed)
             with sink_for(path, progress) as sink:
                 torch_format.write(sink, pickled, {})
 
 
 def read(
-    path: File, builder: Builder, leave: Leave, verify: bool = True, progress: raw.Progress | None = None
+    path: File, builder: Builder, allowed: AllowedNames, verify: bool = True, progress: raw.Progress | None = None
 ) -> Contents:
-    with explaining("load", path), source_for(path, progress) as source, _collector.paused():
-        contents = _reader_for(source)(source, builder, leave, verify)
+    with explaining("load", path), source_for(path, progress) as source, _torch.gc_paused():
+        contents = _reader_for(source)(source, builder, allowed, verify)
         if any(origin.stored and origin.stored.is_damaged for origin in builder.origins.values()):
             named = builder.named_origins(contents.obj)
-            keys = [_nests.path_text(key) for key, origin in named if origin.stored and origin.stored.is_damaged]
-            raise DamagedCheckpointError(f"the checksum of {_nests.name_some(keys) or 'a tensor'} is wrong")
+            keys = [nests.path_text(key) for key, origin in named if origin.stored and origin.stored.is_damaged]
+            raise DamagedCheckpointError(f"the checksum of {nests.name_some(keys) or 'a tensor'} is wrong")
     if builder.device and any(origin.dtype in builder.retype for origin in builder.origins.values()):
         named = builder.named_origins(contents.obj)
         tensors.warn_of_retyping([(key, origin.dtype, origin.overflowed) for key, origin in named], builder.device)
@@ -70,7 +72,7 @@ def read(
 @contextlib.contextmanager
 def sink_for(path: Any, progress: raw.Progress | None = None) -> Iterator[raw.Sink]:
     if _is_path(path, "write"):
-        with _atomic.replacing(os.fsdecode(path)) as file:
+        with atomic.replacing(os.fsdecode(path)) as file:
             yield raw.Sink(file, True, progress)
     else:
         yield raw.Sink(path, False, progress)
@@ -94,7 +96,7 @@ def _is_path(path: Any, method: str) -> bool:
     return False
 
 
-def _reader_for(source: raw.Source) -> Callable[[raw.Source, Builder, Leave, bool], Contents]:
+def _reader_for(source: raw.Source) -> Callable[[raw.Source, Builder, AllowedNames, bool], Contents]:
     """The format is told by content, and so are the usual things that stand where a checkpoint should."""
     start = source.read_at(0, min(source.size, 512))
     if start.startswith(archive.MAGIC):

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from torchferry import _atomic
+from torchferry._files import atomic
 from torchferry.checkpoint import archive, files
 from torchferry.errors import CheckpointError
 
@@ -54,9 +54,9 @@ def clear_unfinished(folder: Path) -> None:
 
 def commit(unfinished: Path, final: Path) -> None:
     for written, _, _ in os.walk(unfinished):
-        _atomic.sync_folder(written)
+        atomic.sync_folder(written)
     unfinished.rename(final)
-    _atomic.sync_folder(str(final.parent))
+    atomic.sync_folder(str(final.parent))
 
 
 def prune(newest: Path, step: int, keep: int | None, damaged: Collection[Path]) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from torchferry import _nests, _torch, tensors
+from torchferry import _torch, tensors
 from torchferry.checkpoint import files, raw, rebuild
-from torchferry.checkpoint.allowlist import Leave
+from torchferry.checkpoint.allowlist import AllowedNames
 from torchferry.checkpoint.rebuild import CPU, Builder, Origin
+from torchferry.tensors import nests
 
 
 class _Inert(dict[Any, Any]):
@@ -32,7 +33,7 @@ class _Inert(dict[Any, Any]):
         self.update(enumerate(items, len(self)))
 
 
-class _NothingRuns(Leave):
+class _NothingRuns(AllowedNames):
     def __init__(self) -> None:
         super().__init__(())
         self.unknown: dict[str, type] = {}
@@ -42,13 +43,13 @@ class _NothingRuns(Leave):
 
 
 def describe(path: str, verify: bool) -> dict[str, Any]:
-    builder, leave = Builder(None), _NothingRuns()
-    contents = files.read(path, builder, leave, verify)
+    builder, allowed = Builder(None), _NothingRuns()
+    contents = files.read(path, builder, allowed, verify)
     rows: list[dict[str, Any]] = []
     same: dict[int, str] = {}
     sharing: dict[int, str] = {}
     for key_path, origin in builder.named_origins(contents.obj):
-        key, tensor = _nests.path_text(key_path), origin.tensor
+        key, tensor = nests.path_text(key_path), origin.tensor
         first, sharer = same.setdefault(id(tensor), key), sharing.setdefault(id(origin.stored or tensor), key)
         rows.append(
             {
@@ -72,7 +73,7 @@ def describe(path: str, verify: bool) -> dict[str, Any]:
         "integrity": integrity,
         "tensors": rows,
         "other_keys": _other_keys(contents.obj),
-        "needs_allow": sorted(leave.unknown),
+        "needs_allow": sorted(allowed.unknown),
         "mac_problems": _mac_problems(rows),
     }
 
@@ -85,9 +86,9 @@ def _size_of(origin: Origin) -> int:
 
 def _other_keys(obj: Any) -> dict[str, str]:
     """The top-level values that hold no tensor, with their types."""
-    items = _nests.children(obj) or ()
+    items = nests.children(obj) or ()
     return {
-        _nests.path_text((step,)): type(value).__name__
+        nests.path_text((step,)): type(value).__name__
         for step, value in items
         if not any(True for _ in tensors.named_tensors(value))
     }
@@ -95,7 +96,7 @@ def _other_keys(obj: Any) -> dict[str, str]:
 
 def _mac_problems(rows: list[dict[str, Any]]) -> list[str]:
     def keys(column: str, starts: tuple[str, ...]) -> str:
-        return _nests.name_some((row["key"] for row in rows if row[column].startswith(starts)), most=4)
+        return nests.name_some((row["key"] for row in rows if row[column].startswith(starts)), most=4)
 
     problems = {
         "torch.load needs map_location, since these are tagged with a device that a Mac lacks": keys(
@@ -108,10 +109,10 @@ def _mac_problems(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def convert(
-    source: str, destination: str, dtype: torch.dtype | None, leave: Leave, progress: raw.Progress
+    source: str, destination: str, dtype: torch.dtype | None, allowed: AllowedNames, progress: raw.Progress
 ) -> list[str]:
     """Returns the keys of the tensors that overflowed."""
-    obj = files.read(source, Builder(CPU), leave, progress=progress).obj
+    obj = files.read(source, Builder(CPU), allowed, progress=progress).obj
     overflowed = []
     if dtype is not None:
         named = [(path, tensor) for path, tensor in tensors.named_tensors(obj) if tensor.is_floating_point()]
@@ -120,8 +121,8 @@ def convert(
         retype = {tensor.dtype: dtype for _, tensor in named if tensor.dtype is not dtype}
         twins = tensors.convert((tensor for _, tensor in named), None, retype)
         overflowed = [
-            _nests.path_text(path) for path, tensor in named if id(tensor) in twins and tensors.overflows(tensor, dtype)
+            nests.path_text(path) for path, tensor in named if id(tensor) in twins and tensors.overflows(tensor, dtype)
         ]
         obj = tensors.substitute(obj, twins)
-    files.write(obj, destination, leave, progress)
+    files.write(obj, destination, allowed, progress)
     return overflowed

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite
-from torchferry._file_errors import explaining
-from torchferry.checkpoint import files, fitting, folder, pickler, randomness, sharded, torch_format
-from torchferry.checkpoint.allowlist import Allowed, Leave
+from torchferry._files.explaining import explaining
+from torchferry.checkpoint import files, folder, pickler, randomness, restoring, sharded, torch_format
+from torchferry.checkpoint.allowlist import Allowed, AllowedNames
 from torchferry.checkpoint.folder import Saved
 from torchferry.checkpoint.rebuild import CPU, Builder
 from torchferry.errors import DamagedCheckpointError, TorchferryWarning, UnsupportedCheckpointError
+from torchferry.findings import callsite
 
 
 class Checkpoints:
@@ -40,7 +40,7 @@ class Checkpoints:
             ):
                 raise TypeError(f"{name} is a {type(obj).__name__}, which has no state_dict() and load_state_dict()")
         self._folder = Path(folder).absolute()
-        self._keep, self._leave, self._stateful = keep, Leave(allow), stateful
+        self._keep, self._allowed, self._stateful = keep, AllowedNames(allow), stateful
         self._damaged: set[Path] = set()
         self._writer: threading.Thread | None = None
         self._failure: BaseException | None = None
@@ -54,14 +54,14 @@ class Checkpoints:
         if isinstance(step, bool) or (step := operator.index(step)) < 0:
             raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
         self.wait()
-        states, shards = sharded.take_out({name: fitting.state_of(obj) for name, obj in self._stateful.items()})
-        about = {name: fitting.describe(obj) for name, obj in self._stateful.items()}
+        states, shards = sharded.take_out({name: restoring.state_of(obj) for name, obj in self._stateful.items()})
+        about = {name: restoring.describe(obj) for name, obj in self._stateful.items()}
         contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
         if shards or sharded.rank_and_size()[1] > 1:
             return self._save_together(step, contents, shards)
         path = folder.file_for(self._folder, step)
         with explaining("save", path):
-            pickled = pickler.pickle_object(contents, self._leave)
+            pickled = pickler.pickle_object(contents, self._allowed)
         if background:
             # Not a daemon, so Python waits for it before it exits.
             self._writer = threading.Thread(
@@ -96,7 +96,7 @@ class Checkpoints:
                 failures.append(error)
                 continue
             for failure in failures:
-                _callsite.warn(f"{failure} Resuming from step {saved.step} instead.", TorchferryWarning)
+                callsite.warn(f"{failure} Resuming from step {saved.step} instead.", TorchferryWarning)
             self._load(saved, contents)
             return int(contents["step"])
         if failures:
@@ -144,7 +144,7 @@ class Checkpoints:
         def write_own() -> None:
             path = unfinished / f"rank-{rank}.pt"
             with explaining("save", path):
-                pickled = pickler.pickle_object({**contents, "ranks": size, "shards": checksums}, self._leave)
+                pickled = pickler.pickle_object({**contents, "ranks": size, "shards": checksums}, self._allowed)
             self._write(pickled, path)
 
         def commit() -> None:
@@ -169,7 +169,7 @@ class Checkpoints:
         def read(path: Path) -> dict[str, Any]:
             if not path.exists():
                 raise DamagedCheckpointError(f"cannot load {path}: it is missing.")
-            found = files.read(path, Builder(CPU), self._leave)
+            found = files.read(path, Builder(CPU), self._allowed)
             if "checkpoints" not in found.marks:
                 raise DamagedCheckpointError(f"cannot load {path}: it was not written by torchferry.Checkpoints.")
             if found.marks["checkpoints"] > folder.MARKS["checkpoints"]:
@@ -194,9 +194,9 @@ class Checkpoints:
         random_before, placer = randomness.capture(), sharded.Placer()
         states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
 
-        def fit() -> fitting.Fitting:
+        def fit() -> restoring.Restoration:
             with explaining("restore", saved.path):
-                return fitting.Fitting(self._stateful, states, contents["about"], placer)
+                return restoring.Restoration(self._stateful, states, contents["about"], placer)
 
         try:
             fitted = sharded.together(fit)
@@ -208,4 +208,4 @@ class Checkpoints:
             raise
         randomness.restore(contents["random"] or random_before)
         if unused := [repr(name) for name in states if name not in self._stateful]:
-            _callsite.warn(f"{saved.path} also holds {', '.join(unused)}, which was not restored", TorchferryWarning)
+            callsite.warn(f"{saved.path} also holds {', '.join(unused)}, which was not restored", TorchferryWarning)

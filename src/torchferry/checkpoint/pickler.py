@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry import _aliasing, _nests, _torch
+from torchferry import _torch
 from torchferry.checkpoint import allowlist, rebuild
 from torchferry.checkpoint.rebuild import Builder, Stored
 from torchferry.checkpoint.unpickler import Unpickler, check_depth
 from torchferry.errors import CheckpointError, UnsafeCheckpointError, UnsavableError
+from torchferry.tensors import aliasing, nests
 
 _PythonPickler: Any = pickle._Pickler
 _STORAGE_NAMES = {dtype: name for name, dtype in rebuild.STORAGE_TYPES.items()}
@@ -56,11 +57,11 @@ class _DenseArguments(NamedTuple):
     tensor: torch.Tensor
 
 
-def pickle_object(obj: Any, leave: allowlist.Leave) -> Pickled:
+def pickle_object(obj: Any, allowed: allowlist.AllowedNames) -> Pickled:
     try:
-        return _pickle(obj, leave)
+        return _pickle(obj, allowed)
     except _FAILURES as error:
-        path, cause = _blame(obj, leave, error)
+        path, cause = _blame(obj, allowed, error)
         reason = str(cause)
         if isinstance(cause, UnsafeCheckpointError):
             name = reason.split("'")[1]
@@ -70,13 +71,13 @@ def pickle_object(obj: Any, leave: allowlist.Leave) -> Pickled:
             )
         elif isinstance(cause, RecursionError):
             reason = allowlist.TOO_DEEP
-        raise UnsavableError(f"cannot store {_nests.path_text(path[:12])}: {reason}") from None
+        raise UnsavableError(f"cannot store {nests.path_text(path[:12])}: {reason}") from None
 
 
 _FAILURES = (CheckpointError, pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError)
 
 
-def _pickle(obj: Any, leave: allowlist.Leave) -> Pickled:
+def _pickle(obj: Any, allowed: allowlist.AllowedNames) -> Pickled:
     check_depth(obj)
     pickler = _Pickler({}, [])
     data = pickler.run(obj)
@@ -89,17 +90,17 @@ def _pickle(obj: Any, leave: allowlist.Leave) -> Pickled:
         def stand_in(key: str, dtype: torch.dtype, count: int, tag: str) -> Stored:
             return Stored(dtype, count * rebuild.width_of(dtype), tag, lambda memory: True)
 
-        Unpickler(io.BytesIO(data), Builder(None), stand_in, leave).read_object()
+        Unpickler(io.BytesIO(data), Builder(None), stand_in, allowed).read_object()
     return Pickled(data, pickler.entries)
 
 
-def _blame(obj: Any, leave: allowlist.Leave, error: Exception) -> tuple[_nests.Path, Exception]:
+def _blame(obj: Any, allowed: allowlist.AllowedNames, error: Exception) -> tuple[nests.Path, Exception]:
     """Descend to the smallest part that fails by itself."""
-    path: _nests.Path = ()
+    path: nests.Path = ()
     seen = {id(obj)}
     while len(path) < 12:
-        for step, value in _nests.children(obj) or ():
-            if id(value) not in seen and (failure := _failure_of(value, leave)):
+        for step, value in nests.children(obj) or ():
+            if id(value) not in seen and (failure := _failure_of(value, allowed)):
                 obj, path, error = value, (*path, step), failure
                 seen.add(id(value))
                 break
@@ -108,9 +109,9 @@ def _blame(obj: Any, leave: allowlist.Leave, error: Exception) -> tuple[_nests.P
     return path, error
 
 
-def _failure_of(obj: Any, leave: allowlist.Leave) -> Exception | None:
+def _failure_of(obj: Any, allowed: allowlist.AllowedNames) -> Exception | None:
     try:
-        _pickle(obj, leave)
+        _pickle(obj, allowed)
     except _FAILURES as error:
         return error
     return None
@@ -119,11 +120,11 @@ def _failure_of(obj: Any, leave: allowlist.Leave) -> Exception | None:
 def _pack(dense: list[torch.Tensor]) -> tuple[dict[int, _Slot], list[Entry]]:
     slots: dict[int, _Slot] = {}
     entries: list[Entry] = []
-    for group in _aliasing.alias_groups(dense):
+    for group in aliasing.alias_groups(dense):
         plain = [view for view in group if not (view.is_conj() or view.is_neg())]
         shared = len(entries)
         if plain or len(group) > 1:
-            packing = _aliasing.Packing(group)
+            packing = aliasing.Packing(group)
             widest = max(view.element_size() for view in group)
             entries.append(Entry(packing.nbytes + -packing.nbytes % widest, packing.gather))
         for view in group:
@@ -135,7 +136,7 @@ def _pack(dense: list[torch.Tensor]) -> tuple[dict[int, _Slot], list[Entry]]:
             if len(group) > 1:
                 offset, stride = packing.placements[id(view)]
                 note = {"of": shared, "offset": offset, "stride": stride, "conj": view.is_conj(), "neg": view.is_neg()}
-            slots[id(view)] = _Slot(len(entries), 0, _aliasing.contiguous_strides(view.shape))
+            slots[id(view)] = _Slot(len(entries), 0, aliasing.contiguous_strides(view.shape))
             copy = lambda view=view: resolved(view)  # noqa: E731
             entries.append(Entry(view.numel() * view.element_size(), copy, json.dumps(note).encode() if note else b""))
     return slots, entries
@@ -189,7 +190,7 @@ class _Pickler(_PythonPickler):  # type: ignore[misc]
             self.save_reduce(codecs.encode, ("", "latin1"))
         elif not isinstance(obj, torch.Tensor) or id(obj) in self.memo:
             super().save(obj, save_persistent_id)
-        elif type(obj) is torch.Tensor and not obj.__dict__ and _aliasing.is_dense(obj):
+        elif type(obj) is torch.Tensor and not obj.__dict__ and aliasing.is_dense(obj):
             function = self._name(b"ctorch._utils\n_rebuild_tensor_v%d\n" % (2 if obj.dtype in _STORAGE_NAMES else 3))
             self.write(function + self._dense_arguments(obj) + pickle.REDUCE)
             self.memoize(obj)
@@ -257,9 +258,9 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
     kind, state = type(tensor), dict(vars(tensor))
     if _torch.is_dtensor(tensor):
         raise UnsavableError("it is a DTensor. Use torchferry.Checkpoints, or gather it with `.full_tensor()`")
-    if _aliasing.is_lazy(tensor):
+    if aliasing.is_lazy(tensor):
         raise UnsavableError("it belongs to a lazy module that has not run yet. Run one forward pass first")
-    if _aliasing.wraps_other_tensors(kind) or getattr(tensor, "is_nested", False) or tensor.is_mkldnn:
+    if aliasing.wraps_other_tensors(kind) or getattr(tensor, "is_nested", False) or tensor.is_mkldnn:
         raise UnsavableError(f"it is a special kind of tensor ({kind.__name__}). Convert it to plain tensors first")
     with torch._C.DisableTorchFunction():
         bare = tensor.detach()

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _callsite, devices
+from torchferry import devices
 from torchferry.errors import TorchferryWarning
+from torchferry.findings import callsite
 
 
 def _device_generators(in_use_only: bool) -> dict[str, torch.Generator]:
@@ -24,7 +25,7 @@ def _device_generators(in_use_only: bool) -> dict[str, torch.Generator]:
 
 
 def capture() -> dict[str, Any]:
-    """In tensors and plain containers, so that `torch.load` needs no leave to open it."""
+    """In tensors and plain containers, so that `torch.load` opens it with `weights_only=True`."""
     state: Any = np.random.get_state(legacy=False)
     inner = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in state["state"].items()}
     return {
@@ -47,4 +48,4 @@ def set_generator(generator: torch.Generator, state: torch.Tensor, name: str) ->
         generator.set_state(state.cpu())
     else:
         message = f"the saved state of the generator {name!r} is another device's, so its random stream starts afresh"
-        _callsite.warn(message, TorchferryWarning)
+        callsite.warn(message, TorchferryWarning)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _aliasing, _nests, _torch, tensors
+from torchferry import _torch, tensors
 from torchferry.checkpoint import raw
 from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
+from torchferry.tensors import aliasing, nests
 
 CPU = torch.device("cpu")
 
@@ -67,7 +68,7 @@ class Stored:
     """One run of bytes in a file. `fill` writes it to memory, and says whether its checksum holds."""
 
     # For a copy that is there for plain torch.load alone: the storage that it is really a view of, and how.
-    view_of: tuple[Stored, _aliasing.Placement, bool, bool] | None = None
+    view_of: tuple[Stored, aliasing.Placement, bool, bool] | None = None
     # Before torch 0.4 a storage could be a part of another, starting so many bytes in.
     part_of: tuple[Stored, int] | None = None
     is_damaged = False
@@ -111,7 +112,7 @@ class Builder:
         if stored.view_of:
             stored, (offset, stride), conj, neg = stored.view_of
         width = width_of(dtype)
-        end = offset + _aliasing.extent(size, stride)
+        end = offset + aliasing.extent(size, stride)
         if type(end) is not int or min((offset, *size, *stride)) < 0 or (end > offset and end * width > stored.nbytes):
             raise DamagedCheckpointError(f"a tensor reaches past the {stored.nbytes} bytes of its storage")
         if stored.part_of:
@@ -176,7 +177,7 @@ class Builder:
         flat = self.tensor(stored, stored.dtype, 0, (stored.nbytes // width_of(stored.dtype),), (1,))
         return flat if self.device is None else getattr(flat, "_typed_storage", flat.storage)()
 
-    def named_origins(self, root: Any) -> list[tuple[_nests.Path, Origin]]:
+    def named_origins(self, root: Any) -> list[tuple[nests.Path, Origin]]:
         return [(path, self.origins[id(t)]) for path, t in tensors.named_tensors(root) if id(t) in self.origins]
 
     def _storage(self, stored: Stored, dtype: torch.dtype) -> Any:
@@ -187,7 +188,7 @@ class Builder:
             if not stored.fill(raw.memory_at(data.data_ptr(), stored.nbytes)):
                 stored.is_damaged = True
             if real is not None:
-                values = _aliasing.reinterpret(data, real)
+                values = aliasing.reinterpret(data, real)
                 if tensors.overflows(values):
                     self._overflowed.add(stored)
                 data = values.to(self.retype[real])

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from torchferry import _aliasing, _nests, _torch
+from torchferry import _torch
 from torchferry.checkpoint import allowlist, raw, rebuild
-from torchferry.checkpoint.allowlist import Leave, require
+from torchferry.checkpoint.allowlist import AllowedNames, require
 from torchferry.checkpoint.pickler import resolved
 from torchferry.checkpoint.rebuild import Builder, Stored
 from torchferry.checkpoint.torch_format import Contents
 from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsavableError, UnsupportedCheckpointError
+from torchferry.tensors import aliasing, nests
 
 FORMAT_VERSION = 1
 
@@ -61,9 +62,9 @@ class Flattened:
         self.tensors: dict[str, torch.Tensor] = {}
         self.tree = self._flatten(obj, ())
 
-    def _flatten(self, node: Any, path: _nests.Path) -> Any:
+    def _flatten(self, node: Any, path: nests.Path) -> Any:
         def refuse(reason: str) -> UnsavableError:
-            return UnsavableError(f"cannot store {_nests.path_text(path[:12])}: {reason}. {_USE_TORCH_FORMAT}")
+            return UnsavableError(f"cannot store {nests.path_text(path[:12])}: {reason}. {_USE_TORCH_FORMAT}")
 
         if len(path) > allowlist.MAX_DEPTH:
             raise refuse(allowlist.TOO_DEEP)
@@ -71,7 +72,7 @@ class Flattened:
             return node
         if isinstance(node, torch.Tensor):
             key = ".".join(map(str, path)) if path else "tensor"
-            if not _aliasing.is_dense(node) or type(node) not in (torch.Tensor, torch.nn.Parameter):
+            if not aliasing.is_dense(node) or type(node) not in (torch.Tensor, torch.nn.Parameter):
                 raise refuse("safetensors holds only plain dense tensors")
             if _torch.dtype_name(node.dtype) not in _CODES:
                 raise refuse(f"safetensors has no {_torch.dtype_name(node.dtype)}")
@@ -111,9 +112,9 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
         notes[key].update({"requires_grad": True} if tensor.requires_grad else {})
         notes[key]["crc32"] = _with_bytes(tensor, crc32)
     storages: list[int] = []
-    for group in _aliasing.alias_groups(named.values()):
+    for group in aliasing.alias_groups(named.values()):
         if len(group) > 1:
-            packing = _aliasing.Packing(group)
+            packing = aliasing.Packing(group)
             if packing.nbytes > _room_for_storages(sum(v.numel() * v.element_size() for v in group)):
                 name = first_names[id(group[0])]
                 raise UnsavableError(
@@ -145,7 +146,7 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
     sink.flush()
 
 
-def read(source: raw.Source, builder: Builder, leave: Leave, verify: bool) -> Contents:
+def read(source: raw.Source, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:
     try:
         return _Reader(source, builder).read(verify)
     except CheckpointError:
@@ -237,7 +238,7 @@ class _Reader:
                 stored = Stored(
                     dtype, math.prod(shape) * rebuild.width_of(dtype), "cpu", functools.partial(self._fill, key)
                 )
-                tensor = self._builder.tensor(stored, dtype, 0, shape, _aliasing.contiguous_strides(shape))
+                tensor = self._builder.tensor(stored, dtype, 0, shape, aliasing.contiguous_strides(shape))
             if note.get("parameter"):
                 tensor = self._builder.derived(tensor, torch.nn.Parameter(tensor, requires_grad=False))
             self._built[key] = tensor.requires_grad_(note.get("requires_grad", False))
@@ -261,10 +262,10 @@ class _Reader:
             values = torch.empty(self._header[key]["shape"], dtype=self._types[key], device="cpu")
             is_sound &= self._fill(key, raw.memory_at(values.data_ptr(), values.numel() * values.element_size()))
             if values.numel():
-                view = _aliasing.view_in(
-                    storage, values.dtype, values.shape, _aliasing.Placement(offset, stride), conj, neg
+                view = aliasing.view_in(
+                    storage, values.dtype, values.shape, aliasing.Placement(offset, stride), conj, neg
                 )
-                _aliasing.write_through(view, values)
+                aliasing.write_through(view, values)
         return is_sound
 
 

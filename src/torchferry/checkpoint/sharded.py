@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchferry import _nests, _torch, errors, tensors
-from torchferry._file_errors import explaining
+from torchferry import _torch, errors, tensors
+from torchferry._files.explaining import explaining
 from torchferry.checkpoint import files
-from torchferry.checkpoint.allowlist import Leave
+from torchferry.checkpoint.allowlist import AllowedNames
 from torchferry.checkpoint.rebuild import Builder
 from torchferry.checkpoint.unpickler import Unpickler
 from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedError
+from torchferry.tensors import nests
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ def take_out(states: Any) -> tuple[Any, dict[str, Any]]:
     def note(tensor: torch.Tensor) -> Any:
         if not _torch.is_dtensor(tensor):
             return tensor
-        key = f"{len(shards)}:{_nests.path_text(paths[id(tensor)])}"
+        key = f"{len(shards)}:{nests.path_text(paths[id(tensor)])}"
         shards[key] = tensor.detach()
         return {_MARK: key, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
@@ -77,7 +78,7 @@ def mark_shards(node: Any) -> Any:
     if isinstance(node, dict) and _MARK in node:
         return Shard(node[_MARK], node["shape"], node["dtype"])
     if isinstance(node, dict | list):
-        for step, value in list(_nests.children(node) or ()):
+        for step, value in list(nests.children(node) or ()):
             node[step] = mark_shards(value)
     return tuple(map(mark_shards, node)) if type(node) is tuple else node
 
@@ -158,9 +159,9 @@ class Placer:
                 classes = [
                     item for module in modules for item in vars(module).values() if dataclasses.is_dataclass(item)
                 ]
-                leave = Leave([*classes, library.metadata._MEM_FORMAT_ENCODING])  # type: ignore[list-item]
+                allowed = AllowedNames([*classes, library.metadata._MEM_FORMAT_ENCODING])  # type: ignore[list-item]
                 data = io.BytesIO((folder / ".metadata").read_bytes())
-                return Unpickler(data, Builder(None), _no_storage, leave).read_object()
+                return Unpickler(data, Builder(None), _no_storage, allowed).read_object()
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")

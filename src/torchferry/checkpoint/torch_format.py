@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry import _aliasing
 from torchferry.checkpoint import archive, raw, rebuild
-from torchferry.checkpoint.allowlist import Leave, require
+from torchferry.checkpoint.allowlist import AllowedNames, require
 from torchferry.checkpoint.pickler import Entry, Pickled
 from torchferry.checkpoint.rebuild import Builder, Stored
 from torchferry.checkpoint.unpickler import Unpickler
 from torchferry.errors import DamagedCheckpointError
+from torchferry.tensors import aliasing
 
 OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # the pickled number that such a file starts with
 
@@ -58,7 +58,7 @@ def _entries(pickled: Pickled) -> Iterator[tuple[str, bytes | memoryview, bytes]
     yield "version", b"3\n", b""
 
 
-def read_zip(source: raw.Source, builder: Builder, leave: Leave, verify: bool) -> Contents:
+def read_zip(source: raw.Source, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:
     zipped = archive.Archive(source)
     found: dict[str, Stored] = {}
 
@@ -76,11 +76,11 @@ def read_zip(source: raw.Source, builder: Builder, leave: Leave, verify: bool) -
         stored.dtype = dtype
         if comment := zipped.comment(f"data/{key}"):
             note = json.loads(comment)
-            place = _aliasing.Placement(note["offset"], tuple(note["stride"]))
+            place = aliasing.Placement(note["offset"], tuple(note["stride"]))
             stored.view_of = whole(f"data/{int(note['of'])}", dtype, tag), place, note["conj"], note["neg"]
         return stored
 
-    obj = Unpickler(io.BytesIO(zipped.read("data.pkl")), builder, find_storage, leave).read_object()
+    obj = Unpickler(io.BytesIO(zipped.read("data.pkl")), builder, find_storage, allowed).read_object()
     for name in zipped.names() if verify else ():
         stored = found.get(name)
         if name != "data.pkl" and not (stored and stored.placed) and not zipped.is_sound(name):
@@ -90,7 +90,7 @@ def read_zip(source: raw.Source, builder: Builder, leave: Leave, verify: bool) -
     return Contents(obj, "torch zip", zipped.marks, zipped.has_checksums)
 
 
-def read_old(source: raw.Source, builder: Builder, leave: Leave, verify: bool) -> Contents:
+def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:
     """Five pickles, then the storages. Where those lie is known only after a first, dry pass."""
     sizes: dict[str, tuple[int, int]] = {}
     starts: dict[str, int] = {}
@@ -114,7 +114,7 @@ def read_old(source: raw.Source, builder: Builder, leave: Leave, verify: bool) -
         return part
 
     def next_pickle(maker: Builder) -> Any:
-        return Unpickler(stream, maker, find_storage, leave).read_object()
+        return Unpickler(stream, maker, find_storage, allowed).read_object()
 
     stream = _Buffered(source)
     for _ in ("magic number", "protocol", "system"):

@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from torchferry import _nests
 from torchferry.checkpoint import allowlist, rebuild
 from torchferry.checkpoint.allowlist import check_keys, require
 from torchferry.checkpoint.arrays import Arrays
 from torchferry.checkpoint.rebuild import Builder, Stored
 from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError
+from torchferry.tensors import nests
 
 # Given a storage's key, type, number of elements, device tag and, before torch 1.6, its view.
 FindStorage = Callable[..., Stored]
@@ -42,9 +42,9 @@ class _StorageType:
 class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     dispatch: ClassVar[dict[int, Any]] = dict(_PythonUnpickler.dispatch)
 
-    def __init__(self, file: Any, builder: Builder, find_storage: FindStorage, leave: allowlist.Leave) -> None:
+    def __init__(self, file: Any, builder: Builder, find_storage: FindStorage, allowed: allowlist.AllowedNames) -> None:
         super().__init__(file, encoding="utf-8", errors="surrogateescape")
-        self._builder, self._find_storage, self._leave = builder, find_storage, leave
+        self._builder, self._find_storage, self._allowed = builder, find_storage, allowed
         self._trusted: dict[int, Any] = {}
         self._arrays = Arrays()
         self._bare_storages = 0
@@ -81,7 +81,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             ) from error
         check_depth(result)
         if self._bare_storages:
-            return _nests.Rebuilder(lambda leaf: self._builder.bare_storage(leaf) if type(leaf) is Stored else leaf)(
+            return nests.Rebuilder(lambda leaf: self._builder.bare_storage(leaf) if type(leaf) is Stored else leaf)(
                 result
             )
         return result
@@ -107,7 +107,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         dotted = f"{module}.{name}"
         if dotted in self._functions:
             return _Function(self._functions[dotted])
-        if (trusted := self._leave.find(module, name)) is not None:
+        if (trusted := self._allowed.find(module, name)) is not None:
             self._trusted[id(trusted)] = trusted
             return trusted
         if dotted in allowlist.NAMES or dotted == "numpy.ndarray":
@@ -117,7 +117,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
                 return _StorageType(rebuild.STORAGE_TYPES.get(name, torch.uint8))
             if module == "torch" and (dtype := rebuild.dtype_named(name)) is not None:
                 return dtype
-        substitute = self._leave.substitute(dotted[:200])
+        substitute = self._allowed.substitute(dotted[:200])
         self._trusted[id(substitute)] = substitute
         return substitute
 
@@ -311,7 +311,7 @@ def check_depth(root: Any) -> None:
     for _ in range(allowlist.MAX_DEPTH + 1):
         below: list[Any] = []
         for node in level:
-            if (items := _nests.children(node)) is not None and id(node) not in seen:
+            if (items := nests.children(node)) is not None and id(node) not in seen:
                 seen.add(id(node))
                 below += [value for _, value in items]
         if not below:

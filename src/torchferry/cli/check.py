@@ -8,10 +8,11 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from torchferry import _children, findings
+from torchferry._patch import children
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
-from torchferry.findings import Finding
+from torchferry.findings import records as findings
+from torchferry.findings.records import Finding
 from torchferry.launch.job import new_job
 from torchferry.launch.program import Program
 
@@ -23,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
     program.validate()
     job = new_job("mps", quiet=True, own=options.own, checking=True, steps=options.steps)
     # Only the program's own setting counts: its users will not have this shell's.
-    variables = {**simulator_variables(options), _children.JOB_VARIABLE: job.to_text()}
+    variables = {**simulator_variables(options), children.JOB_VARIABLE: job.to_text()}
     os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
     status = program.run_as_child(variables, stdout_to_stderr=options.format != "text")
     found, facts = job.collect()

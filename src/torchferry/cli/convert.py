@@ -5,7 +5,7 @@ import os
 import sys
 
 from torchferry.errors import UnsafeCheckpointError
-from torchferry.findings import plain
+from torchferry.findings.records import plain
 from torchferry.launch.program import require_torch
 
 _LARGE_BYTES = 50_000_000
@@ -44,16 +44,16 @@ def main(options: argparse.Namespace) -> int:
     require_torch()
     import torch
 
-    from torchferry._nests import name_some
     from torchferry.checkpoint import inspection
-    from torchferry.checkpoint.allowlist import Leave
+    from torchferry.checkpoint.allowlist import AllowedNames
+    from torchferry.tensors.nests import name_some
 
     dtype = options.dtype and getattr(torch, _SHORT_NAMES.get(options.dtype, options.dtype))
     progress = _Progress(options.source)
     sys.path.append(os.getcwd())  # an allowed class is usually the user's own
     try:
         overflowed = inspection.convert(
-            options.source, options.destination, dtype, Leave(options.allow), progress.advance
+            options.source, options.destination, dtype, AllowedNames(options.allow), progress.advance
         )
     except UnsafeCheckpointError as error:
         raise UnsafeCheckpointError(plain(str(error)).replace("allow=[", "--allow ").replace("].", ".")) from None

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from torchferry import _children
+from torchferry._patch import children
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
 from torchferry.launch.job import new_job
@@ -30,10 +30,10 @@ def main(options: argparse.Namespace) -> int:
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = ""
     job = new_job(device, options.precision, options.gpus, options.strict, options.quiet, options.own, report)
-    variables[_children.JOB_VARIABLE] = job.to_text()
+    variables[children.JOB_VARIABLE] = job.to_text()
     if os.name != "nt":
         program.replace_this_process(variables)
-    from torchferry.launch.member import conclude
+    from torchferry.launch.process import conclude
 
     status = program.run_as_child(variables)
     found, facts = job.collect()
@@ -47,7 +47,7 @@ def _may_be_here(device: str) -> bool:
         device = os.environ.get("TORCHFERRY_DEVICE", "").strip().lower() or "auto"
     kind = device.partition(":")[0]
     if kind == "mps":
-        return sys.platform == "darwin" or _children.SIMULATOR_VARIABLE in os.environ
+        return sys.platform == "darwin" or children.SIMULATOR_VARIABLE in os.environ
     if kind in ("cuda", "xpu"):
         return os.name == "nt" or any(os.path.exists(f"/dev/{node}") for node in ("nvidiactl", "kfd", "dxg", "dri"))
     return kind in ("auto", "cpu")

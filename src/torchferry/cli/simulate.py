@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import argparse
 
-from torchferry import _children
+from torchferry._patch import children
 from torchferry.launch.program import Program
 
 
@@ -17,4 +17,4 @@ def simulator_variables(options: argparse.Namespace) -> dict[str, str]:
     """Build the simulator now, so that a failure is reported before the program starts."""
     from torchferry.simulator import startup
 
-    return {_children.SIMULATOR_VARIABLE: startup.prepare(options.macos, options.memory)}
+    return {children.SIMULATOR_VARIABLE: startup.prepare(options.macos, options.memory)}

@@ -5,8 +5,8 @@ Only the entry points that take a device are wrapped, so every other operator ru
 
 from __future__ import annotations
 
-from torchferry import _wrapping
-from torchferry._patching import Patches
+from torchferry._patch import interceptor
+from torchferry._patch.ledger import Patches
 from torchferry.cuda import (
     compiler,
     distributed,
@@ -27,7 +27,7 @@ __all__ = ["Target", "install"]
 
 def install(patches: Patches, target: Target) -> None:
     patches.on_undo(target.retire)
-    _wrapping.hide_from_compiler(patches, "cuda")
+    interceptor.hide_from_compiler(patches, "cuda")
     precision.install(patches, target)
     if target.redirects:
         parts = (placement, legacy_types, loading, namespace, distributed, tooling, torchscript, extensions, libraries)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite, _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, StandIn, wrap_method
+from torchferry import _torch
+from torchferry._patch.interceptor import Function, StandIn, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
 
 # Their answers hold for a whole compiled function, or there is nothing to do when it runs.
 _CONSTANT = frozenset(
@@ -29,7 +30,7 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
     variables = dynamo.variables
 
     def is_own(tracer: Any) -> bool:
-        return _callsite.author_of(tracer.f_code.co_filename) is _callsite.OWN
+        return callsite.author_of(tracer.f_code.co_filename) is callsite.OWN
 
     def make_call(original: Function) -> Function:
         def call_function(tracer: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ import gc
 from collections.abc import Callable
 from typing import Any
 
-from torchferry._patching import Patches
+from torchferry._patch.ledger import Patches
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from torchferry import tensors
-from torchferry._patching import Patches
-from torchferry._wrapping import wrap_function, wrap_method
+from torchferry._patch.interceptor import wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
 
 

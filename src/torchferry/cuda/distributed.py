@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _torch, devices
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function, wrap_method
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.cuda import data_parallel, sync_batch_norm
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function
+from torchferry._patch.interceptor import Function, wrap_function
+from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
 
 _PLAIN_PATH = "Switch the script to its plain PyTorch implementation."

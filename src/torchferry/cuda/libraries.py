@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_method
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.amp import policy
 from torchferry.cuda.target import Target
-from torchferry.findings import Change
+from torchferry.findings.records import Change
 
 Options = dict[str, Any]
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch, _wrapping
-from torchferry._patching import Patches
-from torchferry._wrapping import Function
+from torchferry import _torch
+from torchferry._patch import interceptor
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
 
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
@@ -26,7 +27,7 @@ _NORM_WEIGHT = {"layer_norm": 2, "group_norm": 2, "batch_norm": 1, "instance_nor
 
 def install(patches: Patches, device_type: str, replacement: torch.dtype, first: bool) -> None:
     if replacement is torch.bfloat16:
-        _wrapping.wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
+        interceptor.wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
     if first and _torch.VERSION >= (2, 2):
         key = f"Autocast{device_type.upper()}"
         # These promote their inputs by themselves, while autocast's kernel rejects a third type.
@@ -34,7 +35,7 @@ def install(patches: Patches, device_type: str, replacement: torch.dtype, first:
         for name, anchor in {**_FOLLOW_ARGUMENT, **_NORM_WEIGHT}.items():
             if device_type == "cpu" or not _torch.has_kernel(f"aten::{name}", key):
                 kernels[f"aten::{name}"] = _aligning(f"aten::{name}", anchor, key)
-        _wrapping.register_kernels(patches, key, kernels)
+        interceptor.register_kernels(patches, key, kernels)
 
 
 def _make_numpy(original: Function) -> Function:

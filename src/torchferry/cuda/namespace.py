@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite, _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function
-from torchferry.cuda import surface
-from torchferry.cuda.stand_ins import StandIns
+from torchferry import _torch
+from torchferry._patch.interceptor import Function, wrap_function
+from torchferry._patch.ledger import Patches
+from torchferry.cuda import name_table
+from torchferry.cuda.answers import StandIns
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
 
 Decide = Callable[[Function, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -36,7 +37,7 @@ _MPS_NAMES = {
 
 def install(patches: Patches, target: Target) -> None:
     stand_ins = StandIns(target)
-    for group in surface.GROUPS:
+    for group in name_table.GROUPS:
         if group.how not in ("elsewhere", "as-is"):
             for name in group.names.split():
                 submodule, _, attribute = name.rpartition(".")
@@ -50,7 +51,7 @@ def install(patches: Patches, target: Target) -> None:
             answer_own_code(patches, target, torch.mps, name, getattr(stand_ins, same_as))
 
 
-def _behaviour(stand_ins: StandIns, group: surface.Group, name: str) -> tuple[Function, Decide]:
+def _behaviour(stand_ins: StandIns, group: name_table.Group, name: str) -> tuple[Function, Decide]:
     """What the script's own code gets, and how a call is routed between that and torch's own function."""
     target, operator = stand_ins.target, f"torch.cuda.{name}"
 
@@ -63,14 +64,14 @@ def _behaviour(stand_ins: StandIns, group: surface.Group, name: str) -> tuple[Fu
     answer = refuse if group.how == "refuse" else getattr(stand_ins, name, lacking)
 
     def decide(original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        frame = _callsite.outside_caller()
-        is_own = frame is not None and _callsite.author_of(frame.f_code.co_filename) is _callsite.OWN
+        frame = callsite.outside_caller()
+        is_own = frame is not None and callsite.author_of(frame.f_code.co_filename) is callsite.OWN
         if is_own and target.pretend:
             return answer(*args, **kwargs)
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            is_truth_wanted = (group.how == "own" and not is_own) or (frame and _callsite.is_probing(frame))
+            is_truth_wanted = (group.how == "own" and not is_own) or (frame and callsite.is_probing(frame))
             if is_truth_wanted or not target.redirects:
                 raise
             problem = f"{type(error).__name__}: {error}"

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch, _wrapping, devices
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function, wrap_method
+from torchferry import _torch, devices
+from torchferry._patch import interceptor
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.cuda import constructors
 from torchferry.cuda.target import Target
 
@@ -18,9 +19,9 @@ from torchferry.cuda.target import Target
 def install(patches: Patches, target: Target) -> None:
     pinning = _Pinning(target)
     _patch_default_device(patches, target)
-    for owner, name in _wrapping.factories():
+    for owner, name in interceptor.factories():
         wrap_function(patches, owner, name, functools.partial(_factory, target, pinning, f"{owner.__name__}.{name}"))
-    for name in _wrapping.FACTORY_METHODS:
+    for name in interceptor.FACTORY_METHODS:
         wrap_method(patches, torch.Tensor, name, functools.partial(_factory, target, pinning, f"Tensor.{name}"))
     _patch_moves(patches, target)
     _patch_queries(patches, target)
@@ -28,7 +29,7 @@ def install(patches: Patches, target: Target) -> None:
     if pinning.is_pretended:
         pinning.install(patches)
     if target.device.type == "cpu":  # on MPS a fix does this
-        _wrapping.drop_optimizer_flags(
+        interceptor.drop_optimizer_flags(
             patches,
             target.device,
             lambda name, flag: target.note(f"{name}({flag}=True)", "the plain implementation ran"),

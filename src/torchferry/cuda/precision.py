@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function, wrap_method
-from torchferry.amp import policy, takeover
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry._substitutes import scaler
+from torchferry.amp import policy
 from torchferry.cuda import mixed_types
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
-from torchferry.findings import Change
+from torchferry.findings.records import Change
 
 _USE_THE_DEVICE_TYPE = "Pass the type of the device chosen at run time, as in `{}(device.type)`."
 
@@ -132,4 +133,4 @@ def _patch_scaler(patches: Patches, target: Target) -> None:
         advice = _USE_THE_DEVICE_TYPE.format("torch.amp.GradScaler")
         target.log.note(Change("redirect", "GradScaler", f"cuda -> {target.device.type}", problem, advice))
 
-    takeover.replace_torch_scaler(patches, target.absent_types, target.device.type, report)
+    scaler.replace_torch_scaler(patches, target.absent_types, target.device.type, report)

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
 
 
 def _class_to_show(instance: object, cuda_class: type) -> type:
     """For `isinstance`. torch itself must not be fooled: it would go on to read the real class's C fields."""
-    frame = _callsite.outside_caller()
+    frame = callsite.outside_caller()
     if frame is not None and frame.f_code.co_name == "__instancecheck__":  # an abstract class asks on their behalf
         frame = frame.f_back
-    is_torch = frame is not None and _callsite.author_of(frame.f_code.co_filename) in (
-        _callsite.TORCH,
-        _callsite.PLUMBING,
+    is_torch = frame is not None and callsite.author_of(frame.f_code.co_filename) in (
+        callsite.TORCH,
+        callsite.PLUMBING,
     )
     return type(instance) if is_torch else cuda_class
 

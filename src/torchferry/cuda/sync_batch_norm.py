@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from torchferry import _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_method
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
 
 _NEEDS_A_GPU = "ValueError: SyncBatchNorm expected input tensor to be on GPU"

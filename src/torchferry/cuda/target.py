@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite, devices
+from torchferry import devices
 from torchferry.errors import UnsupportedError
-from torchferry.findings import Change, Log
+from torchferry.findings import callsite
+from torchferry.findings.records import Change, Log
 
 NO_CUDA = "AssertionError: Torch not compiled with CUDA enabled"
 PICK_A_DEVICE = (
@@ -62,7 +63,7 @@ class Target:
     def is_own(self, depth: int = 2) -> bool:
         """Whether the script's own code, which is to see CUDA, called the function that asks."""
         try:
-            return self.pretend and _callsite.author_of(sys._getframe(depth).f_code.co_filename) is _callsite.OWN
+            return self.pretend and callsite.author_of(sys._getframe(depth).f_code.co_filename) is callsite.OWN
         except ValueError:  # called straight from C, as a thread's target or at exit
             return False
 
@@ -80,7 +81,7 @@ class Target:
             change = self._changes[operator, request] = self._change_for(request, operator)
         if change is None:
             return request
-        if not self.pretend and (frame := _callsite.outside_caller()) and _callsite.is_probing(frame):
+        if not self.pretend and (frame := callsite.outside_caller()) and callsite.is_probing(frame):
             return request  # the program has a way out, and a Mac would take it
         self.log.note(change, sys._getframe(1).f_back)
         if not self.was_used:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function, wrap_method
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite, _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function
+from torchferry import _torch
+from torchferry._patch.interceptor import Function, wrap_function
+from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
 
 _HELPERS = """
 def place(device: Device) -> Device:
@@ -42,7 +43,7 @@ def install(patches: Patches, target: Target) -> None:
 
     def is_own(module_name: str) -> bool:
         file = getattr(sys.modules.get(module_name), "__file__", None) or "<input>"
-        return target.pretend and _callsite.author_of(file) is _callsite.OWN
+        return target.pretend and callsite.author_of(file) is callsite.OWN
 
     def make_compile(original: Function) -> Function:
         def compile_function(qualified_name: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,17 +1,22 @@
-"""Retargeting an exported program: its tensors, and the devices and types that are written into its graph."""
+"""Retargeting an exported program, and `torchferry.to`, which finds such programs among the tensors that it moves."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from torchferry import _callsite, _nests, _torch, devices, tensors
+from torchferry import _torch, devices, tensors
 from torchferry.errors import TorchferryWarning
 from torchferry.export import program as programs
+from torchferry.findings import callsite
+from torchferry.tensors import nests
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+T = TypeVar("T")
 
 # Marks a node that the model kept on the CPU on purpose, which could not be told once the rest is there too.
 # It lies in the part of a node's metadata that torch saves.
@@ -67,7 +72,7 @@ def move_program(program: ExportedProgram, device: torch.device) -> ExportedProg
     if retyped:
         lacking = " or ".join(sorted({_torch.dtype_name(dtype) for dtype in retype if "float8" not in str(dtype)}))
         message = f"{device.type} has no {lacking}, so these operations now compute in a type that it has"
-        _callsite.warn(f"{message}: {_nests.name_some(retyped)}", TorchferryWarning)
+        callsite.warn(f"{message}: {nests.name_some(retyped)}", TorchferryWarning)
     programs.recompile(moved)
     moved.validate()
     return moved
@@ -140,3 +145,22 @@ def _follow_input(node: torch.fx.Node) -> None:
             **node.kwargs,
             **{name: getattr(value, name) for name in ("device", "dtype") if node.kwargs.get(name)},
         }
+
+
+def to(obj: T, device: devices.DeviceLike) -> T:
+    """Move a tensor, module, optimizer, exported program, or any nest of them, to a device.
+
+    The same tensor stays the same tensor, and views stay views of one storage. Modules and optimizers
+    change in place; everything else is returned anew. A type that the device lacks is replaced, with a warning.
+
+    >>> import torch
+    >>> table = torch.zeros(2, 3)
+    >>> moved = to({"table": table, "again": table}, "meta")
+    >>> moved["table"] is moved["again"], moved["table"].device.type
+    (True, 'meta')
+    """
+    target = devices.resolve(device)
+    program_type = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())
+    if any(isinstance(leaf, program_type) for _, leaf in nests.leaves(obj)):
+        obj = nests.Rebuilder(lambda leaf: move_program(leaf, target) if isinstance(leaf, program_type) else leaf)(obj)
+    return tensors.move(obj, target)

@@ -10,15 +10,17 @@ import os
 import zipfile
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 
-from torchferry import _aliasing, _atomic, _torch, devices, tensors
-from torchferry._file_errors import explaining
-from torchferry._patching import Patches
+from torchferry import _torch, devices, tensors
+from torchferry._files import atomic
+from torchferry._files.explaining import explaining
 from torchferry.errors import DamagedCheckpointError, DeviceError, UnsupportedCheckpointError
 from torchferry.export import moving
 from torchferry.export import program as programs
+from torchferry.tensors import aliasing
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -50,7 +52,7 @@ def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = N
     _separate_odd_views(program)
     with (
         explaining("save", f),
-        _atomic.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file,
+        atomic.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file,
     ):
         output = _Output(file)
         torch.export.save(program, output, extra_files={**(extra_files or {}), _NOTES: json.dumps(notes)}, **options)  # type: ignore[arg-type]
@@ -160,18 +162,17 @@ def _absent_devices_as_cpu() -> Iterator[set[str]]:
             absent.add(kind)
         return device if kind in present else type(device)("cpu")
 
-    patches = Patches()
-    try:
+    read_device, restore = serialize.deserialize_device, torch.serialization.default_restore_location
+    with contextlib.ExitStack() as patched:
         for module in (serialize, _package):
-            patches.wrap(module, "deserialize_device", lambda original: lambda device: here(original(device)))
-        patches.wrap(
-            torch.serialization,
-            "default_restore_location",
-            lambda original: lambda data, tag: original(data, here(tag)),
+            if hasattr(module, "deserialize_device"):
+                patched.enter_context(mock.patch.object(module, "deserialize_device", lambda d: here(read_device(d))))
+        patched.enter_context(
+            mock.patch.object(
+                torch.serialization, "default_restore_location", lambda data, tag: restore(data, here(tag))
+            )
         )
         yield absent
-    finally:
-        patches.undo()
 
 
 def _give_regions_a_result(program: ExportedProgram) -> None:
@@ -199,7 +200,7 @@ def _describe_aliasing(program: ExportedProgram) -> list[dict[str, Any]]:
     for name, tensor in state.items():
         names.setdefault(id(tensor), []).append(name)
     groups = []
-    for group in _aliasing.alias_groups(state.values()):
+    for group in aliasing.alias_groups(state.values()):
         if len(group) > 1:
             size = _torch.untyped_storage(group[0]).nbytes()
             views = [[names[id(v)], v.storage_offset(), v.stride(), v.is_conj(), v.is_neg()] for v in group]
@@ -213,9 +214,9 @@ def _separate_odd_views(program: ExportedProgram) -> None:
     """torch saves a storage under one type and without sign bits, so such views would load with wrong values."""
     copies = {}
     originals = list(programs.state(program).values())
-    for group in _aliasing.alias_groups(originals):
+    for group in aliasing.alias_groups(originals):
         for view in group:
-            if _aliasing.is_dense(view) and (view.is_conj() or view.is_neg() or view.dtype is not group[0].dtype):
+            if aliasing.is_dense(view) and (view.is_conj() or view.is_neg() or view.dtype is not group[0].dtype):
                 copies[id(view)] = view.detach().resolve_conj().resolve_neg().clone()
     programs.replace_state(program, programs.with_roles(originals, copies))
 
@@ -234,7 +235,7 @@ def _restore_aliasing(program: ExportedProgram, groups: list[dict[str, Any]]) ->
         data = torch.zeros(group.get("bytes", 0), dtype=torch.uint8, device=_CPU)
         for names, offset, stride, conj, neg in group.get("views", ()):
             loaded = replacements.get(id(state[names[0]]), state[names[0]])
-            view = _aliasing.view_in(data, loaded.dtype, loaded.shape, _aliasing.Placement(offset, stride), conj, neg)
-            _aliasing.write_through(view, loaded.detach())
+            view = aliasing.view_in(data, loaded.dtype, loaded.shape, aliasing.Placement(offset, stride), conj, neg)
+            aliasing.write_through(view, loaded.detach())
             replacements.update(dict.fromkeys((id(state[name]) for name in names), tensors.restore_role(loaded, view)))
     programs.replace_state(program, replacements)

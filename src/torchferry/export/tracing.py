@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from torchferry import _aliasing, _callsite, _nests, tensors
+from torchferry import tensors
 from torchferry.errors import ExportError, TorchferryWarning
 from torchferry.export import mutations
 from torchferry.export import program as programs
+from torchferry.findings import callsite
+from torchferry.tensors import aliasing, nests
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -49,7 +51,7 @@ def export(
         raise ValueError(f"mod must be a torch.nn.Module, not a {type(mod).__name__}. Wrap a function in a module.")
     names: dict[int, list[str]] = {}
     found: dict[int, torch.Tensor] = {}
-    for path, leaf in _nests.leaves(mod, _contents):
+    for path, leaf in nests.leaves(mod, _contents):
         if isinstance(leaf, torch.Tensor):
             names.setdefault(id(leaf), []).append(_as_written(mod, path))
             found[id(leaf)] = leaf
@@ -73,9 +75,9 @@ def export(
 
 
 def _window(tensor: torch.Tensor) -> Any:
-    if not _aliasing.is_dense(tensor):
+    if not aliasing.is_dense(tensor):
         return id(tensor)
-    return _aliasing.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return aliasing.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _is_plain_object(node: Any) -> bool:
@@ -90,15 +92,15 @@ def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
         and _is_plain_object(node)
         and type(node).__module__.partition(".")[0] not in ("logging", "threading")
     ):
-        return [(_nests.Attribute(name), value) for name, value in vars(node).items()]
+        return [(nests.Attribute(name), value) for name, value in vars(node).items()]
     return items
 
 
-def _as_written(root: Any, path: _nests.Path) -> str:
+def _as_written(root: Any, path: nests.Path) -> str:
     """`blocks.0.gains[1]`, `table['key']`"""
     text, node = "", root
     for step in path:
-        is_attribute = isinstance(node, torch.nn.Module) or isinstance(step, _nests.Attribute)
+        is_attribute = isinstance(node, torch.nn.Module) or isinstance(step, nests.Attribute)
         text += f".{step}" if is_attribute else f"[{step!r}]"
         node = dict(_contents(node) or ())[step]
     return text.removeprefix(".")
@@ -123,23 +125,23 @@ def _wearing(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterat
         is_edited_in_place = id(value) in stores or id(getattr(value, "__dict__", None)) in stores
         return value if is_edited_in_place else rebuild(value)
 
-    for _ in _nests.leaves(model, enter):
+    for _ in nests.leaves(model, enter):
         pass
-    rebuild = _nests.Rebuilder(lambda leaf: scratch.get(id(leaf), leaf))
+    rebuild = nests.Rebuilder(lambda leaf: scratch.get(id(leaf), leaf))
     before = [
         (store, copy.copy(store) if isinstance(store, list) else dict(store.items())) for store in stores.values()
     ]
     try:
         for store, contents in before:
-            for step, value in _nests.children(contents) or ():
+            for step, value in nests.children(contents) or ():
                 if (new := swapped(value)) is not value:
                     store[step] = new
         yield
     finally:
         for store, contents in before:
-            now = list(_nests.children(store) or ())
+            now = list(nests.children(store) or ())
             if len(now) != len(contents) or any(
-                a[0] != b[0] or a[1] is not b[1] for a, b in zip(now, _nests.children(contents) or (), strict=True)
+                a[0] != b[0] or a[1] is not b[1] for a, b in zip(now, nests.children(contents) or (), strict=True)
             ):
                 store.clear()
                 (store.extend if isinstance(store, list) else store.update)(contents)
@@ -199,15 +201,14 @@ def _settle_gradients(
     loose = {name: tensor for name, tensor in state.items() if tensor.requires_grad and id(tensor) not in parameters}
     written_as = {id(tensor): names.get(id(tensor), [name]) for name, tensor in loose.items()}
     groups = [
-        [name for tensor in group for name in written_as[id(tensor)]]
-        for group in _aliasing.alias_groups(loose.values())
+        [name for tensor in group for name in written_as[id(tensor)]] for group in aliasing.alias_groups(loose.values())
     ]
     if groups and policy == "error":
         listed = ", ".join(name for group in groups for name in group)
         raise ExportError(f"these require grad but are not registered Parameters: {listed}. {_HOW_TO_REGISTER}")
     for group in groups if policy == "detach" else ():
         problem = "requires grad but is not a registered Parameter, so the program holds it detached"
-        _callsite.warn(f"{', '.join(group)} {problem}. {_HOW_TO_REGISTER}", TorchferryWarning)
+        callsite.warn(f"{', '.join(group)} {problem}. {_HOW_TO_REGISTER}", TorchferryWarning)
     if policy == "detach":
         programs.replace_state(program, {id(tensor): tensor.detach() for tensor in loose.values()})
         for spec, node in programs.lifted_inputs(program):
@@ -231,7 +232,7 @@ def _copy_written(program: ExportedProgram) -> None:
     state = programs.state(program)
     written = {id(state[name]) for name in mutations.written_targets(program) if name in state}
     groups = [
-        group for group in _aliasing.alias_groups(state.values()) if any(id(tensor) in written for tensor in group)
+        group for group in aliasing.alias_groups(state.values()) if any(id(tensor) in written for tensor in group)
     ]
     originals = [tensor for group in groups for tensor in group]
     programs.replace_state(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torchferry import _callsite
-from torchferry._patching import Patches
+from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryWarning
-from torchferry.findings import STRICT_KINDS, Finding, Log
+from torchferry.findings import callsite
+from torchferry.findings.records import STRICT_KINDS, Finding, Log
 from torchferry.fixes import registry
 
 __all__ = ["apply", "undo"]
@@ -46,7 +46,7 @@ def apply(*names: str | Iterable[str], strict: bool = False) -> Applied:
 
     def warn(finding: Finding) -> None:
         if finding.kind in STRICT_KINDS and not strict:
-            _callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
+            callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
 
     patches = Patches()
     chosen = [fix for fix in registry.applicable() if not names or fix.name in wanted]

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchferry import _torch, _wrapping
-from torchferry._patching import Patches
-from torchferry._wrapping import Function
-from torchferry.findings import Change, Log
-from torchferry.fixes import detour
+from torchferry import _torch
+from torchferry._patch import interceptor
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
+from torchferry.findings.records import Change, Log
+from torchferry.fixes import on_cpu
 
 # Each operator leaves its result in its first argument, except these, which have none.
 _WITHOUT_RESULT = ("c10d::send", "c10d::barrier", "c10d::monitored_barrier_", "c10d::check_for_nan")
@@ -27,7 +28,7 @@ def install(patches: Patches, log: Log) -> None:
 
     def cover(namespace: str, make_kernel: Function) -> None:
         missing = _torch.operators_with("CPU") - _torch.operators_with("MPS")
-        _wrapping.register_kernels(
+        interceptor.register_kernels(
             patches, "MPS", {name: make_kernel(name) for name in missing if name.startswith(namespace)}
         )
 
@@ -35,12 +36,12 @@ def install(patches: Patches, log: Log) -> None:
     patches.when_imported("torch.distributed.fsdp", lambda _: cover("fsdp::", _as_for_cpu))
     patches.when_imported(
         "torch.distributed.fsdp._fully_shard._fsdp_param",
-        lambda module: _wrapping.wrap_method(patches, module, "free_storage", functools.partial(_make_free, log)),
+        lambda module: interceptor.wrap_method(patches, module, "free_storage", functools.partial(_make_free, log)),
     )
-    _wrapping.wrap_method(patches, dist.ProcessGroup, "_register_backend", _make_register)
+    interceptor.wrap_method(patches, dist.ProcessGroup, "_register_backend", _make_register)
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.distributed") and "_get_device_handle" in vars(module):
-            _wrapping.wrap_method(patches, module, "_get_device_handle", _make_device_handle)
+            interceptor.wrap_method(patches, module, "_get_device_handle", _make_device_handle)
 
 
 def _as_for_cpu(name: str) -> Function:
@@ -52,7 +53,7 @@ def _as_for_cpu(name: str) -> Function:
 def _make_free(log: Log, original: Function) -> Function:
     problem = "RuntimeError: UntypedStorage.resize_: got unexpected device type mps"
     change = Change("unsupported", "fully_shard", "gathered parameters stay in memory", problem, "Shard only on CUDA.")
-    return lambda tensor: log.note(change) if detour.is_on_mps(tensor) else original(tensor)
+    return lambda tensor: log.note(change) if on_cpu.is_on_mps(tensor) else original(tensor)
 
 
 def _staged(name: str, log: Log) -> Function:
@@ -62,7 +63,7 @@ def _staged(name: str, log: Log) -> Function:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         log.note(change)
-        staging = detour.Staging()
+        staging = on_cpu.Staging()
         with torch.no_grad():
             result = _torch.find_operator(name)(*staging.to_host(args), **kwargs)
         if name in _WITHOUT_RESULT:
@@ -118,7 +119,7 @@ class _InOrder:
     stream_id = device_index = device_type = 0
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.device = detour.MPS
+        self.device = on_cpu.MPS
 
     def record_event(self, *args: Any) -> _InOrder:
         return self

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from torchferry import _wrapping
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function, wrap_method
-from torchferry.findings import Change, Log
-from torchferry.fixes.detour import MPS, is_on_mps
+from torchferry._patch import interceptor
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.findings.records import Change, Log
+from torchferry.fixes.on_cpu import MPS, is_on_mps
 
 
 def install_type_strings(patches: Patches, log: Log) -> None:
@@ -102,7 +102,7 @@ def install_pinned_memory(patches: Patches, log: Log) -> None:
         return factory
 
     wrap_method(patches, torch.Tensor, "pin_memory", make_pin)
-    for owner, name in _wrapping.factories():
+    for owner, name in interceptor.factories():
         wrap_function(patches, owner, name, functools.partial(make_factory, f"{owner.__name__}.{name}"))
 
 
@@ -127,7 +127,7 @@ def install_optimizer_flags(patches: Patches, log: Log) -> None:
 
         return clip
 
-    _wrapping.drop_optimizer_flags(patches, MPS, report)
+    interceptor.drop_optimizer_flags(patches, MPS, report)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         wrap_function(patches, torch.nn.utils, name, functools.partial(make_clip, name))
 

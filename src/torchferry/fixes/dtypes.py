@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from torchferry import _aliasing, _torch, _wrapping, devices, tensors
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function, wrap_method
-from torchferry.findings import Change, Log
-from torchferry.fixes.detour import MPS, is_on_mps, names_mps
+from torchferry import _torch, devices, tensors
+from torchferry._patch import interceptor
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.findings.records import Change, Log
+from torchferry.fixes.on_cpu import MPS, is_on_mps, names_mps
+from torchferry.tensors import aliasing
 
 _NO_FLOAT64 = (
     "TypeError: Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
@@ -49,9 +51,9 @@ class _Retyping:
         def method(name: str, make: Any) -> None:
             wrap_method(patches, torch.Tensor, name, functools.partial(make, f"Tensor.{name}"))
 
-        for owner, name in _wrapping.factories():
+        for owner, name in interceptor.factories():
             function(owner, name, self._make_factory)
-        for name in _wrapping.FACTORY_METHODS:
+        for name in interceptor.FACTORY_METHODS:
             method(name, self._make_factory)
         method("to", self._make_to)
         method("type", self._make_type)
@@ -199,8 +201,8 @@ class _Retyping:
         def rebuild(storage: Any, dtype: torch.dtype, offset: int, size: Any, stride: Any) -> torch.Tensor:
             if storage not in converted:
                 raw = getattr(storage, "_untyped_storage", None)
-                data = _aliasing.storage_bytes(storage._untyped() if raw is None else raw).cpu()
-                converted[storage] = self._converted("torch.load", _aliasing.reinterpret(data, dtype), dtype).to(MPS)
+                data = aliasing.storage_bytes(storage._untyped() if raw is None else raw).cpu()
+                converted[storage] = self._converted("torch.load", aliasing.reinterpret(data, dtype), dtype).to(MPS)
             return converted[storage].as_strided(size, stride, offset).detach()
 
         def make(original: Function) -> Function:

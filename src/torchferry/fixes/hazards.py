@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_function, wrap_method
-from torchferry.findings import Change, Log
-from torchferry.fixes import detour
-from torchferry.fixes.detour import is_on_mps, names_mps
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.findings.records import Change, Log
+from torchferry.fixes import on_cpu
+from torchferry.fixes.on_cpu import is_on_mps, names_mps
 
 
 def _moves_to_mps(tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -149,7 +149,7 @@ def install_integer_cumsum(patches: Patches, log: Log) -> None:
                 return original(input, *args, **kwargs)
             log.note(change)
             out = kwargs.pop("out", None)
-            result = detour.call_on_cpu(original, input, *args, **kwargs)
+            result = on_cpu.call_on_cpu(original, input, *args, **kwargs)
             return result if out is None else out.resize_(result.shape).copy_(result)
 
         return cumsum

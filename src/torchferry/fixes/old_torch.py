@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_method
-from torchferry.amp import takeover
-from torchferry.findings import Change, Log
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry._substitutes import scaler
+from torchferry.findings.records import Change, Log
 
 
 def install_saving(patches: Patches, log: Log) -> None:
@@ -56,4 +56,4 @@ def install_scaler(patches: Patches, log: Log) -> None:
     problem = "TypeError: Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64."
     advice = "Use torchferry.GradScaler, or upgrade to torch 2.8."
     change = Change("unsupported", "GradScaler", "torchferry's scaler ran", problem, advice)
-    takeover.replace_torch_scaler(patches, ["mps"], "mps", lambda: log.note(change))
+    scaler.replace_torch_scaler(patches, ["mps"], "mps", lambda: log.note(change))

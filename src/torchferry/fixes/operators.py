@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from torchferry import _nests, _torch, _wrapping
-from torchferry._patching import Patches
-from torchferry._wrapping import Function
-from torchferry.findings import Change, Log
-from torchferry.fixes import detour
+from torchferry import _torch
+from torchferry._patch import interceptor
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
+from torchferry.findings.records import Change, Log
+from torchferry.fixes import on_cpu
+from torchferry.tensors import nests
 
 _COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # Moving a result back is made of these, so they cannot themselves go by way of the CPU.
@@ -46,7 +48,7 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
                     *map(_torch.operators_with, (key, *_COMPOSITE_KEYS))
                 )
                 kernels = {name: _fallback(name, log, would_fail) for name in missing if _can_detour(name)}
-                _wrapping.register_kernels(patches, key, kernels)
+                interceptor.register_kernels(patches, key, kernels)
 
     def make_load(original: Function) -> Function:
         def load_library(*args: Any) -> None:
@@ -68,9 +70,9 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
         return call
 
     cover_what_is_missing()
-    _wrapping.wrap_method(patches, type(torch.ops), "load_library", make_load)
+    interceptor.wrap_method(patches, type(torch.ops), "load_library", make_load)
     for kind in (_torch.TORCH._ops.OpOverload, _torch.TORCH._ops.OpOverloadPacket):
-        _wrapping.wrap_method(patches, kind, "__call__", make_call)
+        interceptor.wrap_method(patches, kind, "__call__", make_call)
 
 
 def _can_detour(name: str) -> bool:
@@ -91,7 +93,7 @@ def _fallback(name: str, log: Log, would_fail: bool) -> Function:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         log.note(change)
-        return detour.run_on_cpu(_torch.find_operator(name), args, kwargs)
+        return on_cpu.run_on_cpu(_torch.find_operator(name), args, kwargs)
 
     return kernel
 
@@ -107,7 +109,7 @@ def install_limits(patches: Patches, log: Log) -> None:
         for key, names in (("MPS", [*plain, *composites]), ("AutogradMPS", composites))
     }
     for key, kernels in guards.items():
-        _wrapping.register_kernels(patches, key, kernels, with_keyset=True)
+        interceptor.register_kernels(patches, key, kernels, with_keyset=True)
 
 
 def _guard(name: str, key: str, log: Log) -> Function:
@@ -117,11 +119,11 @@ def _guard(name: str, key: str, log: Log) -> Function:
         try:
             return native(keys, *args, **kwargs)
         except (RuntimeError, TypeError) as refusal:
-            given = [leaf for _, leaf in _nests.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+            given = [leaf for _, leaf in nests.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
             if "out of memory" in str(refusal) or not all(tensor.is_mps or tensor.dim() == 0 for tensor in given):
                 raise
             try:
-                result = detour.run_on_cpu(_torch.find_operator(name), args, kwargs)
+                result = on_cpu.run_on_cpu(_torch.find_operator(name), args, kwargs)
             except (RuntimeError, TypeError):
                 raise refusal from None  # wrong on any device
             problem = f"{type(refusal).__name__}: {refusal}"
@@ -149,19 +151,19 @@ def _detour_uneven_pooling(patches: Patches, log: Log, stem: str, problem: str) 
         change = Change("fallback", f"aten::{stem}{axes}d", "ran on the CPU: the sizes do not divide", problem, advice)
 
         def pool(input: torch.Tensor, output_size: Any) -> Any:
-            if detour.is_on_mps(input):
+            if on_cpu.is_on_mps(input):
                 sizes = output_size if isinstance(output_size, list | tuple) else [output_size] * axes
                 if any(wanted and length % wanted for length, wanted in zip(input.shape[-axes:], sizes, strict=False)):
                     log.note(change)
-                    return detour.call_on_cpu(original, input, output_size)
+                    return on_cpu.call_on_cpu(original, input, output_size)
             return original(input, output_size)
 
         return pool
 
-    _wrapping.wrap_function(patches, _torch.C._nn, f"{stem}2d", functools.partial(make, 2))
-    _wrapping.wrap_function(patches, torch, f"{stem}1d", functools.partial(make, 1))
+    interceptor.wrap_function(patches, _torch.C._nn, f"{stem}2d", functools.partial(make, 2))
+    interceptor.wrap_function(patches, torch, f"{stem}1d", functools.partial(make, 1))
     if stem == "adaptive_avg_pool":  # here the functional name is the builtin itself
-        _wrapping.wrap_function(patches, torch.nn.functional, f"{stem}1d", functools.partial(make, 1))
+        interceptor.wrap_function(patches, torch.nn.functional, f"{stem}1d", functools.partial(make, 1))
 
 
 def install_attention_dropout(patches: Patches, log: Log) -> None:
@@ -189,7 +191,7 @@ def install_attention_dropout(patches: Patches, log: Log) -> None:
         ) -> Any:
             if (
                 not dropout_p
-                or not detour.is_on_mps(query)
+                or not on_cpu.is_on_mps(query)
                 or (torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value)))
             ):
                 return original(query, key, value, attn_mask, dropout_p, is_causal, **kwargs)
@@ -205,4 +207,4 @@ def install_attention_dropout(patches: Patches, log: Log) -> None:
 
         return attention
 
-    _wrapping.wrap_function(patches, torch.nn.functional, "scaled_dot_product_attention", make)
+    interceptor.wrap_function(patches, torch.nn.functional, "scaled_dot_product_attention", make)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_method
-from torchferry.findings import Change, Log
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.findings.records import Change, Log
 
 _CHANGE = Change(
     "hazard",

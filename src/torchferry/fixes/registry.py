@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from torchferry import _torch, _wrapping
-from torchferry._patching import Patches
+from torchferry import _torch
+from torchferry._patch import interceptor
+from torchferry._patch.ledger import Patches
 from torchferry._torch import Version
-from torchferry.findings import Log
+from torchferry.findings.records import Log
 from torchferry.fixes import collectives, cuda_habits, dtypes, hazards, old_torch, operators, recomputation
 
 _PRELUDE = "import io, torch\nimport torch.nn.functional as F\n"
@@ -325,7 +326,7 @@ def install(patches: Patches, log: Log, fixes: Iterable[Fix]) -> list[str]:
     """Install those that are not in place already, and return their names."""
     new = [fix for fix in fixes if fix.name not in _in_place]
     if new:
-        _wrapping.hide_from_compiler(patches, "fixes")
+        interceptor.hide_from_compiler(patches, "fixes")
     for fix in new:
         _in_place.add(fix.name)
         patches.on_undo(lambda name=fix.name: _in_place.discard(name))  # type: ignore[misc]

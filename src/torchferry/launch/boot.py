@@ -9,28 +9,28 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from torchferry import _children, _collector, _imports
-from torchferry._patching import Patches
+from torchferry._patch import children, imports
+from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
 from torchferry.launch import tracebacks
 
 if TYPE_CHECKING:
-    from torchferry.launch.member import Member
+    from torchferry.launch.process import Member
 
 
 def start() -> None:
-    has_job, is_simulated = (name in os.environ for name in (_children.JOB_VARIABLE, _children.SIMULATOR_VARIABLE))
+    has_job, is_simulated = (name in os.environ for name in (children.JOB_VARIABLE, children.SIMULATOR_VARIABLE))
     if not (has_job or is_simulated):
         return
     patches = Patches()
-    _children.survive_path_changes(patches)
+    children.survive_path_changes(patches)
     tracebacks.install(patches)
     if is_simulated:
         from torchferry.simulator import startup
 
-        startup.on_import(os.environ[_children.SIMULATOR_VARIABLE], guard=_exit_on_error)
+        startup.on_import(os.environ[children.SIMULATOR_VARIABLE], guard=_exit_on_error)
     if has_job:
-        _start_job(patches, os.environ[_children.JOB_VARIABLE])
+        _start_job(patches, os.environ[children.JOB_VARIABLE])
 
 
 def _exit_on_error(step: Callable[[], object]) -> None:
@@ -43,19 +43,21 @@ def _exit_on_error(step: Callable[[], object]) -> None:
 
 
 def _start_job(patches: Patches, settings: str) -> None:
-    owner = os.environ.get(_children.OWNER_VARIABLE)
+    owner = os.environ.get(children.OWNER_VARIABLE)
     members: list[Member] = []
 
     def member() -> Member:
         from torchferry.launch.job import Job
-        from torchferry.launch.member import Member
+        from torchferry.launch.process import Member
 
         if not members:
             members.append(Member(Job.from_text(settings), owner))
         return members[0]
 
     def on_torch(_: ModuleType) -> None:
-        with _collector.paused():
+        from torchferry import _torch
+
+        with _torch.gc_paused():
             _exit_on_error(member().begin)
 
     def finish() -> None:
@@ -68,7 +70,7 @@ def _start_job(patches: Patches, settings: str) -> None:
         finally:
             exit(code)
 
-    _imports.after_import("torch", on_torch)
+    imports.after_import("torch", on_torch)
     tracebacks.on_uncaught.append(lambda error: member().note_crash(error))
     atexit.register(finish)
     patches.set(os, "_exit", exit_at_once)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchferry import findings
+from torchferry.findings import records as findings
 
 _ADVICE = {
     r"same device|Placeholder storage|should be the same|but expected (it to be )?on|Passed CPU tensor|is_mps\(\)": (

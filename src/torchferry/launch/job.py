@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from torchferry.findings import Finding
+    from torchferry.findings.records import Finding
 
 PRECISIONS = ("auto", "keep", "fp32", "bf16", "fp16")
 
@@ -58,7 +58,7 @@ class Job(NamedTuple):
         import shutil
         from pathlib import Path
 
-        from torchferry import findings
+        from torchferry.findings import records as findings
 
         found: dict[Any, Finding] = {}
         facts: dict[str, Any] = {}

@@ -8,7 +8,7 @@ import os
 import sys
 from typing import NamedTuple
 
-from torchferry import _children
+from torchferry._patch import children
 from torchferry.errors import TorchferryError
 
 # These would make Python ignore the PYTHONPATH that carries torchferry in.
@@ -37,14 +37,14 @@ class Program(NamedTuple):
         """Signals, the terminal and the exit status are then the program's own. Not for Windows, which has no exec."""
         sys.stdout.flush()
         sys.stderr.flush()
-        owned = {**variables, _children.OWNER_VARIABLE: str(os.getpid())}
+        owned = {**variables, children.OWNER_VARIABLE: str(os.getpid())}
         os.execve(sys.executable, self._command(), _environment(owned))
 
     def run_as_child(self, variables: dict[str, str], stdout_to_stderr: bool = False) -> int:
         import signal
         import subprocess
 
-        environment = _environment({**variables, _children.OWNER_VARIABLE: ""})
+        environment = _environment({**variables, children.OWNER_VARIABLE: ""})
         child = subprocess.Popen(self._command(), env=environment, stdout=sys.stderr if stdout_to_stderr else None)
         # Ctrl-C reaches the child through the terminal. Either way this process stays to report.
         interrupt = signal.signal(signal.SIGINT, lambda *_: None)
@@ -67,4 +67,4 @@ def require_torch() -> None:
 
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:
-    return dict(_children.with_boot_folder({**os.environ, **variables}))
+    return dict(children.with_boot_folder({**os.environ, **variables}))

@@ -7,9 +7,10 @@ import sys
 
 import torch
 
-from torchferry import _children, cuda, devices
-from torchferry._patching import Patches
-from torchferry.findings import Log
+from torchferry import cuda, devices
+from torchferry._patch import children
+from torchferry._patch.ledger import Patches
+from torchferry.findings.records import Log
 from torchferry.launch.job import Job
 
 
@@ -33,6 +34,6 @@ def install(patches: Patches, job: Job, device: torch.device, log: Log) -> None:
 def opening_line(job: Job, device: torch.device) -> str:
     if device.type == "cuda":
         return "running on cuda; nothing is redirected"
-    is_simulated = device.type == "mps" and _children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
+    is_simulated = device.type == "mps" and children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
     name = f"{device} (a simulated Mac, computing on this CPU)" if is_simulated else devices.describe(device)
     return f"running on {name}" + ("; CUDA stays absent" if job.gpus == 0 else " in place of CUDA")

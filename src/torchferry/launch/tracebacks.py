@@ -9,8 +9,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from torchferry import _callsite
-from torchferry._patching import Patches
+from torchferry._patch.ledger import Patches
+from torchferry.findings import callsite
 
 # Told of each exception that is about to end the process, after it was printed.
 on_uncaught: list[Callable[[BaseException], object]] = []
@@ -69,7 +69,7 @@ def strip(error: BaseException) -> TracebackType | None:
 
 
 def _is_ours(filename: str) -> bool:
-    return filename.startswith(_callsite.PACKAGE_FOLDER)
+    return filename.startswith(callsite.PACKAGE_FOLDER)
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:

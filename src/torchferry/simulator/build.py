@@ -12,7 +12,7 @@ from pathlib import Path
 from torchferry.errors import SimulatorError
 
 OLDEST_TORCH = (2, 13)
-_SOURCE = Path(__file__).with_name("core.cpp")
+_HEADER, _DEVICE, _HOST_CALL = (Path(__file__).with_name(name) for name in ("device.h", "device.cpp", "host_call.cpp"))
 
 
 def torch_folder() -> Path:
@@ -34,7 +34,8 @@ def built_core(folder: Path) -> Path:
             "the simulated Mac needs torch {}.{} or newer, and this is {}.{}. ".format(*OLDEST_TORCH, *version)
             + "Upgrade torch, or simulate in a second environment."
         )
-    identity = [_SOURCE.read_bytes(), (folder / "version.py").read_bytes(), os.uname().machine.encode()]
+    identity = [file.read_bytes() for file in (_HEADER, _DEVICE, _HOST_CALL, folder / "version.py")]
+    identity.append(os.uname().machine.encode())
     identity.append(str((folder / "lib" / "libtorch_cpu.so").stat().st_size).encode())
     cache = Path(
         os.environ.get("TORCHFERRY_CACHE")
@@ -68,7 +69,8 @@ def _build_once(folder: Path, library: Path) -> None:
     import subprocess
     import time
 
-    command = [*_compiler(), "-std=c++20", "-O2", "-shared", "-fPIC", "-w", str(_SOURCE)]
+    command = [*_compiler(), "-std=c++20", "-O2", "-shared", "-fPIC", "-w"]
+    command += ["-include", str(_DEVICE), str(_HOST_CALL)]  # as one unit, so that torch's headers are parsed once
     command += [f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-ltorch_cpu", "-lc10"]
     library.parent.mkdir(parents=True, exist_ok=True)
     with library.with_suffix(".lock").open("w") as lock:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patching import Patches
-from torchferry.simulator import kernel_table, kernels, limits, modules, rules
+from torchferry._patch.ledger import Patches
+from torchferry.simulator import kernel_table, kernels, limits, modules, refusals
 from torchferry.simulator.core import Core, Mode
 from torchferry.simulator.mac import Mac
 
@@ -36,8 +36,8 @@ _libraries: list[Any] = []  # registrations last as long as these do
 
 def install(core: Core, mac: Mac, falls_back: bool) -> None:
     applicable = limits.applicable(_torch.VERSION, mac.macos)
-    judge = rules.Rules(core, mac, applicable, falls_back)
-    core.state.missing_types = core.type_mask(rules.missing_types(core.type_names))
+    judge = refusals.Refusals(core, mac, applicable, falls_back)
+    core.state.missing_types = core.type_mask(refusals.missing_types(core.type_names))
     core.state.pinned_is_device_memory = _torch.VERSION < (2, 14)  # pytorch/pytorch#181374
 
     consulted = torch.library.Library("torchferry_simulator", "IMPL")
@@ -49,14 +49,14 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
         return core.type_mask(name for limit in applicable.get(operator, ()) for name in limit.types or core.type_names)
 
     registered = {name.removeprefix("aten::") for name in _torch.operators_with("MPS")}
-    taken = {*registered, *kernels.install(aten, core, judge), *_UNREACHABLE.split(), *rules.ALWAYS_ON_CPU}
+    taken = {*registered, *kernels.install(aten, core, judge), *_UNREACHABLE.split(), *refusals.ALWAYS_ON_CPU}
     generic = {key: set(names.split()) for key, names in _GENERIC.items()}
     table = dict.fromkeys([*kernel_table.mps_kernels(), *((name, "MPS") for name in _COMPILED_OUT.split())])
     for operator, key in table:
         if key != "MPS" or operator not in taken:
             mode = Mode.WIDENED if key == "MPS" and operator in _PRODUCTS else Mode.ON_HOST
             core.register(operator, key, Mode.GENERIC if operator in generic[key] else mode, watched(operator))
-    for operator in rules.ALWAYS_ON_CPU:
+    for operator in refusals.ALWAYS_ON_CPU:
         core.register(operator, "MPS", Mode.ON_HOST, core.type_mask(core.type_names))
     for operator in limits.COMPOSITES.intersection(applicable):
         for key in ("MPS", "AutogradMPS"):

@@ -10,7 +10,7 @@ import torch
 
 from torchferry import _torch
 from torchferry.simulator.core import Core, Mode
-from torchferry.simulator.rules import ALWAYS_ON_CPU, Rules
+from torchferry.simulator.refusals import ALWAYS_ON_CPU, Refusals
 
 aten: Any = torch.ops.aten
 
@@ -21,9 +21,9 @@ _CPU_ATTENTION = (
 )
 
 
-def install(library: Any, core: Core, rules: Rules) -> list[str]:
+def install(library: Any, core: Core, refusals: Refusals) -> list[str]:
     """Returns the names of the operators that now have an MPS kernel."""
-    attention = functools.partial(_attention, rules)
+    attention = functools.partial(_attention, refusals)
     written = {
         "linear_backward": _linear_backward,
         "native_dropout": _dropout,
@@ -34,7 +34,7 @@ def install(library: Any, core: Core, rules: Rules) -> list[str]:
     library.impl("scaled_dot_product_attention", attention, "AutogradMPS")
     _divert_decompositions(library, attention)
     if "linalg_svd" in ALWAYS_ON_CPU:
-        library.impl("linalg_svd", functools.partial(_svd, rules), "AutogradMPS")
+        library.impl("linalg_svd", functools.partial(_svd, refusals), "AutogradMPS")
     for name in _CPU_ATTENTION:
         core.register(name, "MPS", Mode.ON_HOST)
     return [*written, *_CPU_ATTENTION]
@@ -76,14 +76,14 @@ def _dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.T
     return input.mul(kept).mul_(1 / (1 - p) if p < 1 else 0.0), kept
 
 
-def _svd(rules: Rules, matrix: torch.Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
+def _svd(refusals: Refusals, matrix: torch.Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
     """Autograd knows only the operator beneath this one, which the Mac's detour through the CPU passes over."""
-    rules.consult("limits", "aten::linalg_svd", [matrix, full_matrices, driver])
+    refusals.consult("limits", "aten::linalg_svd", [matrix, full_matrices, driver])
     return tuple(part.to(matrix.device) for part in aten.linalg_svd(matrix.cpu(), full_matrices, driver=driver))
 
 
 def _attention(
-    rules: Rules,
+    refusals: Refusals,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -96,7 +96,7 @@ def _attention(
 ) -> torch.Tensor:
     """torch's own choice of kernel asserts on an MPS tensor in a Linux build. This makes the CPU's choice."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    rules.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
+    refusals.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
     is_flash = False
     is_traced = type(query) is not torch.Tensor or _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
     if not is_traced and query.dim() == 4 and query.numel() and key.numel():

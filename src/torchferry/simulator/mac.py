@@ -36,6 +36,11 @@ class Mac(NamedTuple):
         return self.memory * 2 // 3 if self.memory <= 32 * 2**30 else self.memory * 3 // 4
 
 
+def oldest_macos(torch_version: tuple[int, ...]) -> tuple[int, int]:
+    """From aten/src/ATen/mps/EmptyTensor.cpp."""
+    return (15, 0) if torch_version >= (2, 15) else (14, 0)
+
+
 def _parse_size(size: str | int) -> int:
     """Units are binary, as on Apple's boxes."""
     match = re.fullmatch(

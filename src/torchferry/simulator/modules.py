@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patching import Patches
+from torchferry._patch.ledger import Patches
 from torchferry.errors import UnsupportedError
 from torchferry.simulator.core import Core
 from torchferry.simulator.mac import Mac

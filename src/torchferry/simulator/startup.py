@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torchferry import _children, _imports
-from torchferry._patching import Patches
+from torchferry._patch import children, imports
+from torchferry._patch.ledger import Patches
 from torchferry.errors import SimulatorError
-from torchferry.simulator.mac import Mac
+from torchferry.simulator.mac import Mac, oldest_macos
 
 _mac: Mac | None = None
 
@@ -29,8 +29,8 @@ def enable(*, macos: str | None = None, memory: str | int | None = None) -> None
     settings = prepare(macos, memory, in_this_process=True)
     on_import(settings)
     patches = Patches()
-    _children.pass_on(patches, {_children.SIMULATOR_VARIABLE: settings})
-    _children.survive_path_changes(patches)
+    children.pass_on(patches, {children.SIMULATOR_VARIABLE: settings})
+    children.survive_path_changes(patches)
 
 
 def is_enabled() -> bool:
@@ -59,7 +59,7 @@ def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = l
     """`guard` runs each step, and decides what becomes of its errors."""
     global _mac
     if sys.platform == "darwin":
-        _imports.after_import("torch", lambda _: guard(_require_real_mps))
+        imports.after_import("torch", lambda _: guard(_require_real_mps))
         return
     mac = _mac = Mac.from_text(settings)
     loaded: list[Any] = []
@@ -82,13 +82,8 @@ def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = l
 
         device.install(loaded[0], mac, falls_back=loaded[1])
 
-    _imports.before_import("torch", lambda torch: guard(lambda: load(torch)))
-    _imports.after_import("torch", lambda _: guard(register))
-
-
-def oldest_macos(torch_version: tuple[int, ...]) -> tuple[int, int]:
-    """From aten/src/ATen/mps/EmptyTensor.cpp."""
-    return (15, 0) if torch_version >= (2, 15) else (14, 0)
+    imports.before_import("torch", lambda torch: guard(lambda: load(torch)))
+    imports.after_import("torch", lambda _: guard(register))
 
 
 def _require_real_mps() -> None:

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite, devices
+from torchferry import devices
 from torchferry.cuda import streams
 from torchferry.cuda.target import Target
 from torchferry.errors import TorchferryWarning
+from torchferry.findings import callsite
 
 # The first generation with bfloat16, so that scripts take their modern path. No kernel depends on it.
 _CAPABILITY = (8, 0)
@@ -137,7 +138,7 @@ class _Random:
             f"this state comes from another kind of device, so {self.target.device.type} cannot continue its stream"
         )
         self.target.note("torch.cuda.set_rng_state", f"left the generator as it was: {problem}")
-        _callsite.warn(f"torch.cuda.set_rng_state: {problem}", TorchferryWarning)
+        callsite.warn(f"torch.cuda.set_rng_state: {problem}", TorchferryWarning)
 
     def set_rng_state_all(self, new_states: Iterable[torch.Tensor]) -> None:
         for state in list(new_states)[:1]:

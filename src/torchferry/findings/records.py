@@ -13,8 +13,8 @@ from dataclasses import asdict, dataclass, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torchferry import _callsite
 from torchferry.errors import StrictError, UnsupportedError
+from torchferry.findings import callsite
 
 # The kinds that alter results or speed, and so are errors in strict mode.
 STRICT_KINDS = frozenset({"downcast", "overflow", "fallback", "precision"})
@@ -69,26 +69,26 @@ def site_in(lines: Iterable[tuple[str, int]]) -> Site:
     """The script's own line in a stack, given innermost first, and the library line that it led to."""
     innermost: dict[str, tuple[str, int]] = {}
     for file, line in lines:
-        author = _callsite.author_of(file)
+        author = callsite.author_of(file)
         place = file if file.startswith("<") else os.path.abspath(file), line
-        if author is not _callsite.OWN:
+        if author is not callsite.OWN:
             innermost.setdefault(author, place)
             continue
         innermost[author] = place
         if file != "<string>":  # generated code, such as a dataclass's __init__, has no line to show
             break
-    library = innermost.get(_callsite.LIBRARY) or innermost.get(_callsite.TORCH)
-    if _callsite.OWN in innermost:
-        return Site(*innermost[_callsite.OWN], "{}:{}".format(*library) if library else "")
+    library = innermost.get(callsite.LIBRARY) or innermost.get(callsite.TORCH)
+    if callsite.OWN in innermost:
+        return Site(*innermost[callsite.OWN], "{}:{}".format(*library) if library else "")
     return Site(*library) if library else UNKNOWN_SITE
 
 
 def site_of(frame: FrameType | None) -> Site:
-    lines = _callsite.lines_from(frame)
+    lines = callsite.lines_from(frame)
     if threading.current_thread() is not threading.main_thread():
         # Autograd's worker has no frames of the script's. The main thread waits for it at the line that counts.
         lines = itertools.chain(
-            lines, _callsite.lines_from(sys._current_frames().get(threading.main_thread().ident or 0))
+            lines, callsite.lines_from(sys._current_frames().get(threading.main_thread().ident or 0))
         )
     return site_in(lines)
 
@@ -114,14 +114,14 @@ class Log:
         A hot path passes the calling frame, and the same `change` object each time, and is then counted quickly.
         """
         is_hot = frame is not None
-        frame = frame or _callsite.outside_caller()
+        frame = frame or callsite.outside_caller()
         known = frame and self._by_instruction.get((id(change), id(frame.f_code), frame.f_lasti))
         if known:
             known[0].count += 1
         else:
             forward = self.forward_site()
             finding = self.note_at(change, forward or site_of(frame))
-            if is_hot and frame and not forward and _callsite.author_of(frame.f_code.co_filename) is _callsite.OWN:
+            if is_hot and frame and not forward and callsite.author_of(frame.f_code.co_filename) is callsite.OWN:
                 # Finding a line number is slow. Holding the objects keeps their ids unique.
                 self._by_instruction[id(change), id(frame.f_code), frame.f_lasti] = finding, change, frame.f_code
         if self.strict and change.kind in STRICT_KINDS:

@@ -11,7 +11,7 @@ from types import FrameType
 
 OWN, LIBRARY, TORCH, PLUMBING = "own", "library", "torch", "plumbing"
 
-PACKAGE_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 # Thin layers of torch that say nothing about where a problem lies.

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from torchferry import _callsite, _torch
+from torchferry import _torch
+from torchferry.findings import callsite
 from torchferry.simulator.core import Core
 from torchferry.simulator.limits import Limit
-from torchferry.simulator.mac import Mac
-from torchferry.simulator.startup import oldest_macos
+from torchferry.simulator.mac import Mac, oldest_macos
 
 # mps/MPSFallback.mm sends these to the CPU, with a warning, whatever the environment says.
 ALWAYS_ON_CPU = ("embedding_renorm_", *(("linalg_svd", "linalg_svd.U") if _torch.VERSION < (2, 14) else ()))
@@ -34,7 +34,7 @@ def missing_types(names: Iterable[str]) -> set[str]:
     return set(names) - set(_MPS_TYPES.split())
 
 
-class Rules:
+class Refusals:
     def __init__(self, core: Core, mac: Mac, limits: dict[str, list[Limit]], falls_back: bool) -> None:
         self._state, self._mac, self._limits, self._falls_back = core.state, mac, limits, falls_back
         self._warned_of: set[str] = set()
@@ -88,7 +88,7 @@ class Rules:
     def _warn_of_fallback(self, operator: str) -> None:
         if operator not in self._warned_of:
             self._warned_of.add(operator)
-            _callsite.warn(
+            callsite.warn(
                 f"The operator '{operator}' is not currently supported on the MPS backend and will fall back to run "
                 "on the CPU. This may have performance implications.",
                 UserWarning,

@@ -7,14 +7,15 @@ import os
 from collections.abc import MutableMapping
 from typing import Any
 
-from torchferry._patching import Patches
+from torchferry._patch.ledger import Patches
+from torchferry.findings.callsite import PACKAGE_FOLDER
 
 JOB_VARIABLE = "TORCHFERRY_JOB"
 SIMULATOR_VARIABLE = "TORCHFERRY_SIMULATOR"
 # The process that prints the job's summary.
 OWNER_VARIABLE = "TORCHFERRY_JOB_OWNER"
 
-_BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
+_BOOT_FOLDER = os.path.join(PACKAGE_FOLDER, "_boot")
 
 
 def with_boot_folder(environment: MutableMapping[str, str]) -> MutableMapping[str, str]:

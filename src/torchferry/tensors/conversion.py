@@ -1,4 +1,4 @@
-"""Moving and converting nests of tensors while identity and shared storage stay as they were."""
+"""Converting nests of tensors while identity and shared storage stay as they were."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchferry import _aliasing, _callsite, _nests, _torch, devices
+from torchferry import _torch, devices
 from torchferry.errors import TorchferryWarning
+from torchferry.findings import callsite
+from torchferry.tensors import aliasing, nests
 
 T = TypeVar("T")
 Retype = dict[torch.dtype, torch.dtype]
@@ -51,12 +53,12 @@ def to_numpy(obj: Any) -> Any:
 
 
 def map_tensors(obj: Any, replace: Callable[[torch.Tensor], Any]) -> Any:
-    return _nests.Rebuilder(lambda leaf: replace(leaf) if isinstance(leaf, torch.Tensor) else leaf)(obj)
+    return nests.Rebuilder(lambda leaf: replace(leaf) if isinstance(leaf, torch.Tensor) else leaf)(obj)
 
 
-def named_tensors(obj: Any) -> Iterator[tuple[_nests.Path, torch.Tensor]]:
+def named_tensors(obj: Any) -> Iterator[tuple[nests.Path, torch.Tensor]]:
     """Every tensor in a nest under each of its names, modules' plain attributes and optimizers' state included."""
-    return ((path, leaf) for path, leaf in _nests.leaves(obj, contents) if isinstance(leaf, torch.Tensor))
+    return ((path, leaf) for path, leaf in nests.leaves(obj, contents) if isinstance(leaf, torch.Tensor))
 
 
 def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -65,7 +67,7 @@ def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
         return [*registered, *(item for item in vars(node).items() if item[0] not in _MODULE_STORES)]
     if isinstance(node, torch.optim.Optimizer):
         return [("param_groups", node.param_groups), ("state", list(node.state.values()))]
-    return _nests.children(node)
+    return nests.children(node)
 
 
 @functools.cache
@@ -78,25 +80,23 @@ def retype_for(device: torch.device) -> Retype:
     return widened if devices.capabilities(device).float64 else NARROWED | widened
 
 
-def warn_of_retyping(named: Iterable[tuple[_nests.Path, torch.dtype, bool]], device: torch.device) -> None:
+def warn_of_retyping(named: Iterable[tuple[nests.Path, torch.dtype, bool]], device: torch.device) -> None:
     """Takes each tensor's path, its type before the move, and whether it overflows."""
     retype = retype_for(device)
     by_type: dict[torch.dtype, list[str]] = {}
     for path, dtype, overflowed in named:
         if dtype in retype:
             note = " (some values overflow to infinity)" if overflowed else ""
-            by_type.setdefault(dtype, []).append(_nests.path_text(path) + note)
+            by_type.setdefault(dtype, []).append(nests.path_text(path) + note)
     for dtype, names in by_type.items():
         old, new = _torch.dtype_name(dtype), _torch.dtype_name(retype[dtype])
-        _callsite.warn(
-            f"{device.type} has no {old}, so these became {new}: {_nests.name_some(names)}", TorchferryWarning
-        )
+        callsite.warn(f"{device.type} has no {old}, so these became {new}: {nests.name_some(names)}", TorchferryWarning)
 
 
 def overflows(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
     """Whether narrowing to `dtype`, by default single precision, would turn a finite value into infinity."""
     dtype = dtype or NARROWED.get(tensor.dtype)
-    if dtype is None or tensor.dtype in WIDENED or not _aliasing.is_dense(tensor) or _torch.is_compiling():
+    if dtype is None or tensor.dtype in WIDENED or not aliasing.is_dense(tensor) or _torch.is_compiling():
         return False
     values = tensor.detach()
     return bool((values.to(dtype).isinf() & values.isfinite()).any())
@@ -114,17 +114,17 @@ def convert(
     With `whole`, a view brings all of its storage along, and keeps its offset and strides.
     """
     twins: dict[int, torch.Tensor] = {}
-    for group in _aliasing.alias_groups(tensors):
+    for group in aliasing.alias_groups(tensors):
         target = device or group[0].device
         for views in _convertible_together(group, retype):
             first = views[0]
             if not (copy or first.dtype in retype or first.device != target):
                 continue
-            if (len(views) > 1 or (whole and _aliasing.is_dense(first))) and target.type != "meta":
-                twins.update(zip(map(id, views), _aliasing.copy_group(views, target, retype, whole), strict=True))
+            if (len(views) > 1 or (whole and aliasing.is_dense(first))) and target.type != "meta":
+                twins.update(zip(map(id, views), aliasing.copy_group(views, target, retype, whole), strict=True))
                 continue
             for view in views:
-                lazy = _aliasing.is_lazy(view)
+                lazy = aliasing.is_lazy(view)
                 source = (view.data if lazy else view.detach()).to(retype.get(view.dtype, view.dtype))
                 twins[id(view)] = source.to(target, copy=copy and source.dtype == view.dtype)
     return twins
@@ -144,7 +144,7 @@ def restore_role(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
     requires_grad = original.requires_grad and (twin.is_floating_point() or twin.is_complex())
     if type(twin) is not type(original):
         twin = torch.Tensor._make_subclass(type(original), twin, requires_grad)
-    if _aliasing.is_dense(original):
+    if aliasing.is_dense(original):
         vars(twin).update(vars(original))
     return twin.requires_grad_(requires_grad)
 
@@ -158,74 +158,8 @@ def substitute(obj: Any, twins: dict[int, torch.Tensor]) -> Any:
                 replace_attributes(module, rebuild)
         return restore_role(leaf, twins[id(leaf)]) if id(leaf) in twins else leaf
 
-    rebuild = _nests.Rebuilder(replace)
+    rebuild = nests.Rebuilder(replace)
     return rebuild(obj)
-
-
-class _Connect(torch.autograd.Function):
-    """Gives a moved twin the autograd history that `original.to(device)` would have."""
-
-    @staticmethod
-    def forward(ctx: Any, original: torch.Tensor, twin: list[torch.Tensor]) -> torch.Tensor:
-        ctx.home = original.device, original.dtype
-        return twin[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        device, dtype = ctx.home
-        return gradient.to(device).to(dtype), None
-
-
-class _Move:
-    """One call of `move`. Everything is copied before anything is changed, so a failure changes nothing."""
-
-    def __init__(self, obj: Any, device: torch.device) -> None:
-        self.owners: dict[int, Any] = {}
-        named = [(path, leaf) for path, leaf in _nests.leaves(obj, self._enter) if isinstance(leaf, torch.Tensor)]
-        owned = {id(tensor): tensor for _, tensor in named_tensors(list(self.owners.values()))}
-        self.owned_leaves = {key: tensor for key, tensor in owned.items() if _is_trainable_leaf(tensor)}
-        gradients = [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
-        staying = {id(step) for owner in self.owners.values() for step in _host_side_steps(owner)}
-        named = [(path, tensor) for path, tensor in named if id(tensor) not in staying]
-        retype = retype_for(device)
-        warn_of_retyping(((path, t.dtype, overflows(t)) for path, t in named if t.dtype in retype), device)
-        self.twins = convert([*(tensor for _, tensor in named), *gradients], device, retype)
-        self.rebuild = _nests.Rebuilder(self._replace)
-
-    def _enter(self, node: Any) -> Iterable[tuple[Any, Any]] | None:
-        if isinstance(node, torch.nn.Module | torch.optim.Optimizer):
-            self.owners[id(node)] = node
-        return contents(node)
-
-    def _replace(self, leaf: Any) -> Any:
-        twin = self.twins.get(id(leaf))
-        if twin is None:
-            return leaf
-        if id(leaf) in self.owned_leaves:
-            gradient = self.twins.get(id(leaf.grad), leaf.grad)
-            if torch._has_compatible_shallow_copy_type(leaf, twin) and not _torch.is_dtensor(leaf):
-                leaf.grad, leaf.data = None, twin  # in place, since an optimizer may hold it
-            else:
-                leaf = restore_role(leaf, twin)
-            leaf.grad = gradient
-            return leaf
-        if leaf.requires_grad and not isinstance(leaf, torch.nn.Parameter):
-            return _Connect.apply(leaf, [twin])
-        return restore_role(leaf, twin)
-
-    def update_owners(self) -> None:
-        for owner in self.owners.values():
-            if isinstance(owner, torch.optim.Optimizer):
-                for group in owner.param_groups:
-                    group.update(self.rebuild(group))
-                state = {self.rebuild(key): self.rebuild(value) for key, value in owner.state.items()}
-                owner.state.clear()
-                owner.state.update(state)
-            else:
-                replace_attributes(owner, self.rebuild)
-        for owner in self.owners.values():
-            if isinstance(owner, torch.nn.RNNBase):
-                owner.flatten_parameters()
 
 
 def replace_attributes(module: torch.nn.Module, rebuild: Callable[[Any], Any]) -> None:
@@ -235,26 +169,3 @@ def replace_attributes(module: torch.nn.Module, rebuild: Callable[[Any], Any]) -
         for name, value in list(store.items()):
             if name not in _MODULE_STORES and (new := rebuild(value)) is not value:
                 store[name] = new
-
-
-def _is_trainable_leaf(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
-
-
-def _host_side_steps(owner: Any) -> Iterator[torch.Tensor]:
-    """torch's optimizers count steps on the CPU unless they are fused or capturable."""
-    for group in owner.param_groups if isinstance(owner, torch.optim.Optimizer) else ():
-        if not (group.get("fused") or group.get("capturable")):
-            for parameter in group["params"]:
-                step = owner.state.get(parameter, {}).get("step")
-                if isinstance(step, torch.Tensor) and step.device.type == "cpu":
-                    yield step
-
-
-def move(obj: T, device: torch.device) -> T:
-    """Move a nest. Modules and optimizers change in place; containers are rebuilt."""
-    job = _Move(obj, device)
-    if not job.twins:
-        return obj
-    job.update_owners()
-    return job.rebuild(obj)

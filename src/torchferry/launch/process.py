@@ -9,9 +9,11 @@ import traceback
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from torchferry import _callsite, _children, findings
-from torchferry._patching import Patches
-from torchferry.findings import Change, Finding, Log, Site
+from torchferry._patch import children
+from torchferry._patch.ledger import Patches
+from torchferry.findings import callsite
+from torchferry.findings import records as findings
+from torchferry.findings.records import Change, Finding, Log, Site
 from torchferry.launch.job import Job
 
 if TYPE_CHECKING:
@@ -114,23 +116,23 @@ class Member:
 
         assert self.device is not None
         with self._patches.rollback_on_failure():
-            _callsite.adopt(self.job.own)
-            self._patches.on_undo(lambda: _callsite.adopt(()))
+            callsite.adopt(self.job.own)
+            self._patches.on_undo(lambda: callsite.adopt(()))
             targets.install(self._patches, self.job, self.device, self.log)
             if self.job.checking:
-                from torchferry.launch import checking
+                from torchferry.launch import watching
 
-                checking.install(self._patches, self)
+                watching.install(self._patches, self)
             # Children need not probe for a device again, nor announce it.
             settled = self.job._replace(device=self.device.type, announced=True)
-            variables = {_children.JOB_VARIABLE: settled.to_text(), _children.OWNER_VARIABLE: self._owner or ""}
-            _children.pass_on(self._patches, {**variables, "TORCHFERRY_DEVICE": self.device.type})
+            variables = {children.JOB_VARIABLE: settled.to_text(), children.OWNER_VARIABLE: self._owner or ""}
+            children.pass_on(self._patches, {**variables, "TORCHFERRY_DEVICE": self.device.type})
 
     def _on_first(self, finding: Finding) -> None:
         if finding.kind == "overflow" and not (self.job.checking or self.job.strict):
             from torchferry.errors import TorchferryWarning
 
-            _callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
+            callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
         if not self.is_owner:  # written at once, since a worker may be killed
             self._write([asdict(finding), {"device": str(self.device)}])
 
@@ -148,7 +150,7 @@ def conclude(job: Job, found: list[Finding], device: str | None) -> None:
     if found and not job.quiet:
         _say(f"torchferry: what was changed to run on {device}:\n{findings.as_summary(found)}")
     if job.report:
-        simulated = _children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
+        simulated = children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
         try:
             with open(job.report, "w", encoding="utf-8") as file:
                 print(findings.as_json(found, device=device, simulated=simulated), file=file)

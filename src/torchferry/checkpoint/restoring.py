@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from torchferry import _aliasing, _nests, tensors
+from torchferry import tensors
 from torchferry.checkpoint import randomness
 from torchferry.errors import CheckpointMismatchError
+from torchferry.tensors import aliasing, nests
 
 # Given a saved tensor, or the stand-in for a sharded one, and the live tensor whose layout it should have.
 Place = Callable[[Any, torch.Tensor | None], Any]
@@ -33,7 +34,7 @@ def describe(obj: Any) -> dict[str, Any]:
     return about
 
 
-class Fitting:
+class Restoration:
     def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
         self._live, self._place = live, place
         self._problems = [
@@ -77,7 +78,7 @@ class Fitting:
         reshaped = [
             f"{key} (saved {tuple(by_name[canonical(key)].shape)}, now {tuple(value.shape)})"
             for key, value in live.items()
-            if isinstance(value, torch.Tensor) and not _aliasing.is_lazy(value)
+            if isinstance(value, torch.Tensor) and not aliasing.is_lazy(value)
             if getattr(by_name.get(canonical(key)), "shape", value.shape) != value.shape
         ]
         missing = [key for key in live if canonical(key) not in by_name]
@@ -119,7 +120,7 @@ class Fitting:
                 {**old, **{option: new[option] for option in (*_DEVICE_OPTIONS, "param_names") if option in new}}
             )
         state = {
-            key: _nests.Rebuilder(lambda leaf, key=key: self._place(leaf, parameters.get(key)))(entry)  # type: ignore[misc]
+            key: nests.Rebuilder(lambda leaf, key=key: self._place(leaf, parameters.get(key)))(entry)  # type: ignore[misc]
             for key, entry in saved["state"].items()
         }
         return {**saved, "state": state, "param_groups": groups}
@@ -141,14 +142,14 @@ class Fitting:
                 name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], []
             )
         now = dict(tensors.named_tensors(live))
-        counterparts = {id(leaf): now.get(path) for path, leaf in _nests.leaves(saved)}
+        counterparts = {id(leaf): now.get(path) for path, leaf in nests.leaves(saved)}
 
         def place(leaf: Any) -> Any:
             like = counterparts.get(id(leaf))
             placed = self._place(leaf, like)
             return tensors.move(placed, like.device) if like is not None and placed is leaf else placed
 
-        return _nests.Rebuilder(place)(saved)
+        return nests.Rebuilder(place)(saved)
 
     def _report(self, name: str, missing: list[str], extra: list[str], reshaped: list[str]) -> None:
         for keys, problem in (
@@ -157,7 +158,7 @@ class Fitting:
             (reshaped, "the shape differs for"),
         ):
             if keys:
-                self._problems.append(f"in {name!r}, {problem} {_nests.name_some(keys)}")
+                self._problems.append(f"in {name!r}, {problem} {nests.name_some(keys)}")
 
 
 def _load(name: str, obj: Any, state: Any) -> None:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from torchferry import _imports
+from torchferry._patch import imports
 
 _INHERITED = object()
 
@@ -62,7 +62,7 @@ class Patches:
 
     def when_imported(self, module: str, patch: Callable[[ModuleType], object]) -> None:
         """Patch a module that is slow to import, or may be absent, only once someone imports it."""
-        self.on_undo(_imports.after_import(module, patch))
+        self.on_undo(imports.after_import(module, patch))
 
     def undo(self) -> None:
         while self._undo_steps:

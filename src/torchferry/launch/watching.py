@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchferry import _torch, findings
-from torchferry._patching import Patches
-from torchferry.findings import Log, Site
+from torchferry import _torch
+from torchferry._patch.ledger import Patches
+from torchferry.findings import records as findings
+from torchferry.findings.records import Log, Site
 
 if TYPE_CHECKING:
-    from torchferry.launch.member import Member
+    from torchferry.launch.process import Member
 
 
 def install(patches: Patches, member: Member) -> None:

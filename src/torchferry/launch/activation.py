@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchferry.launch.job import PRECISIONS, new_job
-from torchferry.launch.member import Member
+from torchferry.launch.process import Member
 
 if TYPE_CHECKING:
     import torch

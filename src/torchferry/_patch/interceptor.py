@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
-from torchferry import _callsite, _nests, _torch
-from torchferry._patching import Patches
+from torchferry import _torch
+from torchferry._patch.ledger import Patches
+from torchferry.findings import callsite
+from torchferry.tensors import nests
 
 Function = Callable[..., Any]
 Maker = Callable[[Function], Function]
@@ -110,8 +112,8 @@ def hide_from_compiler(patches: Patches, package: str) -> None:
     def hide(dynamo: Any) -> None:
         rules: Any = getattr(dynamo, "trace_rules", None)
         rules = rules if hasattr(rules, "SKIP_DIRS") else dynamo.skipfiles
-        folder = _callsite.PACKAGE_FOLDER
-        helpers = ("findings", "_callsite", "_wrapping", "_imports", "_patching", "launch", package)
+        folder = callsite.PACKAGE_FOLDER
+        helpers = ("findings", "_patch", "_substitutes", "launch", package)
         rules.SKIP_DIRS.extend(path for name in helpers if (path := folder + name) not in rules.SKIP_DIRS)
         rules._recompile_re()
         forget_compiled_code()
@@ -161,7 +163,7 @@ def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callabl
                 for group in (item for item in params if isinstance(item, dict)):
                     if isinstance(group["params"], Iterator):
                         group["params"] = list(group["params"])
-                kwargs.update(cleared(optimizer, kwargs, (leaf for _, leaf in _nests.leaves(params))))
+                kwargs.update(cleared(optimizer, kwargs, (leaf for _, leaf in nests.leaves(params))))
             original(optimizer, params, *args, **kwargs)
 
         return init

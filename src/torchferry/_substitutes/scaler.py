@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchferry._patching import Patches
-from torchferry._wrapping import Function, wrap_method
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
 from torchferry.amp.scaler import GradScaler, TorchScaler
 
 _CudaScaler: Any = torch.cuda.amp.GradScaler

@@ -1,0 +1,1 @@
+"""Writing files atomically, and explaining why one cannot be read or written."""

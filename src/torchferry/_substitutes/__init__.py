@@ -1,0 +1,1 @@
+"""Substitutes for parts of CUDA, which both the redirect and the fixes need."""

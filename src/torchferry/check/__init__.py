@@ -1,0 +1,1 @@
+"""Judging the findings of `torchferry check`, and printing them."""

@@ -1,0 +1,243 @@
+// Running the simulated device's operators: the CPU's kernel computes, on the device's own memory.
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "device.h"
+
+namespace {
+using namespace simulated;
+
+struct Operator {
+  Operator(const FunctionSchema& schema, int64_t watched) : name(toString(schema.operator_name())), watched_types(watched) {
+    for (const auto& argument : schema.arguments()) {
+      is_written.push_back(argument.alias_info() && argument.alias_info()->isWrite());
+      is_generator.push_back(argument.type()->str() == "Generator?");
+    }
+  }
+  std::string name;
+  int64_t watched_types;  // a call with a tensor of one of these types is put to the operator's limits
+  std::vector<bool> is_written, is_generator;
+};
+
+template <class Visit>
+void each_tensor(const IValue& value, Visit visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const auto& item : value.toListRef()) each_tensor(item, visit);
+  }
+}
+
+template <class Replace>
+void replace_tensors(IValue& value, Replace replace) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = replace(value.toTensor());
+  } else if (value.isTensorList() || value.isOptionalTensorList()) {
+    auto list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      IValue item = list.get(i);
+      replace_tensors(item, replace);
+      list.set(i, std::move(item));
+    }
+    value = std::move(list);
+  }
+}
+
+void check_arguments(const Operator& op, ArrayRef<IValue> arguments) {
+  int64_t types = 0;
+  bool is_mixed = false;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    each_tensor(arguments[i], [&](const Tensor& tensor) {
+      if (tensor.is_mps()) types |= bit(tensor.scalar_type());
+      is_mixed |= !tensor.is_mps() && (tensor.dim() > 0 || op.is_written[i]);
+    });
+    is_mixed |= arguments[i].isGenerator() && !arguments[i].toGenerator().device().is_mps();
+  }
+  if (is_mixed) consult("mixed", op.name, arguments);
+  if (types & op.watched_types) consult("limits", op.name, arguments);
+}
+
+Tensor same_view_on(Storage storage, DispatchKey key, const Tensor& model) {
+  const auto keys = DispatchKeySet(key) | (model.key_set() & DispatchKeySet(DispatchKey::ZeroTensor));
+  auto view = at::detail::make_tensor<TensorImpl>(std::move(storage), keys, model.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
+  if (model.is_conj()) view._set_conj(true);
+  if (model.is_neg()) view._set_neg(true);
+  return view;
+}
+
+// Shows the device's tensors to a CPU kernel without copying them, and takes its results the same way.
+class HostCall {
+ public:
+  Tensor to_host(const Tensor& tensor, bool is_written) {
+    if (!tensor.is_mps()) return tensor;
+    for (const auto& known : recent(tensors_))
+      if (known.device.is_same(tensor) && known.is_written >= is_written) return known.host;
+    Tensor host = tensor.layout() == kStrided ? same_view_on(host_storage(tensor.storage()), DispatchKey::CPU, tensor)
+                                              : tensor.cpu();
+    tensors_.push_back({tensor, host, is_written});
+    return host;
+  }
+
+  // The kernel may have resized what it wrote to.
+  void write_back() {
+    for (auto& [device, host] : storages_) {
+      if (host.data() == device.data()) continue;
+      device.set_data_ptr_noswap(adopt(host));
+      device.set_nbytes(host.nbytes());
+    }
+    for (const auto& [device, host, is_written] : tensors_) {
+      if (!is_written) continue;
+      if (host.layout() != kStrided) {
+        device.zero_().resize_as_sparse_(host).copy_(host);
+        continue;
+      }
+      auto* impl = device.unsafeGetTensorImpl();
+      if (Storage storage = device_storage(host.storage()); !storage.is_alias_of(device.storage()))
+        impl->set_storage_keep_dtype(std::move(storage));
+      if (host.sizes() != device.sizes() || host.strides() != device.strides() ||
+          host.storage_offset() != device.storage_offset())
+        impl->set_sizes_and_strides(host.sizes(), host.strides(), host.storage_offset());
+      if (host.is_conj() != device.is_conj()) device._set_conj(host.is_conj());
+    }
+  }
+
+  Tensor to_device(const Tensor& result, ArrayRef<Tensor> host_arguments) {
+    for (const auto& known : tensors_)
+      if (known.host.is_same(result)) return known.device;
+    for (const auto& argument : host_arguments)
+      if (argument.is_same(result)) return result;
+    if (result.layout() != kStrided) return result.to(kDevice);
+    require_type(result.scalar_type());
+    return same_view_on(device_storage(result.storage()), DispatchKey::MPS, result);
+  }
+
+ private:
+  struct TensorPair {
+    Tensor device, host;
+    bool is_written;
+  };
+  struct StoragePair {
+    Storage device, host;
+  };
+
+  // Kernels look for overlap among their few plain arguments. Searching a fused optimizer's lists would be quadratic.
+  template <class T, unsigned N>
+  static ArrayRef<T> recent(const c10::SmallVector<T, N>& all) {
+    return ArrayRef<T>(all).slice(all.size() > 16 ? all.size() - 16 : 0);
+  }
+
+  Storage host_storage(const Storage& device) {
+    for (const auto& known : recent(storages_))
+      if (known.device.is_alias_of(device)) return known.host;
+    DataPtr borrowed(const_cast<void*>(device.data()), Device(kCPU));
+    storages_.push_back({device, Storage(Storage::use_byte_size_t(), device.nbytes(), std::move(borrowed), host_allocator(), true)});
+    return storages_.back().host;
+  }
+
+  Storage device_storage(const Storage& host) {
+    for (const auto& known : storages_)
+      if (known.host.is_alias_of(host)) return known.device;
+    storages_.push_back({Storage(Storage::use_byte_size_t(), host.nbytes(), adopt(host), device_allocator(), true), host});
+    return storages_.back().device;
+  }
+
+  c10::SmallVector<TensorPair, 4> tensors_;
+  c10::SmallVector<StoragePair, 4> storages_;
+};
+
+// Most CPUs multiply 16-bit matrices tens of times more slowly than float32 ones. The sums are float32 either way,
+// so only their order differs. Returns the type to round the results to, if the arguments were widened.
+std::optional<ScalarType> widen(IValue* begin, IValue* end) {
+  constexpr int64_t kWorthIt = 4096;  // elements
+  int64_t types = 0, largest = 0;
+  for (auto* argument = begin; argument != end; ++argument)
+    each_tensor(*argument, [&](const Tensor& tensor) {
+      types |= bit(tensor.scalar_type());
+      largest = std::max(largest, tensor.numel());
+    });
+  if (largest < kWorthIt || (types != bit(kHalf) && types != bit(kBFloat16))) return std::nullopt;
+  for (auto* argument = begin; argument != end; ++argument)
+    replace_tensors(*argument, [](const Tensor& tensor) { return tensor.to(kFloat); });
+  return types == bit(kHalf) ? kHalf : kBFloat16;
+}
+
+void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack, bool may_widen = false) {
+  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+  HostCall call;
+  c10::SmallVector<Tensor, 1> written_host_tensors;
+  DispatchKeySet keys(DispatchKey::CPU);
+  const size_t first = stack->size() - op.is_written.size();
+  for (size_t i = 0; i < op.is_written.size(); ++i) {
+    IValue& argument = (*stack)[first + i];
+    if (op.is_generator[i]) {
+      argument = host_generator(argument.toOptional<Generator>());
+    } else if (argument.isDevice()) {
+      argument = Device(kCPU);
+    } else {
+      replace_tensors(argument, [&](const Tensor& tensor) {
+        if (op.is_written[i] && !tensor.is_mps()) written_host_tensors.push_back(tensor);
+        Tensor host = call.to_host(tensor, op.is_written[i]);
+        if (host.layout() != kStrided) keys = keys.add(host.is_sparse() ? DispatchKey::SparseCPU : DispatchKey::SparseCsrCPU);
+        return host;
+      });
+    }
+  }
+  const auto narrow = may_widen ? widen(stack->data() + first, stack->data() + stack->size()) : std::nullopt;
+  {
+    struct Scope {
+      bool outer = std::exchange(in_device_kernel, true);
+      ~Scope() { in_device_kernel = outer; }
+    } scope;
+    handle.redispatchBoxed(keys, stack);
+  }
+  call.write_back();
+  for (size_t i = first; i < stack->size(); ++i)
+    replace_tensors((*stack)[i], [&](const Tensor& result) {
+      return call.to_device(narrow ? result.to(*narrow) : result, written_host_tensors);
+    });
+}
+
+// Keep in step with `Mode` in core.py.
+enum Mode { kOnHost, kGeneric, kComposite, kWidened };
+
+struct Kernel final : c10::OperatorKernel {
+  Kernel(Operator op, Mode mode, DispatchKey host_key) : op(std::move(op)), mode(mode), host_key(host_key) {}
+
+  void operator()(const OperatorHandle& handle, DispatchKeySet, Stack* stack) {
+    if (mode == kGeneric) return handle.redispatchBoxed(DispatchKeySet(host_key), stack);
+    check_arguments(op, torch::jit::last(*stack, op.is_written.size()));
+    if (mode == kComposite) return handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+    run_on_host(handle, op, stack, mode == kWidened);
+  }
+
+  Operator op;
+  Mode mode;
+  DispatchKey host_key;
+};
+
+// An operator that the Mac has no kernel for.
+void no_kernel(const OperatorHandle& handle, Stack* stack) {
+  Operator op(handle.schema(), 0);
+  consult("missing", op.name, {});
+  run_on_host(handle, op, stack);
+}
+
+TORCH_LIBRARY_IMPL(_, MPS, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&no_kernel>()); }
+}  // namespace
+
+// Returns an error message, or null.
+extern "C" const char* torchferry_register(const char* name, const char* key, const char* host_key, int mode,
+                                           int64_t watched_types) {
+  static std::string error;
+  static auto& libraries = *new std::unordered_map<std::string, torch::Library>;
+  try {
+    auto found = Dispatcher::singleton().findSchema(torch::jit::parseName(name));
+    TORCH_CHECK(found, "there is no operator ", name);
+    auto& library = libraries.try_emplace(key, torch::Library::IMPL, "aten", c10::parseDispatchKey(key), __FILE__, __LINE__).first->second;
+    auto kernel = std::make_unique<Kernel>(Operator(found->schema(), watched_types), Mode(mode), c10::parseDispatchKey(host_key));
+    library.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+    return nullptr;
+  } catch (const std::exception& failure) {
+    return (error = failure.what()).c_str();
+  }
+}

@@ -1,0 +1,37 @@
+"""Nests of tensors: walking, converting and moving them, with identity and shared storage kept."""
+
+from torchferry.tensors.conversion import (
+    NARROWED,
+    WIDENED,
+    Retype,
+    contents,
+    convert,
+    detach,
+    map_tensors,
+    named_tensors,
+    overflows,
+    restore_role,
+    retype_for,
+    substitute,
+    to_numpy,
+    warn_of_retyping,
+)
+from torchferry.tensors.moving import move
+
+__all__ = [
+    "NARROWED",
+    "WIDENED",
+    "Retype",
+    "contents",
+    "convert",
+    "detach",
+    "map_tensors",
+    "move",
+    "named_tensors",
+    "overflows",
+    "restore_role",
+    "retype_for",
+    "substitute",
+    "to_numpy",
+    "warn_of_retyping",
+]
