@@ -28,7 +28,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
             simulator.enable()
         except SimulatorError as error:
             hint = (
-                " Another plugin imported it: use `torchferry simulate -m pytest`." if "too late" in str(error) else ""
+                " Another plugin imported it: use `torchferry simulate -m pytest`." if error.torch_was_imported else ""
             )
             raise pytest.UsageError(f"--simulate-mps: {error}{hint}") from None
 

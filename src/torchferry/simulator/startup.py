@@ -49,7 +49,8 @@ def prepare(macos: str | None, memory: str | int | None, in_this_process: bool =
         if in_this_process and "torch" in sys.modules:
             raise SimulatorError(
                 "too late to simulate a Mac: torch is already imported, and it settles its accelerator on import. "
-                "Call torchferry.simulator.enable() before `import torch`, or start with `torchferry simulate`."
+                "Call torchferry.simulator.enable() before `import torch`, or start with `torchferry simulate`.",
+                torch_was_imported=True,
             )
         build.built_core(build.torch_folder())
     return mac.to_text()
