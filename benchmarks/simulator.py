@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from measuring import compare, finish, python, report, seconds
@@ -23,7 +24,7 @@ simulator.enable()
 
 import torch  # noqa: E402
 
-from torchferry import fixes  # noqa: E402
+from torchferry import activate, fixes  # noqa: E402
 
 
 def step_timer(device):
@@ -54,4 +55,31 @@ report("transformer layer's step, simulated / CPU", times["mps"] / times["cpu"],
 report("transformer layer's step, with fixes / without", times["fixed"] / times["mps"], 1.05)
 times = compare(15, cpu=add_timer("cpu"), mps=add_timer("mps"))
 report("time added to an add", (times["mps"] - times["cpu"]) * 1e6, 3, " us")
+
+on_device, device = torch.ones(8, device="mps"), torch.device("mps")
+IDLE_MOVES = {
+    "to(device)": lambda: on_device.to(device),
+    "to('mps')": lambda: on_device.to("mps"),
+    "to(dtype)": lambda: on_device.to(torch.float32),
+    "to(device, dtype, non_blocking=True)": lambda: on_device.to(device, torch.float32, non_blocking=True),
+}
+
+
+def time_activated(move):
+    with activate("mps", quiet=True):
+        return seconds(move, 20_000)
+
+
+for name, move in IDLE_MOVES.items():
+    times = compare(15, plain=partial(seconds, move, 20_000), ours=partial(time_activated, move))
+    report(f"time added to a {name} that moves nothing", (times["ours"] - times["plain"]) * 1e6, 2, " us")
+# Plain torch refuses this one, so its peer is the spelling that it accepts.
+times = compare(
+    15,
+    plain=partial(seconds, IDLE_MOVES["to('mps')"], 20_000),
+    ours=lambda: time_activated(lambda: on_device.to("cuda")),
+)
+report(
+    "time added to a to('cuda') that moves nothing, with its finding", (times["ours"] - times["plain"]) * 1e6, 2, " us"
+)
 finish()

@@ -5,8 +5,14 @@ from pathlib import Path
 
 from torchferry.cuda import name_table
 from torchferry.fixes import registry
+from torchferry.launch import catalogue
 
-VERIFIED = {"simulator": "on the simulator", "old torch": "on a real old torch", "upstream": "only read from upstream"}
+VERIFIED = {
+    "simulator": "on the simulator",
+    "cpu": "on the CPU",
+    "old torch": "on a real old torch",
+    "upstream": "on a model of the fault",
+}
 
 
 def table(*rows):
@@ -23,15 +29,22 @@ def cuda_table():
 
 
 def fixes_table():
-    rows = (
-        (f"[`{fix.name}`]({fix.upstream})", fix.summary, fix.versions, VERIFIED[fix.verified]) for fix in registry.FIXES
-    )
-    return table(("Name", "What it does", "torch", "Verified"), *rows)
+    def row(fix):
+        return f"[`{fix.name}`]({fix.upstream})", fix.summary, str(fix.when), VERIFIED[fix.verified]
+
+    return table(("Name", "What it does", "Where", "Verified"), *map(row, registry.all_fixes().values()))
+
+
+def rules_table():
+    def row(rule):
+        return f"`{rule.name}`", rule.kind, "yes" * rule.changes_results, rule.explanation, rule.cure
+
+    return table(("Rule", "Kind", "Changes results", "Explanation", "Cure"), *map(row, catalogue.all_rules().values()))
 
 
 def pages():
     """Each page that has a generated table, with the text that it should have."""
-    for name, make in (("running.md", cuda_table), ("fixes.md", fixes_table)):
+    for name, make in (("running.md", cuda_table), ("fixes.md", fixes_table), ("rules.md", rules_table)):
         path = Path(__file__).with_name(name)
         before, _, after = re.split(r"(?s)(?<=<!-- generated -->\n)(.*)(?=<!-- end -->)", path.read_text())
         yield path, f"{before}{make()}\n{after}"

@@ -16,7 +16,6 @@ TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:
 _NOT_INHERITED = (
     "TORCHFERRY_SIMULATOR",
     "TORCHFERRY_JOB",
-    "TORCHFERRY_JOB_OWNER",
     "TORCHFERRY_DEVICE",
     "PYTORCH_ENABLE_MPS_FALLBACK",
 )

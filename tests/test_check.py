@@ -3,7 +3,8 @@ import json
 import pytest
 
 from torchferry import _torch
-from torchferry.findings import records as findings
+from torchferry.check import formats
+from torchferry.findings.records import Finding
 
 mps = pytest.mark.mps
 
@@ -78,9 +79,55 @@ def test_a_program_that_cannot_run_exits_2_and_a_killed_one_is_cut_short(shell):
     assert "script.py:2" in killed and "SIGKILL" in killed and "cut short" in killed
 
 
+@mps
+def test_the_scripts_own_activation_does_not_switch_the_check_off(shell):
+    script = shell.write("""
+        import subprocess, sys, torch, torchferry
+        torchferry.fixes.apply().undo()
+        with torchferry.activate(quiet=True):
+            torch.ones(1, device="mps").double()
+            if len(sys.argv) == 1:
+                subprocess.run([sys.executable, __file__, "child"], check=True)
+        torchferry.fixes.undo()
+        torch.ones(1, device="mps").double()
+        """)
+    report = json.loads(shell.ferry("check", "--format", "json", script, status=1).stdout)
+    assert [(f["line"], f["rule"], f["count"]) for f in report["findings"]] == [(4, "float64", 2), (8, "float64", 2)]
+    assert "2 accepted" in shell.ferry("check", "--accept", "float64", script).stdout
+
+
+NO_ROOM = "resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))"
+LOSSES = {
+    "the disk fills": NO_ROOM,
+    "the disk fills for a child": f"if os.fork(): os.wait(); sys.exit()\n{NO_ROOM}",
+    "the folder is removed": "[shutil.rmtree(folder) for folder in glob.glob('tmp/torchferry-*')]",
+    "the program is replaced": "os.execv(sys.executable, [sys.executable, '-I', '-c', ''])",
+}
+
+
+@mps
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_check_that_loses_sight_exits_2(shell, loss):
+    (shell.folder / "tmp").mkdir()
+    start = "import glob, os, resource, shutil, sys, torch\ntorch.ones(1, device='mps'); torch.mps.empty_cache()"
+    script = shell.write(f"{start}\n{LOSSES[loss]}\ntorch.ones(1).cuda()")
+    done = shell.ferry("check", script, env={"TMPDIR": "tmp"}, status=2)
+    assert (
+        "could not check" in done.stderr
+        and "clean" not in done.stdout
+        and not any(shell.folder.glob("tmp/torchferry*"))
+    )
+
+
+@mps
+def test_a_temporary_folder_that_cannot_be_used_is_passed_over(shell):
+    script = shell.write("import torch\ntorch.ones(1, device='mps').double()")
+    assert "script.py:2" in shell.ferry("check", script, env={"TMPDIR": f"{script}/tmp"}, status=1).stdout
+
+
 def test_a_users_text_stays_text():
-    finding = findings.Finding("crash", "a,b::c", "", "50%\n::add-mask::x \x1b[2J", "", "a,b\n.py", 1, "")
-    assert findings.as_github([finding]).splitlines() == [
+    finding = Finding("crash", "crash", False, "a,b::c", "", "50%\n::add-mask::x \x1b[2J", "", "a,b\n.py", 1, "")
+    assert formats.as_github([finding]).splitlines() == [
         "::error file=a%2Cb%0A.py,line=1,title=torchferry crash%3A a%2Cb%3A%3Ac::50%25%0A::add-mask::x \x1b[2J"
     ]
-    assert "\x1b" not in findings.as_text([finding]) and "\n::" not in findings.as_text([finding])
+    assert "\x1b" not in formats.as_text([finding]) and "\n::" not in formats.as_text([finding])

@@ -10,12 +10,12 @@ from torch import nn
 from torchferry import _torch, fixes
 from torchferry._patch.ledger import Patches
 from torchferry.errors import StrictError, TorchferryWarning
-from torchferry.findings.records import Log
+from torchferry.findings.log import Log, Tally
 from torchferry.fixes import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchferry.errors.TorchferryWarning")
 mps = pytest.mark.mps
-BY_NAME = {fix.name: fix for fix in registry.FIXES}
+BY_NAME = registry.all_fixes()
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def reproduce(fix):
 
 @mps
 @pytest.mark.parametrize(
-    "fix", [fix for fix in registry.applicable() if fix.verified == "simulator"], ids=lambda fix: fix.name
+    "fix", [fix for fix in registry.needed() if fix.verified == "simulator"], ids=lambda fix: fix.name
 )
 def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
     for _ in range(2):
@@ -45,15 +45,23 @@ def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
 
 
 @mps
-@pytest.mark.parametrize("fix", [fix for fix in registry.FIXES if fix.verified == "upstream"], ids=lambda fix: fix.name)
-def test_a_fix_for_a_fault_that_is_not_simulated_acts_and_gives_the_right_result(fix):
-    patches, log = Patches(), Log()
-    try:
-        fix.install(patches, log)
+@pytest.mark.parametrize(
+    "fix", [fix for fix in BY_NAME.values() if fix.verified == "upstream"], ids=lambda fix: fix.name
+)
+def test_a_reproducer_fails_on_a_model_of_the_reported_fault_until_its_fix_is_applied(fix):
+    from upstream_faults import WithFault
+
+    with WithFault(fix.name), pytest.raises((RuntimeError, AssertionError)):
         reproduce(fix)
+    patches, log, tally = Patches(), Log(), Tally()
+    log.report_to([tally])
+    try:
+        fix.install(patches, log)  # whichever releases it is for
+        with WithFault(fix.name):
+            reproduce(fix)
     finally:
         patches.undo()
-    assert next(finding.problem for finding in log.findings)
+    assert {finding.rule for finding in tally.findings if finding.problem} == {fix.name}
 
 
 def test_applying_is_idempotent_selective_and_undoable():
@@ -100,6 +108,7 @@ ROUTES = {
     "random": lambda: torch.rand(2, dtype=torch.float64, device="mps", generator=torch.Generator("mps")).ceil(),
     "double": lambda: torch.ones(2, device="mps").double(),
     "type": lambda: torch.ones(2, device="mps").type(torch.float64),
+    "type_as": lambda: WIDE.type_as(torch.ones(1, device="mps")).double(),
     "sum": lambda: torch.ones(1, 2, device="mps").sum(0, dtype=torch.float64),
     "softmax": lambda: F.softmax(torch.ones(1, 2, device="mps"), 0, dtype=torch.float64)[0],
     "norm": lambda: torch.ones(1, 2, device="mps").norm(2, dim=0, dtype=torch.float64),
@@ -236,7 +245,7 @@ class OnMps(torch.Tensor):
         return self._reduce_ex_internal(protocol)
 
 
-@pytest.mark.skipif(not BY_NAME["save-requires-grad"].suits(_torch.VERSION), reason="for torch 1.12")
+@pytest.mark.skipif(not BY_NAME["save-requires-grad"].when.may_hold(), reason="for torch 1.12")
 def test_torch_1_12_saves_a_tensor_that_requires_grad():
     import torchferry
 
@@ -251,7 +260,7 @@ def test_torch_1_12_saves_a_tensor_that_requires_grad():
     assert back.requires_grad and back.tolist() == [1, 1]
 
 
-@pytest.mark.skipif(not BY_NAME["autocast"].suits(_torch.VERSION), reason="for torch before 2.5")
+@pytest.mark.skipif(not BY_NAME["autocast"].when.may_hold(), reason="for torch before 2.5")
 def test_old_torch_accepts_an_mps_autocast():
     with pytest.raises(RuntimeError, match="device_type"):
         reproduce(BY_NAME["autocast"])
@@ -259,7 +268,7 @@ def test_old_torch_accepts_an_mps_autocast():
         assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype is torch.float32
 
 
-@pytest.mark.skipif(not BY_NAME["grad-scaler"].suits(_torch.VERSION), reason="for torch 2.3 to 2.7")
+@pytest.mark.skipif(not BY_NAME["grad-scaler"].when.may_hold(), reason="for torch 2.3 to 2.7")
 def test_old_torchs_scaler_no_longer_needs_float64():
     from torch.utils._python_dispatch import TorchDispatchMode
 

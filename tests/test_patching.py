@@ -4,6 +4,8 @@ import types
 
 import pytest
 
+from torchferry._patch.conditions import Releases, When
+from torchferry._patch.interceptor import Stage, wrap_function
 from torchferry._patch.ledger import Patches
 
 
@@ -39,3 +41,50 @@ def test_a_module_is_patched_when_it_is_imported(tmp_path, monkeypatch):
     assert module.value == 2 and type(module.__loader__).__name__ == "SourceFileLoader"
     patches.undo()
     assert sys.modules.pop("late_module").value == 1
+
+
+def test_a_module_that_is_half_loaded_is_patched_when_it_is_whole(tmp_path, monkeypatch):
+    (tmp_path / "half_loaded.py").write_text("import builtins\nbuiltins.meanwhile()\nvalue = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    patches = Patches()
+
+    def meanwhile():
+        patches.when_imported("half_loaded", lambda module: patches.wrap(module, "value", lambda value: value + 1))
+
+    monkeypatch.setattr("builtins.meanwhile", meanwhile, raising=False)
+    module = __import__("half_loaded")
+    assert module.value == 2 and type(module.__spec__).__name__ == "ModuleSpec"
+    patches.undo()
+    assert sys.modules.pop("half_loaded").value == 1
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(Stage, 3)), ids=str)
+def test_handlers_share_one_interceptor_and_run_by_stage(order):
+    owner, ledgers = types.ModuleType("owner"), {stage: Patches() for stage in order}
+    owner.stages = original = list
+    seen = set()
+    for stage, patches in ledgers.items():
+        wrap_function(patches, owner, "stages", lambda rest, stage=stage: lambda: [stage, *rest()], stage)
+        seen.add(id(owner.stages))
+    kept = owner.stages
+    assert len(seen) == 1 and kept.__wrapped__ is original
+    for position, patches in enumerate(ledgers.values()):
+        assert kept() == sorted(order[position:])
+        patches.undo()
+    assert owner.stages is original and kept() == []
+
+
+@pytest.mark.parametrize(
+    ("version", "holds"),
+    [("2.0.9", False), ("2.1", True), ("2.1.0a0+git1", True), ("2.9.1", True), ("2.14.0+cpu", True), ("2.14.1", False)],
+)
+def test_a_librarys_release_is_judged_when_it_is_imported(tmp_path, monkeypatch, version, holds):
+    (tmp_path / "versioned.py").write_text(f"__version__ = {version!r}")
+    monkeypatch.syspath_prepend(tmp_path)
+    when = When("cpu", numpy=Releases("1.0"), versioned=Releases("2.1", before="2.14.1"))
+    patches, installed = Patches(), []
+    when.then(patches, lambda: installed.append(True))
+    assert not installed and "versioned" not in sys.modules and when.may_hold("cpu") and not when.may_hold("mps")
+    __import__("versioned")
+    assert bool(installed) == when.may_hold("cpu") == holds
+    del sys.modules["versioned"]

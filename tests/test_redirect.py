@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchferry as ferry
-from torchferry._patch import interceptor
+from torchferry._patch import factories
 from torchferry.cuda import name_table
 from torchferry.errors import StrictError, UnsupportedError
 
@@ -99,7 +99,7 @@ def test_defaults(real):
 def test_no_factory_that_torch_lists_is_missed():
     from torch.utils._device import _device_constructors
 
-    wrapped = {getattr(owner, name) for owner, name in interceptor.factories()}
+    wrapped = {getattr(owner, name) for owner, name in factories.functions()}
     assert {factory.__name__ for factory in _device_constructors() - wrapped} <= {"empty_quantized", "vander", "fill"}
 
 
@@ -247,6 +247,27 @@ def test_events_measure_time_and_streams_keep_order(real):
         time.sleep(0.02)
     side.record_event(end).synchronize()
     assert start.elapsed_time(end) >= 20 and torch.cuda.current_stream() is torch.cuda.default_stream()
+
+
+def test_a_stream_is_current_in_its_own_thread_and_can_be_subclassed(real):
+    class Named(torch.cuda.Stream):
+        def __init__(self, priority):
+            super().__init__()
+            self.name = "copy"
+
+        def synchronize(self):
+            return super().synchronize() or self.name
+
+    side, seen = Named(priority=-1), []
+    with torch.cuda.StreamContext(side), torch.cuda.device(1):
+        thread = threading.Thread(
+            target=lambda: seen.extend([torch.cuda.current_stream(), torch.cuda.current_device()])
+        )
+        thread.start()
+        thread.join()
+        assert torch.cuda.current_stream() is side
+    assert seen == [torch.cuda.default_stream(), 0]
+    assert isinstance(side, Named) and (side.synchronize(), side.priority) == ("copy", -1)
 
 
 def test_seeds_and_rng_state(real):

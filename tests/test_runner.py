@@ -1,5 +1,6 @@
 """`torchferry run` as a user types it."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -42,11 +43,40 @@ def test_tracebacks_and_warnings_are_the_scripts_own(shell):
 
 def test_ctrl_c_reaches_the_script_and_the_summary_follows(shell):
     script = shell.write("import time, torch\ntorch.ones(1).cuda()\nprint(flush=True)\ntime.sleep(60)")
-    child = shell.start("-m", "torchferry", "run", script, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    # A shell starts a background job with SIGINT ignored, and children inherit that.
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    child = shell.start("-m", "torchferry", "run", script, preexec_fn=as_in_a_terminal, **pipes)
     child.stdout.readline()
     child.send_signal(signal.SIGINT)
     said = child.communicate()[1]
     assert child.returncode == -signal.SIGINT and "KeyboardInterrupt" in said and "script.py:2" in said
+
+
+def test_os_exit_keeps_its_signature_and_the_summary(shell):
+    assert "script.py:2" in shell.run("import os, torch\ntorch.ones(1).cuda()\nos._exit(status=3)", status=3).stderr
+
+
+def test_a_scripts_own_activation_keeps_the_runs_strictness_report_and_one_summary(shell):
+    script = """
+        import torch, torchferry
+        from torch import zeros
+        torchferry.activate(precision="fp32")
+        zeros(1, device="cuda")
+        torch.autocast("cuda")
+        """
+    said = shell.run(script, "--device", "cpu", "--strict", "--report", "report.json", status=1).stderr
+    report = json.loads((shell.folder / "report.json").read_text())
+    assert "StrictError" in said and said.count("what was changed") == 1 and report["complete"]
+    assert [(f["line"], f["rule"]) for f in report["findings"]] == [(4, "cuda-device"), (5, "autocast-type")]
+
+
+def test_a_run_goes_on_when_its_journal_is_lost_and_says_so(shell):
+    (shell.folder / "tmp").mkdir()
+    script = "import shutil, torch\nshutil.rmtree('tmp')\ntorch.ones(1).cuda()"
+    said = shell.run(script, "--device", "cpu", "--report", "report.json", env={"TMPDIR": "tmp"}).stderr
+    assert "script.py:3" in said and "may be missing" in said
+    assert not json.loads((shell.folder / "report.json").read_text())["complete"]
 
 
 def test_the_environment_and_sitecustomize_are_still_the_users(shell):

@@ -10,10 +10,8 @@ from typing import Any
 from torchferry._patch.ledger import Patches
 from torchferry.findings.callsite import PACKAGE_FOLDER
 
-JOB_VARIABLE = "TORCHFERRY_JOB"
+JOB_VARIABLE = "TORCHFERRY_JOB"  # a line for each job that the process is part of, outermost first
 SIMULATOR_VARIABLE = "TORCHFERRY_SIMULATOR"
-# The process that prints the job's summary.
-OWNER_VARIABLE = "TORCHFERRY_JOB_OWNER"
 
 _BOOT_FOLDER = os.path.join(PACKAGE_FOLDER, "_boot")
 
@@ -27,8 +25,10 @@ def with_boot_folder(environment: MutableMapping[str, str]) -> MutableMapping[st
 
 def pass_on(patches: Patches, variables: dict[str, str]) -> None:
     """Make every Python process started from now on boot torchferry with these variables."""
-    for name in (*variables, "PYTHONPATH"):
+    for name in variables:
         patches.on_undo(functools.partial(_restore, name, os.environ.get(name)))
+    if _BOOT_FOLDER not in os.environ.get("PYTHONPATH", "").split(os.pathsep):
+        patches.on_undo(functools.partial(_remove_boot_folder, "PYTHONPATH" in os.environ))
     os.environ.update(variables)
     with_boot_folder(os.environ)
 
@@ -53,6 +53,12 @@ def survive_path_changes(patches: Patches) -> None:
 
     patches.when_imported("subprocess", lambda module: patches.wrap(module.Popen, "__init__", make))
     patches.when_imported("multiprocessing.process", lambda module: patches.wrap(module.BaseProcess, "start", make))
+
+
+def _remove_boot_folder(was_set: bool) -> None:
+    """What the script has added to PYTHONPATH in the meantime stays."""
+    entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _BOOT_FOLDER]
+    _restore("PYTHONPATH", os.pathsep.join(entries) or ("" if was_set else None))
 
 
 def _restore(name: str, value: str | None) -> None:

@@ -1,12 +1,16 @@
-"""Replacing torch's functions without confusing the parts of torch that recognise them."""
+"""One interceptor for each of torch's entry points, however many patches have something to say about it.
+
+A patch adds a handler, and the handlers run in the order of their stages, whichever was added first. An interceptor
+without handlers calls torch's own function, so a name that was imported with `from torch import zeros` follows
+whatever is active.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
-import sys
-import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.overrides import handle_torch_function, has_torch_function
@@ -14,28 +18,108 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torchferry import _torch
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
-from torchferry.tensors import nests
 
 Function = Callable[..., Any]
+# Given the rest of the call, returns the function to run in its place.
 Maker = Callable[[Function], Function]
 
-_FACTORIES = """
-    arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_permuted empty_strided eye
-    from_dlpack from_file full full_like hamming_window hann_window kaiser_window linspace logspace normal ones
-    ones_like rand rand_like randint randint_like randn randn_like randperm range scalar_tensor sparse_bsc_tensor
-    sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor tensor
-    tril_indices triu_indices zeros zeros_like fft.fftfreq fft.rfftfreq nested.nested_tensor nested.as_nested_tensor
-"""
-FACTORY_METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+H = TypeVar("H")
 
 
-def factories() -> Iterator[tuple[Any, str]]:
-    """The module and name of each function that makes a tensor on a `device=`."""
-    for dotted in _FACTORIES.split():
-        module, _, name = dotted.rpartition(".")
-        owner = getattr(torch, module, None) if module else torch
-        if hasattr(owner, name):
-            yield owner, name
+class Stage(enum.IntEnum):
+    """Each stage sees a call as the earlier ones left it."""
+
+    REDIRECT = enum.auto()  # CUDA becomes the real device
+    REPAIR = enum.auto()  # the real device's faults are avoided
+    RETYPE = enum.auto()  # types that it lacks are replaced
+    OBSERVE = enum.auto()  # the call is final
+
+
+class Handlers(Generic[H]):
+    def __init__(self, on_change: Callable[[], object] = lambda: None) -> None:
+        self.ordered: tuple[H, ...] = ()
+        self._staged: dict[object, tuple[Stage, H]] = {}
+        self._on_change = on_change
+
+    def add(self, patches: Patches, handler: H, stage: Stage) -> None:
+        def remove() -> None:
+            del self._staged[key]
+            self._sort()
+
+        self._staged[key := object()] = stage, handler
+        patches.on_undo(remove)
+        self._sort()
+
+    def _sort(self) -> None:
+        newest_first = reversed(self._staged.values())
+        self.ordered = tuple(handler for _, handler in sorted(newest_first, key=lambda staged: staged[0]))
+        self._on_change()
+
+
+def wrap_function(patches: Patches, owner: Any, name: str, make: Maker, stage: Stage = Stage.REPAIR) -> None:
+    """Add a handler to a module's function, in eager, scripted and compiled code alike."""
+    if interceptor := intercept(patches, owner, name, is_method=False):
+        interceptor.makers.add(patches, make, stage)
+
+
+def wrap_method(patches: Patches, owner: Any, name: str, make: Maker, stage: Stage = Stage.REPAIR) -> None:
+    """Add a handler to a method, or to a function that must stay a plain Python function."""
+    if interceptor := intercept(patches, owner, name, is_method=True):
+        interceptor.makers.add(patches, make, stage)
+
+
+def intercept(
+    patches: Patches, owner: Any, name: str, is_method: bool, parse: Maker | None = None
+) -> _Interceptor | None:
+    """Keep an entry point's interceptor in place until `patches` is undone. A name that torch lacks is passed over.
+
+    `parse` builds the interceptor of a family whose handlers work on parsed arguments, as in `moves` and `factories`.
+    """
+    original = getattr(owner, name, None)
+    if original is None:
+        return None
+    interceptor = _interceptors.get((id(owner), name))
+    if interceptor is None or not (interceptor.users or interceptor.original is original):
+        interceptor = _interceptors[id(owner), name] = _Interceptor(owner, name, original, is_method, parse)
+    assert interceptor.is_parsed == (parse is not None), f"{name} takes its handlers through its family"
+    interceptor.hold(patches)
+    return interceptor
+
+
+class _Interceptor:
+    def __init__(self, owner: Any, name: str, original: Function, is_method: bool, parse: Maker | None) -> None:
+        self.original, self.is_parsed, self.users = original, parse is not None, 0
+        self.makers: Handlers[Maker] = Handlers(self._compose)
+        self._owner, self._name, self._patches = owner, name, Patches()
+        self._run = self._innermost = original if is_method else _overridable(original, owner, name)
+
+        def run_handlers(*args: Any, **kwargs: Any) -> Any:
+            return self._run(*args, **kwargs)
+
+        entry = callsite.entry_point(parse(self._innermost) if parse else run_handlers)
+        self._entry = functools.wraps(original)(entry) if is_method else _stand_in(entry, original, owner, name)
+
+    def hold(self, patches: Patches) -> None:
+        self.users += 1
+        patches.on_undo(self._release)
+        if self.users == 1:
+            self._patches.set(self._owner, self._name, self._entry)
+            if isinstance(self._entry, StandIn):
+                _introduce_to_compilers(self._patches, self._entry)
+            else:
+                _allow_for_lazy_parameters(self._patches, self._entry, self.original)
+
+    def _release(self) -> None:
+        self.users -= 1
+        if not self.users:
+            self._patches.undo()
+
+    def _compose(self) -> None:
+        self._run = functools.reduce(lambda inner, make: make(inner), reversed(self.makers.ordered), self._innermost)
+
+
+# They outlive an undo, so that a name that was imported earlier still leads to the one that is in place.
+_interceptors: dict[tuple[int, str], _Interceptor] = {}
 
 
 class StandIn:
@@ -64,25 +148,15 @@ class StandIn:
         return getattr(vars(self).get("__wrapped__"), name)
 
 
-def wrap_function(patches: Patches, owner: Any, name: str, make: Maker) -> None:
-    """Replace a module's function by `make(original)`, in eager, scripted and compiled code alike."""
-
-    def build(original: Function) -> StandIn:
-        stand_in = type(name, (StandIn,), {"__call__": staticmethod(make(_overridable(original, owner, name)))})()
-        vars(stand_in).update(__wrapped__=original, __name__=name, __module__=owner.__name__, __doc__=original.__doc__)
-        builtins = _torch.TORCH.jit._builtins
-        if operator := builtins._find_builtin(original):
-            builtins._register_builtin(stand_in, operator)
-            patches.on_undo(lambda: builtins._get_builtin_table().pop(id(stand_in), None))
-        patches.when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(stand_in))
-        return stand_in
-
-    patches.wrap(owner, name, build)
+def _stand_in(entry: Function, original: Function, owner: Any, name: str) -> Function:
+    stand_in = type(name, (StandIn,), {"__call__": staticmethod(entry)})()
+    vars(stand_in).update(__wrapped__=original, __name__=name, __module__=owner.__name__, __doc__=original.__doc__)
+    return stand_in
 
 
 def _overridable(original: Function, owner: Any, name: str) -> Function:
     """Hand `__torch_function__` the public name's current value, so that `func is torch.zeros` holds."""
-    if owner is not torch or not hasattr(torch._C._VariableFunctions, name) or isinstance(original, StandIn):
+    if owner is not torch or not hasattr(torch._C._VariableFunctions, name):
         return original
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -93,90 +167,17 @@ def _overridable(original: Function, owner: Any, name: str) -> Function:
     return call
 
 
-def wrap_method(patches: Patches, owner: Any, name: str, make: Maker) -> None:
-    def build(original: Function) -> Function:
-        method = functools.wraps(original)(make(original))
-        # A lazy module's parameters allow only the methods in this list.
-        allowed = _torch.TORCH.nn.parameter.UninitializedTensorMixin._allowed_methods
-        if original in allowed:
-            allowed.append(method)
-            patches.on_undo(lambda: allowed.remove(method))
-        return method
-
-    patches.wrap(owner, name, build)
+def _introduce_to_compilers(patches: Patches, stand_in: StandIn) -> None:
+    builtins = _torch.TORCH.jit._builtins
+    if operator := builtins._find_builtin(stand_in.__wrapped__):
+        builtins._register_builtin(stand_in, operator)
+        patches.on_undo(lambda: builtins._get_builtin_table().pop(id(stand_in), None))
+    patches.when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(stand_in))
 
 
-def hide_from_compiler(patches: Patches, package: str) -> None:
-    """Keep torch.compile from tracing into a package of wrappers, whose effects it sees on fake tensors."""
-
-    def hide(dynamo: Any) -> None:
-        rules: Any = getattr(dynamo, "trace_rules", None)
-        rules = rules if hasattr(rules, "SKIP_DIRS") else dynamo.skipfiles
-        folder = callsite.PACKAGE_FOLDER
-        helpers = ("findings", "_patch", "_substitutes", "launch", package)
-        rules.SKIP_DIRS.extend(path for name in helpers if (path := folder + name) not in rules.SKIP_DIRS)
-        rules._recompile_re()
-        forget_compiled_code()
-
-    def forget_compiled_code() -> None:
-        # What was compiled has the other set of answers baked in.
-        if "torch._dynamo.eval_frame" in sys.modules and any(_torch.TORCH._dynamo.convert_frame.input_codes.seen):
-            _torch.TORCH._dynamo.reset()
-
-    patches.on_undo(forget_compiled_code)
-    patches.when_imported("torch._dynamo", hide)
-
-
-def register_kernels(patches: Patches, key: str, kernels: dict[str, Any], **options: Any) -> None:
-    """Give operators such as "aten::cat" a Python kernel for one dispatch key, in place of any that they have."""
-    libraries: dict[str, Any] = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns about every override
-        for name, kernel in kernels.items():
-            namespace = name.partition("::")[0]
-            if namespace not in libraries:
-                libraries[namespace] = library = torch.library.Library(namespace, "IMPL")
-                patches.on_undo(library._destroy)
-            libraries[namespace].impl(name, kernel, key, **options)
-
-
-def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callable[[str, str], object]) -> None:
-    """Clear `capturable`, and `fused` where the device has no such kernel, in torch's optimizers.
-
-    `report` is told the optimizer's name and the flag.
-    """
-
-    def cleared(optimizer: Any, options: Any, parameters: Any) -> dict[str, bool]:
-        if not any(getattr(parameter, "device", None) == device for parameter in parameters):
-            return {}
-        names = [kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim.")]
-        has_fused = _torch.has_kernel(f"aten::_fused_{names[0].lower()}_", device.type.upper())
-        flags = [flag for flag in ("capturable", "fused")[: 1 if has_fused else 2] if options.get(flag)]
-        for flag in flags:
-            report(names[0], flag)
-        return dict.fromkeys(flags, False)
-
-    def make_init(original: Function) -> Function:
-        def init(optimizer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
-            if (kwargs.get("fused") or kwargs.get("capturable")) and not isinstance(params, torch.Tensor):
-                params = list(params)
-                for group in (item for item in params if isinstance(item, dict)):
-                    if isinstance(group["params"], Iterator):
-                        group["params"] = list(group["params"])
-                kwargs.update(cleared(optimizer, kwargs, (leaf for _, leaf in nests.leaves(params))))
-            original(optimizer, params, *args, **kwargs)
-
-        return init
-
-    def make_regroup(original: Function) -> Function:
-        def regroup(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            original(optimizer, *args, **kwargs)
-            for group in optimizer.param_groups:
-                group.update(cleared(optimizer, group, group["params"]))
-
-        return regroup
-
-    for name in ("Adam", "AdamW", "SGD", "Adagrad"):  # the constructors that act on the flags themselves
-        wrap_method(patches, getattr(torch.optim, name), "__init__", make_init)
-    for name in ("add_param_group", "load_state_dict"):
-        wrap_method(patches, torch.optim.Optimizer, name, make_regroup)
+def _allow_for_lazy_parameters(patches: Patches, method: Function, original: Function) -> None:
+    """A lazy module's parameters allow only the methods in this list."""
+    allowed = _torch.TORCH.nn.parameter.UninitializedTensorMixin._allowed_methods
+    if original in allowed:
+        allowed.append(method)
+        patches.on_undo(lambda: allowed.remove(method))

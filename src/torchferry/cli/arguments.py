@@ -60,7 +60,7 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         action="append",
         default=[],
         metavar="WHAT",
-        help="do not count findings at a FILE or FILE:LINE, or of a kind or operator (repeatable); "
+        help="do not count findings at a FILE or FILE:LINE, or of a rule, kind or operator (repeatable); "
         "a `# torchferry: accept` comment does the same for its line",
     )
 
@@ -78,10 +78,12 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         command.add_argument("--memory", metavar="SIZE", help="the simulated Mac's memory (default: 16GB)")
 
     doctor = add("doctor", "show versions, devices, capabilities and fixes")
+    rule = add("rule", "list the rules that findings belong to, or explain one")
+    rule.add_argument("name", nargs="?", metavar="NAME")
     inspect = add("inspect", "show what a checkpoint holds, and what would stop it loading on a Mac")
     inspect.add_argument("file", metavar="FILE")
     inspect.add_argument("--verify", action="store_true", help="check every checksum")
-    for command in (doctor, inspect):
+    for command in (doctor, rule, inspect):
         command.add_argument("--json", action="store_true", help="print JSON")
     convert = add("convert", "rewrite a checkpoint as one that opens on any machine")
     convert.add_argument("source", metavar="IN")

@@ -5,7 +5,7 @@ import os
 import sys
 
 from torchferry.errors import UnsafeCheckpointError
-from torchferry.findings.records import plain
+from torchferry.findings.reports import plain
 from torchferry.launch.program import require_torch
 
 _LARGE_BYTES = 50_000_000

@@ -21,21 +21,25 @@ def main(options: argparse.Namespace) -> int:
 def _examine() -> dict[str, Any]:
     import torch
 
-    from torchferry import _torch, devices
+    from torchferry import devices
     from torchferry.fixes import registry
+    from torchferry.fixes.definition import Fix
 
     found = devices.available()
-    has_mps = any(device.type == "mps" for device in found)
     try:
         default = str(devices.device())
     except DeviceError as error:
         default = f"none: {error}"
 
-    def about(fix: registry.Fix) -> dict[str, Any]:
-        suits = fix.suits(_torch.VERSION)
-        why = f"for torch {fix.versions}" + ("" if has_mps or not suits else ", on MPS, which is not here")
-        fields = {name: getattr(fix, name) for name in ("summary", "device", "upstream", "verified")}
-        return {"name": fix.name, "applies": suits and has_mps, "why": why, **fields}
+    def about(fix: Fix) -> dict[str, Any]:
+        suits = fix.when.may_hold()
+        has_device = any(fix.when.may_hold(device.type) for device in found)
+        absent = " or ".join(fix.when.devices).upper()
+        why = f"for {fix.when.describe_releases()}" + (
+            f", on {absent}, which is not here" if suits and not has_device else ""
+        )
+        fields = {name: getattr(fix, name) for name in ("summary", "upstream", "verified")}
+        return {"name": fix.name, "applies": has_device, "why": why, "device": ", ".join(fix.when.devices), **fields}
 
     return {
         "torchferry": __version__,
@@ -52,7 +56,7 @@ def _examine() -> dict[str, Any]:
             }
             for device in found
         ],
-        "fixes": [about(fix) for fix in registry.FIXES],
+        "fixes": [about(fix) for fix in registry.all_fixes().values()],
     }
 
 

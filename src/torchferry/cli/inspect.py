@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from torchferry.errors import DamagedCheckpointError
-from torchferry.findings.records import plain
+from torchferry.findings.reports import plain
 from torchferry.launch.program import require_torch
 
 _INTEGRITY = {

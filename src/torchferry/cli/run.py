@@ -7,7 +7,7 @@ import sys
 from torchferry._patch import children
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
-from torchferry.launch.job import new_job
+from torchferry.launch import job as jobs
 from torchferry.launch.program import Program
 
 
@@ -29,15 +29,16 @@ def main(options: argparse.Namespace) -> int:
         devices.device(device)  # raises, listing what is here
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    job = new_job(device, options.precision, options.gpus, options.strict, options.quiet, options.own, report)
-    variables[children.JOB_VARIABLE] = job.to_text()
+    settings = {name: getattr(options, name) for name in ("precision", "gpus", "strict", "quiet", "own")}
+    job = jobs.Job.create(device=device, report=report, **settings)
+    variables.update(jobs.as_variables([job]))
     if os.name != "nt":
         program.replace_this_process(variables)
-    from torchferry.launch.process import conclude
+    from torchferry.launch import summary
 
     status = program.run_as_child(variables)
-    found, facts = job.collect()
-    conclude(job, found, facts.get("device"))
+    found, facts, is_complete = job.journal.collect()
+    summary.conclude(job, found, facts.get("device"), is_complete)
     return status
 
 

@@ -5,8 +5,12 @@ Only the entry points that take a device are wrapped, so every other operator ru
 
 from __future__ import annotations
 
-from torchferry._patch import interceptor
+from collections.abc import Callable
+
+import torch
+
 from torchferry._patch.ledger import Patches
+from torchferry._patch.session import Part
 from torchferry.cuda import (
     compiler,
     distributed,
@@ -15,21 +19,40 @@ from torchferry.cuda import (
     libraries,
     loading,
     namespace,
+    pinning,
     placement,
     precision,
     tooling,
     torchscript,
 )
-from torchferry.cuda.target import Target
+from torchferry.cuda.target import Options, Target
+from torchferry.findings.log import Log
 
-__all__ = ["Target", "install"]
+__all__ = ["redirect"]
+
+_MODULES = (
+    placement,
+    pinning,
+    legacy_types,
+    loading,
+    namespace,
+    distributed,
+    tooling,
+    torchscript,
+    extensions,
+    libraries,
+    compiler,
+)
 
 
-def install(patches: Patches, target: Target) -> None:
-    patches.on_undo(target.retire)
-    interceptor.hide_from_compiler(patches, "cuda")
-    precision.install(patches, target)
-    if target.redirects:
-        parts = (placement, legacy_types, loading, namespace, distributed, tooling, torchscript, extensions, libraries)
-        for part in (*parts, compiler):
-            part.install(patches, target)
+def redirect(device: torch.device, options: Callable[[], Options], pretend: bool) -> Part:
+    """The redirect to one device, for a session. `options` gives the settings that are in force at the time."""
+
+    def install(patches: Patches, log: Log) -> None:
+        target = Target(device, log, options, pretend)
+        precision.install(patches, target)
+        for module in _MODULES if target.redirects else ():
+            module.install(patches, target)
+
+    redirects = options().gpus != 0 and device.type != "cuda"
+    return Part("redirect", install, settings=(device, pretend, redirects or options().precision))

@@ -12,10 +12,24 @@ from typing import Any
 import torch
 
 from torchferry import devices
-from torchferry.cuda import streams
-from torchferry.cuda.target import Target
+from torchferry._substitutes.streams import Queue
+from torchferry.cuda.target import GUARD_THE_CALL, Target
 from torchferry.errors import TorchferryWarning
 from torchferry.findings import callsite
+from torchferry.findings.rules import Rule
+
+CUDA_FIGURE = Rule(
+    "cuda-figure",
+    "substitute",
+    "A figure or limit of CUDA's is asked for, and the real device has a rough equivalent or none.",
+    GUARD_THE_CALL,
+)
+FOREIGN_RNG_STATE = Rule(
+    "foreign-rng-state",
+    "substitute",
+    "A generator's state comes from another kind of device, so its random stream cannot be continued.",
+    "Seed the generator instead, or accept another random stream.",
+)
 
 # The first generation with bfloat16, so that scripts take their modern path. No kernel depends on it.
 _CAPABILITY = (8, 0)
@@ -75,21 +89,21 @@ class _Identity:
         )
 
     def current_device(self) -> int:
-        return self.target.current_index
+        return self.target.current.index
 
     def set_device(self, device: Any) -> None:
         index = device if isinstance(device, int) or device is None else torch.device(device).index
         if index is not None and index >= 0:
-            self.target.current_index = index
+            self.target.current.index = index
 
     @contextlib.contextmanager
     def device(self, device: Any) -> Iterator[None]:
-        previous = self.target.current_index
+        previous = self.target.current.index
         self.set_device(device)
         try:
             yield
         finally:
-            self.target.current_index = previous
+            self.target.current.index = previous
 
     def device_of(self, obj: Any) -> Any:
         return self.device(None)
@@ -137,7 +151,9 @@ class _Random:
         problem = (
             f"this state comes from another kind of device, so {self.target.device.type} cannot continue its stream"
         )
-        self.target.note("torch.cuda.set_rng_state", f"left the generator as it was: {problem}")
+        self.target.log.record(
+            FOREIGN_RNG_STATE, "torch.cuda.set_rng_state", f"left the generator as it was: {problem}"
+        )
         callsite.warn(f"torch.cuda.set_rng_state: {problem}", TorchferryWarning)
 
     def set_rng_state_all(self, new_states: Iterable[torch.Tensor]) -> None:
@@ -153,7 +169,9 @@ class _Memory:
     def memory_allocated(self, device: Any = None) -> int:
         on_cpu = self.target.device.type == "cpu"
         meaning = "the process's resident memory" if on_cpu else f"memory allocated on {self.target.device.type}"
-        self.target.note("torch.cuda memory figures", f"{meaning}; the peak is the highest that was read")
+        self.target.log.record(
+            CUDA_FIGURE, "torch.cuda memory figures", f"{meaning}; the peak is the highest that was read"
+        )
         used = self.target.backend.used_memory(self.target.device)
         self._peak = max(self._peak, used)
         return used
@@ -195,39 +213,24 @@ class _Memory:
         if limit := getattr(self.target.backend.module, "set_per_process_memory_fraction", None):
             limit(float(fraction))
         else:
-            self.target.note("torch.cuda.set_per_process_memory_fraction", "no limit was set")
+            self.target.log.record(CUDA_FIGURE, "torch.cuda.set_per_process_memory_fraction", "no limit was set")
 
     def get_per_process_memory_fraction(self, device: Any = None) -> float:
         return self._fraction
 
 
-class StandIns(_Identity, _Random, _Memory):
+class Answers(_Identity, _Random, _Memory):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self._default_stream = target.current_stream = streams.Stream(target)
+        queue = Queue(target.device, torch.cuda.Stream, torch.cuda.Event)
+        queue.Event.ipc_handle = self._refuse_ipc
+        self.Stream, self.Event, self.synchronize = queue.Stream, queue.Event, queue.synchronize
+        self.stream = self.StreamContext = queue.stream
+        self.current_stream, self.default_stream = queue.current_stream, queue.default_stream
+        self.set_stream = queue.set_stream
 
-    def synchronize(self, device: Any = None) -> None:
-        self.target.backend.synchronize(self.target.device)
-
-    def Event(self, *args: Any, **kwargs: Any) -> streams.Event:
-        return streams.Event(self.target, *args, **kwargs)
-
-    def Stream(self, *args: Any, **kwargs: Any) -> streams.Stream:
-        return streams.Stream(self.target, *args, **kwargs)
-
-    def stream(self, stream: Any) -> Any:
-        return stream if type(stream) is streams.Stream else contextlib.nullcontext()
-
-    StreamContext = stream
-
-    def current_stream(self, device: Any = None) -> streams.Stream:
-        return self.target.current_stream
-
-    def default_stream(self, device: Any = None) -> streams.Stream:
-        return self._default_stream
-
-    def set_stream(self, stream: Any) -> None:
-        self.target.current_stream = stream or self.target.current_stream
+    def _refuse_ipc(self) -> None:
+        raise self.target.refuse("torch.cuda.Event.ipc_handle", "CUDA IPC", "Use a multiprocessing.Event.")
 
     def is_current_stream_capturing(self) -> bool:
         return False
@@ -248,8 +251,10 @@ class StandIns(_Identity, _Random, _Memory):
             "get_allocator_backend": "native",
             "nccl.version": (0, 0, 0),
         }
-        self.target.note(
-            f"torch.cuda.{name}", f"{self.target.device.type} has no such figure; gave {empty.get(name, 0)!r}"
+        self.target.log.record(
+            CUDA_FIGURE,
+            f"torch.cuda.{name}",
+            f"{self.target.device.type} has no such figure; gave {empty.get(name, 0)!r}",
         )
         return empty.get(name, 0)
 

@@ -30,7 +30,7 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
     variables = dynamo.variables
 
     def is_own(tracer: Any) -> bool:
-        return callsite.author_of(tracer.f_code.co_filename) is callsite.OWN
+        return callsite.is_own_file(tracer.f_code.co_filename)
 
     def make_call(original: Function) -> Function:
         def call_function(tracer: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

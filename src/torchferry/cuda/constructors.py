@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchferry._patch.ledger import Patches
+from torchferry.findings import callsite
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -42,6 +43,7 @@ def rewrite_arguments(patches: Patches, kind: type, rewrite: Callable[..., Argum
     old_pointer, old_member = slot.value, members["__new__"]
     construct = _NewFunction(old_pointer or 0)
 
+    @callsite.entry_point
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         return construct(cls, *rewrite(*args, **kwargs))
 

@@ -11,6 +11,14 @@ from torchferry import tensors
 from torchferry._patch.interceptor import wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings.rules import Rule
+
+DATA_PARALLEL = Rule(
+    "data-parallel",
+    "substitute",
+    "A data-parallel wrapper names GPUs, and each process runs its whole batch on the one device.",
+    "Name GPUs only `if torch.cuda.is_available()`.",
+)
 
 
 class _PretendedIndices(list[Any]):
@@ -28,7 +36,7 @@ def on_target(target: Target, inputs: Any) -> Any:
 def install(patches: Patches, target: Target) -> None:
     def init(wrapper: Any, module: Any, device_ids: Any = None, output_device: Any = None, dim: int = 0) -> None:
         torch.nn.Module.__init__(wrapper)
-        target.note("DataParallel", f"the whole batch runs on {target.device}")
+        target.log.record(DATA_PARALLEL, "DataParallel", f"the whole batch runs on {target.device}")
         wrapper.device_ids = _PretendedIndices(range(target.count()) if device_ids is None else device_ids)
         wrapper.output_device, wrapper.dim, wrapper.src_device_obj = 0, dim, target.device
         wrapper.module = module.to(target.device)

@@ -15,8 +15,21 @@ from torchferry._patch.ledger import Patches
 from torchferry.cuda import data_parallel, sync_batch_norm
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
+from torchferry.findings.rules import Rule
 
-_NO_NCCL = "RuntimeError: Distributed package doesn't have NCCL built in"
+NCCL = Rule(
+    "nccl",
+    "cuda",
+    "A process group asks for nccl, which needs CUDA, and gets the real device's backend.",
+    "Use 'nccl' only `if torch.cuda.is_available()`, and 'gloo' otherwise.",
+    problem="RuntimeError: Distributed package doesn't have NCCL built in",
+)
+FSDP_DEVICE = Rule(
+    "fsdp-device",
+    "substitute",
+    "FullyShardedDataParallel would look for a GPU, and is given the real device.",
+    "Pass the device chosen at run time as `device_id`.",
+)
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -41,8 +54,7 @@ def _without_cuda(target: Target, name: str, original: Function) -> Function:
         if "nccl" in str(given.get("backend")).lower():
             given["backend"] = devices.capabilities(target.device).distributed_backend or "gloo"
             given.pop("pg_options", None)
-            advice = "Use 'nccl' only `if torch.cuda.is_available()`, and 'gloo' otherwise."
-            target.note(f"torch.distributed.{name}", f"nccl -> {given['backend']}", _NO_NCCL, advice)
+            target.log.record(NCCL, f"torch.distributed.{name}", f"nccl -> {given['backend']}")
         given.pop("device_id", None)
         given.pop("device_ids", None)
         return original(*bound.args, **bound.kwargs)
@@ -56,7 +68,11 @@ def _patch_ddp(patches: Patches, target: Target) -> None:
             ddp: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kwargs: Any
         ) -> None:
             if device_ids:
-                target.note("DistributedDataParallel(device_ids)", f"{device_ids} -> {target.device}")
+                target.log.record(
+                    data_parallel.DATA_PARALLEL,
+                    "DistributedDataParallel(device_ids)",
+                    f"{device_ids} -> {target.device}",
+                )
             original(ddp, module, None, None, *args, **kwargs)
             ddp._moves_inputs = bool(device_ids)
 
@@ -96,7 +112,7 @@ def _patch_fsdp1(patches: Patches, target: Target, module: Any) -> None:
         def init(*args: Any, **kwargs: Any) -> None:
             bound = inspect.signature(original).bind(*args, **kwargs)
             bound.arguments["device_id"] = target.device
-            target.note("FullyShardedDataParallel", f"shards on {target.device}")
+            target.log.record(FSDP_DEVICE, "FullyShardedDataParallel", f"shards on {target.device}")
             original(*bound.args, **bound.kwargs)
 
         return init

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
 
 TYPE_NAMES = tuple(
     f"{name}Tensor" for name in ("BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short")
@@ -20,15 +21,17 @@ def install(patches: Patches, target: Target) -> None:
     class TensorType(type):
         dtype: torch.dtype
 
+        @callsite.entry_point
         def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
             real = target.redirect("cuda", f"torch.cuda.{cls.__name__}")
             if args and isinstance(args[0], torch.Tensor):
                 return args[0].to(real, cls.dtype)
             return getattr(torch, cls.__name__)(*args, **kwargs).to(real)
 
+        @callsite.entry_point
         def __instancecheck__(cls, value: Any) -> bool:
             is_match = isinstance(value, torch.Tensor) and value.dtype is cls.dtype and not value.is_sparse
-            return is_match and target.is_own() and target.looks_like_cuda(value.device)
+            return is_match and target.caller_sees_cuda() and target.looks_like_cuda(value.device)
 
     dtypes: dict[Any, torch.dtype] = {}
     for name in TYPE_NAMES:
@@ -39,6 +42,7 @@ def install(patches: Patches, target: Target) -> None:
         dtypes.update(dict.fromkeys([real_type, stand_in, f"torch.cuda.{name}"], real_type.dtype))
 
     def make_sparse(name: str) -> Function:
+        @callsite.entry_point
         def sparse(*args: Any, device: Any = None) -> torch.Tensor:
             on_cpu = (arg.cpu() if isinstance(arg, torch.Tensor) else arg for arg in args)
             return getattr(torch.sparse, name)(*on_cpu).to(target.redirect("cuda", f"torch.cuda.sparse.{name}"))
@@ -48,14 +52,6 @@ def install(patches: Patches, target: Target) -> None:
     for name in TYPE_NAMES:
         if hasattr(torch.cuda.sparse, name):
             patches.set(torch.cuda.sparse, name, make_sparse(name))
-
-    def make_type(original: Function) -> Function:
-        def type_(tensor: torch.Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-            if isinstance(dtype, str | type) and dtype in dtypes:
-                return tensor.to(target.redirect("cuda", "Tensor.type"), dtypes[dtype], non_blocking)
-            return original(tensor, dtype, non_blocking, **kwargs)
-
-        return type_
 
     default = _DefaultOnTarget(patches, target)
 
@@ -70,7 +66,6 @@ def install(patches: Patches, target: Target) -> None:
 
         return set_default_tensor_type
 
-    wrap_method(patches, torch.Tensor, "type", make_type)
     wrap_function(patches, torch, "set_default_tensor_type", make_set_default)
 
 

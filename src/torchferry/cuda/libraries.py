@@ -15,8 +15,16 @@ import torch
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.amp import policy
+from torchferry.cuda.precision import AUTOCAST_TYPE
 from torchferry.cuda.target import Target
-from torchferry.findings.records import Change
+from torchferry.findings.rules import Rule
+
+LIBRARY_OPTION = Rule(
+    "library-option",
+    "substitute",
+    "A training library is given an option that needs CUDA, and gets its equivalent for the real device.",
+    "Pass the option only `if torch.cuda.is_available()`.",
+)
 
 Options = dict[str, Any]
 
@@ -62,7 +70,7 @@ def _region_type(target: Target, operator: str, wanted: torch.dtype) -> torch.dt
         action = f"{wanted} -> {choice.dtype} ({choice.reason or f'--precision {target.precision}'})".replace(
             "torch.", ""
         )
-        target.log.note(Change("precision", operator, action, advice="`--precision keep` uses the script's type."))
+        target.log.record(AUTOCAST_TYPE, operator, action)
     return choice.dtype
 
 
@@ -72,7 +80,7 @@ def _lightning(target: Target, options: Options) -> None:
     # Under "auto", a list of indices or -1 can only have meant GPUs.
     if not named_a_gpu and not (accelerator == "auto" and (isinstance(count, list | tuple) or count in (-1, "-1"))):
         return
-    target.note("Lightning(accelerator)", f"{accelerator} -> {target.device.type}")
+    target.log.record(LIBRARY_OPTION, "Lightning(accelerator)", f"{accelerator} -> {target.device.type}")
     options["accelerator"] = target.device.type
     options["devices"] = target.count() if target.device.type == "cpu" else 1
     if target.device.type != "cpu" and str(options.get("strategy")).startswith("ddp"):
@@ -88,10 +96,10 @@ def _training_arguments(target: Target, options: Options) -> None:
     if getattr(arguments, "use_cpu", False):
         return
     if arguments.tf32:
-        target.note("TrainingArguments(tf32)", "float32 runs at full precision")
+        target.log.record(LIBRARY_OPTION, "TrainingArguments(tf32)", "float32 runs at full precision")
         arguments.tf32 = None
     if arguments.ddp_backend == "nccl":
-        target.note("TrainingArguments(ddp_backend)", "nccl -> gloo")
+        target.log.record(LIBRARY_OPTION, "TrainingArguments(ddp_backend)", "nccl -> gloo")
         arguments.ddp_backend = "gloo"
     if arguments.fp16 or arguments.bf16:
         dtype = _region_type(target, "TrainingArguments", torch.float16 if arguments.fp16 else torch.bfloat16)

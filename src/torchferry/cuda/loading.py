@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,26 +11,33 @@ from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
+from torchferry.findings.rules import Rule
 
-_CANNOT_DESERIALIZE = (
-    "RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False"
+CUDA_CHECKPOINT = Rule(
+    "cuda-checkpoint",
+    "cuda",
+    "`torch.load` reads tensors that were saved on CUDA, and no `map_location` names a device that is here.",
+    "Pass `map_location='cpu'`, or the device chosen at run time, to torch.load.",
+    problem="RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False",
 )
 
 
 def install(patches: Patches, target: Target) -> None:
-    restore = torch.serialization.default_restore_location
-
-    def restore_location(storage: Any, location: Any) -> Any:
+    def restore_location(restore: Function, storage: Any, location: Any) -> Any:
         if isinstance(location, str) and location.startswith("cuda") and not target.pretend:
-            advice = "Pass `map_location='cpu'`, or the device chosen at run time, to torch.load."
-            target.note("torch.load", f"cuda -> {target.device}", _CANNOT_DESERIALIZE, advice)
+            target.log.record(CUDA_CHECKPOINT, "torch.load", f"cuda -> {target.device}")
             return restore(storage, str(target.device))
         real = target.redirect(location, "torch.load")
         return restore(storage, location if real is location else str(real))
 
     def storage_cuda(storage: Any, *args: Any, **kwargs: Any) -> Any:
         real = target.redirect("cuda", "Storage.cuda")
-        return storage if storage.device == real else restore(storage.cpu(), str(real))
+        return (
+            storage
+            if storage.device == real
+            else torch.serialization.default_restore_location(storage.cpu(), str(real))
+        )
 
     def make_storage_to(original: Function) -> Function:
         def to(storage: Any, *, device: Any, **kwargs: Any) -> Any:
@@ -54,6 +62,7 @@ def install(patches: Patches, target: Target) -> None:
 
     def patch_safetensors(module: Any) -> None:
         class Opener(type):
+            @callsite.entry_point
             def __call__(cls, filename: Any, framework: str, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
                 real = target.redirect(device, "safetensors")
                 return opener(filename, framework, device if real is device else real.type, *args, **kwargs)
@@ -66,7 +75,12 @@ def install(patches: Patches, target: Target) -> None:
         patches.set(module, "safe_open", stand_in)
         patches.when_imported("safetensors.torch", lambda user: patches.set(user, "safe_open", stand_in))
 
-    wrap_function(patches, torch.serialization, "default_restore_location", lambda _: restore_location)
+    wrap_function(
+        patches,
+        torch.serialization,
+        "default_restore_location",
+        lambda original: functools.partial(restore_location, original),
+    )
     storage_base = _torch.TORCH.storage._StorageBase
     wrap_method(patches, storage_base, "cuda", lambda _: storage_cuda)
     wrap_method(patches, storage_base, "to", make_storage_to)

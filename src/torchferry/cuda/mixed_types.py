@@ -12,6 +12,7 @@ import torch
 from torchferry import _torch
 from torchferry._patch import interceptor
 from torchferry._patch.interceptor import Function
+from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
@@ -35,7 +36,7 @@ def install(patches: Patches, device_type: str, replacement: torch.dtype, first:
         for name, anchor in {**_FOLLOW_ARGUMENT, **_NORM_WEIGHT}.items():
             if device_type == "cpu" or not _torch.has_kernel(f"aten::{name}", key):
                 kernels[f"aten::{name}"] = _aligning(f"aten::{name}", anchor, key)
-        interceptor.register_kernels(patches, key, kernels)
+        register_kernels(patches, key, kernels)
 
 
 def _make_numpy(original: Function) -> Function:

@@ -3,93 +3,94 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any
 
 import torch
 
-from torchferry import _torch, devices
-from torchferry._patch import interceptor
-from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry import _torch
+from torchferry._patch import factories, moves
+from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
+from torchferry._substitutes.optimizer_flags import drop_optimizer_flags
 from torchferry.cuda import constructors
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
+from torchferry.findings.rules import Rule
+
+OPTIMIZER_OPTION = Rule(
+    "cuda-optimizer-option",
+    "substitute",
+    "An optimizer is asked for `capturable`, or for a `fused` kernel that the CPU lacks, and runs without it.",
+    "Pass the option only `if torch.cuda.is_available()`.",
+    "the plain implementation ran",
+)
 
 
 def install(patches: Patches, target: Target) -> None:
-    pinning = _Pinning(target)
     _patch_default_device(patches, target)
-    for owner, name in interceptor.factories():
-        wrap_function(patches, owner, name, functools.partial(_factory, target, pinning, f"{owner.__name__}.{name}"))
-    for name in interceptor.FACTORY_METHODS:
-        wrap_method(patches, torch.Tensor, name, functools.partial(_factory, target, pinning, f"Tensor.{name}"))
-    _patch_moves(patches, target)
+    _patch_tensors(patches, target)
+    _patch_modules(patches, target)
     _patch_queries(patches, target)
     _patch_constructors(patches, target)
-    if pinning.is_pretended:
-        pinning.install(patches)
     if target.device.type == "cpu":  # on MPS a fix does this
-        interceptor.drop_optimizer_flags(
-            patches,
-            target.device,
-            lambda name, flag: target.note(f"{name}({flag}=True)", "the plain implementation ran"),
+        drop_optimizer_flags(
+            patches, target.device, lambda name, flag: target.log.record(OPTIMIZER_OPTION, f"{name}({flag}=True)")
         )
 
 
-def _factory(target: Target, pinning: _Pinning, operator: str, original: Function) -> Function:
+def _patch_tensors(patches: Patches, target: Target) -> None:
     redirect = target.redirect
 
-    def factory(*args: Any, **kwargs: Any) -> Any:
-        if "device" in kwargs:
-            kwargs["device"] = redirect(kwargs["device"], operator)
-        if "pin_memory" in kwargs and pinning.is_pretended and kwargs["pin_memory"]:
-            return pinning.mark(original(*args, **{**kwargs, "pin_memory": False}), operator)
-        return original(*args, **kwargs)
+    def redirect_creation(call: factories.Creation) -> None:
+        if "device" in call.kwargs:
+            call.kwargs["device"] = redirect(call.kwargs["device"], call.operator)
 
-    return factory
+    def redirect_move(move: moves.Move) -> bool:
+        request = move.device
+        if request is None or (real := redirect(request, move.operator)) is request:
+            return False
+        move.device, move.operator = real, "Tensor.to"  # which is what is left of it
+        return True
+
+    factories.add_handler(patches, redirect_creation, Stage.REDIRECT)
+    moves.add_handler(patches, redirect_move, Stage.REDIRECT, ["cuda", "type"])
+    wrap_method(patches, torch.Tensor, "record_stream", lambda _: lambda tensor, stream: None)
 
 
-def _patch_moves(patches: Patches, target: Target) -> None:
-    redirect = target.redirect
-
+def _patch_modules(patches: Patches, target: Target) -> None:
     def make_to(operator: str, original: Function) -> Function:
-        def to(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and not kwargs:
-                return original(self, redirect(args[0], operator))
+        def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             if args:
-                args = (redirect(args[0], operator), *args[1:])
+                args = (target.redirect(args[0], operator), *args[1:])
             elif "device" in kwargs:
-                kwargs["device"] = redirect(kwargs["device"], operator)
-            return original(self, *args, **kwargs)
+                kwargs["device"] = target.redirect(kwargs["device"], operator)
+            return original(module, *args, **kwargs)
 
         return to
 
-    def tensor_cuda(self: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
-        return torch.Tensor.to(self, redirect("cuda", "Tensor.cuda"), non_blocking=non_blocking, **kwargs)
+    def cuda(module: torch.nn.Module, device: Any = None) -> Any:
+        real = target.redirect("cuda", "Module.cuda")
+        return module._apply(lambda tensor: tensor.to(real))
 
-    def module_cuda(self: torch.nn.Module, device: Any = None) -> Any:
-        real = redirect("cuda", "Module.cuda")
-        return self._apply(lambda tensor: tensor.to(real))
-
-    wrap_method(patches, torch.Tensor, "to", functools.partial(make_to, "Tensor.to"))
-    wrap_method(patches, torch.Tensor, "cuda", lambda _: tensor_cuda)
-    wrap_method(patches, torch.nn.Module, "to", functools.partial(make_to, "Module.to"))
-    wrap_method(patches, torch.nn.Module, "to_empty", functools.partial(make_to, "Module.to_empty"))
-    wrap_method(patches, torch.nn.Module, "cuda", lambda _: module_cuda)
-    wrap_method(patches, torch.Tensor, "record_stream", lambda _: lambda tensor, stream: None)
+    for name in ("to", "to_empty"):
+        wrap_method(patches, torch.nn.Module, name, functools.partial(make_to, f"Module.{name}"), Stage.REDIRECT)
+    wrap_method(patches, torch.nn.Module, "cuda", lambda _: cuda, Stage.REDIRECT)
 
 
 def _patch_queries(patches: Patches, target: Target) -> None:
     """`is_cuda` and `get_device()` tell the script's own code that a tensor on the target is on CUDA."""
     real_is_cuda = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
 
+    @callsite.entry_point
     def is_cuda(tensor: torch.Tensor) -> bool:
-        return (target.is_own() and target.looks_like_cuda(tensor.device)) or real_is_cuda(tensor)
+        return (target.caller_sees_cuda() and target.looks_like_cuda(tensor.device)) or real_is_cuda(tensor)
 
     def make_get_device(original: Function) -> Function:
         def get_device(tensor: torch.Tensor) -> int:
             return (
-                target.current_index if target.is_own() and target.looks_like_cuda(tensor.device) else original(tensor)
+                target.current.index
+                if target.caller_sees_cuda() and target.looks_like_cuda(tensor.device)
+                else original(tensor)
             )
 
         return get_device
@@ -125,6 +126,7 @@ def _patch_constructors(patches: Patches, target: Target) -> None:
         return (("cuda", *args) if len(args) == 1 and type(args[0]) is int else args), kwargs
 
     def make_storage_new(original: Function) -> Any:
+        @callsite.entry_point
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:
             return original(cls, *args, **redirecting("torch.UntypedStorage")(**kwargs)[1])
 
@@ -139,41 +141,3 @@ def _patch_constructors(patches: Patches, target: Target) -> None:
         index_means = ""
     if index_means not in ("cuda", target.device.type):
         constructors.rewrite_arguments(patches, torch.device, device_arguments)
-
-
-class _Pinning:
-    """Pinned memory only speeds up copies to a GPU, so ordinary memory stands in for it."""
-
-    def __init__(self, target: Target) -> None:
-        self.is_pretended = target.pretend and not devices.capabilities(target.device).pinned_memory
-        self._target = target
-        self._pinned: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-
-    def mark(self, tensor: torch.Tensor, operator: str) -> torch.Tensor:
-        self._target.note(operator, "ordinary memory stands in for pinned memory")
-        self._pinned[id(tensor)] = tensor
-        return tensor
-
-    def install(self, patches: Patches) -> None:
-        def pin_memory(tensor: torch.Tensor, device: Any = None) -> torch.Tensor:
-            return tensor if id(tensor) in self._pinned else self.mark(tensor.clone(), "Tensor.pin_memory")
-
-        def make_is_pinned(original: Function) -> Function:
-            def is_pinned(tensor: torch.Tensor, device: Any = None) -> bool:
-                base = tensor if tensor._base is None else tensor._base
-                return (self._target.is_own() and id(base) in self._pinned) or original(tensor)
-
-            return is_pinned
-
-        def make_loader_init(original: Function) -> Function:
-            def init(loader: Any, *args: Any, **kwargs: Any) -> None:
-                original(loader, *args, **kwargs)
-                if loader.pin_memory:
-                    self._target.note("DataLoader(pin_memory=True)", "ordinary memory stands in for pinned memory")
-                    loader.pin_memory, loader.pin_memory_device = False, ""
-
-            return init
-
-        wrap_method(patches, torch.Tensor, "pin_memory", lambda _: pin_memory)
-        wrap_method(patches, torch.Tensor, "is_pinned", make_is_pinned)
-        wrap_method(patches, torch.utils.data.DataLoader, "__init__", make_loader_init)

@@ -2,28 +2,49 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 
 from torchferry import _torch
-from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes import scaler
 from torchferry.amp import policy
 from torchferry.cuda import mixed_types
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
-from torchferry.findings.records import Change
+from torchferry.findings.rules import Rule
 
 _USE_THE_DEVICE_TYPE = "Pass the type of the device chosen at run time, as in `{}(device.type)`."
+
+CUDA_AUTOCAST = Rule(
+    "cuda-autocast",
+    "redirect",
+    "An autocast region names a device that is not here, and acts on the real one.",
+    _USE_THE_DEVICE_TYPE.format("torch.autocast"),
+    problem="UserWarning: CUDA is not available. Disabling autocast.",
+)
+AUTOCAST_TYPE = Rule(
+    "autocast-type",
+    "precision",
+    "An autocast region runs in another type, because the hardware emulates the script's or `--precision` says so.",
+    "`--precision keep` uses the script's type.",
+    changes_results=True,
+)
+CUDA_SCALER = Rule(
+    "cuda-scaler",
+    "redirect",
+    "A gradient scaler names a device that is not here, and scales on the real one.",
+    _USE_THE_DEVICE_TYPE.format("torch.amp.GradScaler"),
+    problem="UserWarning: torch.cuda.amp.GradScaler is enabled, but CUDA is not available. Disabling.",
+)
 
 
 def install(patches: Patches, target: Target) -> None:
     if target.redirects or target.precision in policy.PRECISIONS:
         regions = _Regions(patches, target)
-        wrap_method(patches, torch.autocast, "__init__", regions.make_init)
+        wrap_method(patches, torch.autocast, "__init__", regions.make_init, Stage.REDIRECT)
     if target.redirects:
         _patch_queries(patches, target)
         _patch_scaler(patches, target)
@@ -34,7 +55,6 @@ class _Regions:
         self._patches, self._target = patches, target
         self._kind = target.device.type
         self._has_autocast = bool(target.backend.autocast_types(target.device))
-        self._plan = functools.cache(self._make_plan)
         self._prepared_for: set[torch.dtype] = set()
 
     def make_init(self, original: Function) -> Function:
@@ -70,27 +90,22 @@ class _Regions:
         return torch.get_autocast_gpu_dtype() if is_foreign and not is_nested else _autocast_dtype(self._kind)
 
     def _note(self, kind: Any, wanted: torch.dtype) -> torch.dtype:
-        change, dtype = self._plan(kind, wanted)
-        if change:
-            self._target.log.note(change)
+        target = self._target
+        precision = target.precision
+        dtype, reason = policy.choose(target.device, policy.PRECISIONS.get(precision, wanted), precision != "auto")
+        old, new = _torch.dtype_name(wanted), _torch.dtype_name(dtype)
+        problem = CUDA_AUTOCAST.problem if kind == "cuda" else ""
+        if dtype is not wanted:
+            action = f"{old} -> {new} ({reason or f'--precision {precision}'})"
+            target.log.record(
+                AUTOCAST_TYPE, "torch.autocast", action, problem, None if target.pretend else CUDA_AUTOCAST.cure
+            )
+        elif kind != self._kind:
+            target.log.record(CUDA_AUTOCAST, "torch.autocast", f"{kind} -> {self._kind}, in {new}", problem)
         if dtype not in self._prepared_for and (dtype is not wanted or dtype is torch.float32):
             mixed_types.install(self._patches, self._kind, dtype, first=not self._prepared_for)
             self._prepared_for.add(dtype)
         return dtype
-
-    def _make_plan(self, kind: str, wanted: torch.dtype) -> tuple[Change | None, torch.dtype]:
-        precision = self._target.precision
-        choice = policy.choose(self._target.device, policy.PRECISIONS.get(precision, wanted), precision != "auto")
-        old, new = _torch.dtype_name(wanted), _torch.dtype_name(choice.dtype)
-        problem = "UserWarning: CUDA is not available. Disabling autocast." if kind == "cuda" else ""
-        advice = _USE_THE_DEVICE_TYPE.format("torch.autocast")
-        if choice.dtype is not wanted:
-            action = f"{old} -> {new} ({choice.reason or f'--precision {precision}'})"
-            advice = "`--precision keep` uses the script's type." if self._target.pretend else advice
-            return Change("precision", "torch.autocast", action, problem, advice), choice.dtype
-        if kind != self._kind:
-            return Change("redirect", "torch.autocast", f"{kind} -> {self._kind}, in {new}", problem, advice), wanted
-        return None, wanted
 
 
 def _autocast_dtype(kind: str) -> torch.dtype:
@@ -128,9 +143,7 @@ def _patch_queries(patches: Patches, target: Target) -> None:
 
 
 def _patch_scaler(patches: Patches, target: Target) -> None:
-    def report() -> None:
-        problem = "UserWarning: torch.cuda.amp.GradScaler is enabled, but CUDA is not available. Disabling."
-        advice = _USE_THE_DEVICE_TYPE.format("torch.amp.GradScaler")
-        target.log.note(Change("redirect", "GradScaler", f"cuda -> {target.device.type}", problem, advice))
+    def record() -> None:
+        target.log.record(CUDA_SCALER, "GradScaler", f"cuda -> {target.device.type}")
 
-    scaler.replace_torch_scaler(patches, target.absent_types, target.device.type, report)
+    scaler.replace_torch_scaler(patches, target.absent_types, target.device.type, record, Stage.REDIRECT)

@@ -11,8 +11,16 @@ from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings.rules import Rule
 
-_NEEDS_A_GPU = "ValueError: SyncBatchNorm expected input tensor to be on GPU"
+SYNC_BATCH_NORM = Rule(
+    "sync-batch-norm",
+    "cuda",
+    "SyncBatchNorm has kernels only for GPUs, so it is computed in plain operators.",
+    "Convert to it only on CUDA.",
+    "computed in plain operators",
+    "ValueError: SyncBatchNorm expected input tensor to be on GPU",
+)
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -20,7 +28,7 @@ def install(patches: Patches, target: Target) -> None:
         def forward(norm: Any, input: torch.Tensor) -> torch.Tensor:
             if not (norm.training and _torch.is_distributed() and dist.get_world_size(norm.process_group) > 1):
                 return torch.nn.modules.batchnorm._BatchNorm.forward(norm, input)
-            target.note("SyncBatchNorm", "computed in plain operators", _NEEDS_A_GPU, "Convert to it only on CUDA.")
+            target.log.record(SYNC_BATCH_NORM, "SyncBatchNorm")
             return _normalise_across_ranks(norm, input)
 
         return forward

@@ -10,6 +10,22 @@ from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings.rules import Rule
+
+CUDA_PROFILER = Rule(
+    "cuda-profiler",
+    "substitute",
+    "The profiler is asked for CUDA's activity, and records the CPU's.",
+    "Ask for `ProfilerActivity.CUDA` only `if torch.cuda.is_available()`.",
+    "records the CPU's activity in place of CUDA's",
+)
+ATTENTION_KERNEL = Rule(
+    "attention-kernel",
+    "substitute",
+    "Attention is limited to kernels that only CUDA has, so the math kernel is kept on.",
+    "Allow `SDPBackend.MATH` too.",
+    "the math kernel stays on, since CUDA's are not here",
+)
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -19,7 +35,7 @@ def install(patches: Patches, target: Target) -> None:
         def init(profile: Any, **kwargs: Any) -> None:
             wanted = list(kwargs.get("activities") or ())
             if activity.CUDA in wanted:
-                target.note("torch.profiler.profile", "records the CPU's activity in place of CUDA's")
+                target.log.record(CUDA_PROFILER, "torch.profiler.profile")
                 kwargs["activities"] = list(dict.fromkeys(activity.CPU if a == activity.CUDA else a for a in wanted))
             original(profile, **kwargs)
 
@@ -31,7 +47,7 @@ def install(patches: Patches, target: Target) -> None:
     def make_set_math(original: Function) -> Function:
         def set_math(enabled: bool) -> None:
             if not enabled:
-                target.note("scaled_dot_product_attention", "the math kernel stays on, since CUDA's are not here")
+                target.log.record(ATTENTION_KERNEL, "scaled_dot_product_attention")
             original(True)
 
         return set_math

@@ -43,7 +43,7 @@ def install(patches: Patches, target: Target) -> None:
 
     def is_own(module_name: str) -> bool:
         file = getattr(sys.modules.get(module_name), "__file__", None) or "<input>"
-        return target.pretend and callsite.author_of(file) is callsite.OWN
+        return target.pretend and callsite.is_own_file(file)
 
     def make_compile(original: Function) -> Function:
         def compile_function(qualified_name: str, *args: Any, **kwargs: Any) -> Any:

@@ -6,8 +6,11 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 OWN, LIBRARY, TORCH, PLUMBING = "own", "library", "torch", "plumbing"
 
@@ -21,6 +24,7 @@ _TORCH_PLUMBING = (
 )
 
 _adopted: set[str] = set()
+_entry_codes: set[int] = set()
 
 
 def adopt(packages: Iterable[str]) -> None:
@@ -81,14 +85,37 @@ def _installed_in(folder: str) -> frozenset[str]:
     return frozenset(names)
 
 
-def is_probing(frame: FrameType) -> bool:
+def entry_point(function: F) -> F:
+    """Mark a function that is called in place of one of torch's, so that `caller` can look just outside it."""
+    _entry_codes.add(id(function.__code__))
+    return function
+
+
+def caller() -> FrameType | None:
+    """The frame that called the innermost entry point. None if C called it, as a thread's target or at exit."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and id(frame.f_code) not in _entry_codes:
+        frame = frame.f_back
+    return frame and frame.f_back
+
+
+def is_own_file(filename: str) -> bool:
+    return author_of(filename) is OWN
+
+
+def is_own(frame: FrameType | None) -> bool:
+    return frame is not None and author_of(frame.f_code.co_filename) is OWN
+
+
+def is_probing(frame: FrameType | None) -> bool:
     """Whether the frame's line tries something in order to catch its failure.
 
     In the script's own code a long `try` block is taken for error handling instead.
     """
-    file = frame.f_code.co_filename
-    is_own = author_of(file) is OWN
-    return any(frame.f_lineno in lines and (not is_own or len(lines) <= 4) for lines in _guarded_lines(file))
+    if frame is None:
+        return False
+    blocks = _guarded_lines(frame.f_code.co_filename)
+    return any(frame.f_lineno in lines and (not is_own(frame) or len(lines) <= 4) for lines in blocks)
 
 
 @functools.cache
@@ -107,21 +134,6 @@ def _guarded_lines(filename: str) -> list[range]:
         return []
     blocks = (node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and any(map(catches, node.handlers)))
     return [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in blocks]
-
-
-def outside_caller() -> FrameType | None:
-    """The innermost frame that is not torchferry's."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
-        frame = frame.f_back
-    return frame
-
-
-def lines_from(frame: FrameType | None) -> Iterator[tuple[str, int]]:
-    """The file and line of a frame and of each of its callers."""
-    while frame is not None:
-        yield frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back
 
 
 def warn(message: str, category: type[Warning]) -> None:

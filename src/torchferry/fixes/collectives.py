@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from types import SimpleNamespace
@@ -13,24 +12,56 @@ import torch.distributed as dist
 
 from torchferry import _torch
 from torchferry._patch import interceptor
+from torchferry._patch.conditions import Releases, When
 from torchferry._patch.interceptor import Function
+from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
-from torchferry.findings.records import Change, Log
+from torchferry._substitutes.streams import Queue
+from torchferry.findings.log import Log
+from torchferry.findings.rules import Rule
 from torchferry.fixes import on_cpu
+from torchferry.fixes.definition import fix
 
 # Each operator leaves its result in its first argument, except these, which have none.
 _WITHOUT_RESULT = ("c10d::send", "c10d::barrier", "c10d::monitored_barrier_", "c10d::check_for_nan")
 
 
+GLOO = Rule(
+    "gloo",
+    "fallback",
+    "gloo collectives, DDP and FSDP2 work on MPS tensors, by way of the CPU.",
+    "Communicate CPU tensors, or skip distributed training when there is one device.",
+    "went through the CPU: gloo cannot send MPS memory",
+)
+SHARDING_MEMORY = Rule(
+    "sharding-memory",
+    "unsupported",
+    "MPS cannot free a storage in place, so sharded training keeps the parameters that it has gathered.",
+    "Shard only on CUDA.",
+    "gathered parameters stay in memory",
+    "RuntimeError: UntypedStorage.resize_: got unexpected device type mps",
+)
+
+
+@fix(
+    GLOO,
+    SHARDING_MEMORY,
+    when=When("mps", torch=Releases("2.4")),
+    issue=141287,
+    verified="simulator",
+    reproducer="""
+    torch.distributed.init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.all_reduce(torch.ones(2, device='mps'))
+    torch.distributed.destroy_process_group()
+    """,
+)
 def install(patches: Patches, log: Log) -> None:
     if not (torch.backends.mps.is_available() and dist.is_available()):
         return
 
     def cover(namespace: str, make_kernel: Function) -> None:
         missing = _torch.operators_with("CPU") - _torch.operators_with("MPS")
-        interceptor.register_kernels(
-            patches, "MPS", {name: make_kernel(name) for name in missing if name.startswith(namespace)}
-        )
+        register_kernels(patches, "MPS", {name: make_kernel(name) for name in missing if name.startswith(namespace)})
 
     cover("c10d::", lambda name: _staged(name, log))
     patches.when_imported("torch.distributed.fsdp", lambda _: cover("fsdp::", _as_for_cpu))
@@ -39,9 +70,10 @@ def install(patches: Patches, log: Log) -> None:
         lambda module: interceptor.wrap_method(patches, module, "free_storage", functools.partial(_make_free, log)),
     )
     interceptor.wrap_method(patches, dist.ProcessGroup, "_register_backend", _make_register)
+    handle = _device_handle()
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.distributed") and "_get_device_handle" in vars(module):
-            interceptor.wrap_method(patches, module, "_get_device_handle", _make_device_handle)
+            interceptor.wrap_method(patches, module, "_get_device_handle", functools.partial(_make_lookup, handle))
 
 
 def _as_for_cpu(name: str) -> Function:
@@ -51,18 +83,14 @@ def _as_for_cpu(name: str) -> Function:
 
 
 def _make_free(log: Log, original: Function) -> Function:
-    problem = "RuntimeError: UntypedStorage.resize_: got unexpected device type mps"
-    change = Change("unsupported", "fully_shard", "gathered parameters stay in memory", problem, "Shard only on CUDA.")
-    return lambda tensor: log.note(change) if on_cpu.is_on_mps(tensor) else original(tensor)
+    return lambda tensor: log.record(SHARDING_MEMORY, "fully_shard") if on_cpu.is_on_mps(tensor) else original(tensor)
 
 
 def _staged(name: str, log: Log) -> Function:
     problem = f"NotImplementedError: The operator '{name}' is not currently implemented for the MPS device."
-    advice = "Communicate CPU tensors, or skip distributed training when there is one device."
-    change = Change("fallback", name, "went through the CPU: gloo cannot send MPS memory", problem, advice)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        log.note(change)
+        log.record(GLOO, name, problem=problem)
         staging = on_cpu.Staging()
         with torch.no_grad():
             result = _torch.find_operator(name)(*staging.to_host(args), **kwargs)
@@ -113,35 +141,18 @@ def _make_register(original: Function) -> Function:
     return register
 
 
-class _InOrder:
-    """Both the stream and the event of a device that runs everything on one queue."""
-
-    stream_id = device_index = device_type = 0
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.device = on_cpu.MPS
-
-    def record_event(self, *args: Any) -> _InOrder:
-        return self
-
-    def wait(self, *args: Any) -> None:
-        """Later work already follows earlier work."""
-
-    record = synchronize = wait_event = wait_stream = wait
-
-
-def _make_device_handle(original: Function) -> Function:
+def _device_handle() -> Any:
     """Device meshes and FSDP2 expect `torch.cuda`'s streams of any device module, and `torch.mps` has none."""
-    handle = SimpleNamespace(
-        Stream=_InOrder,
-        Event=_InOrder,
-        current_stream=_InOrder,
-        stream=lambda stream: contextlib.nullcontext(),
+    queue = Queue(on_cpu.MPS)
+    return SimpleNamespace(
+        **{name: getattr(queue, name) for name in ("Stream", "Event", "current_stream", "stream", "synchronize")},
         current_device=lambda: 0,
         set_device=lambda device: None,
         device_count=lambda: 1,
         is_available=lambda: True,
         is_initialized=lambda: True,
-        synchronize=lambda *args: torch.mps.synchronize(),
     )
+
+
+def _make_lookup(handle: Any, original: Function) -> Function:
     return lambda device_type="cuda": handle if device_type == "mps" else original(device_type)

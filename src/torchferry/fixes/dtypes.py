@@ -10,10 +10,13 @@ from typing import Any
 import torch
 
 from torchferry import _torch, devices, tensors
-from torchferry._patch import interceptor
-from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch import factories, moves
+from torchferry._patch.conditions import Releases, When
+from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.findings.records import Change, Log
+from torchferry.findings.log import Log
+from torchferry.findings.rules import Rule
+from torchferry.fixes.definition import fix
 from torchferry.fixes.on_cpu import MPS, is_on_mps, names_mps
 from torchferry.tensors import aliasing
 
@@ -22,16 +25,56 @@ _NO_FLOAT64 = (
     "Please use float32 instead."
 )
 _NO_SUCH_TYPE = "TypeError: Trying to convert {} to the MPS backend but it does not have support for that dtype."
-_PYTHON_TYPES: dict[Any, torch.dtype] = {float: torch.float64, complex: torch.complex128}
 _TAKE_A_DTYPE = ("sum", "nansum", "mean", "nanmean", "prod", "cumsum", "cumprod", "softmax", "log_softmax", "norm")
 # Their values are not given, so there is nothing to compute exactly on the CPU first.
 _WITHOUT_VALUES = ("empty", "zeros", "ones", "rand", "normal")
 
+FLOAT64 = Rule(
+    "float64",
+    "downcast",
+    "float64 and complex128 bound for MPS become float32 and complex64.",
+    "Use float32 on MPS (`.float()` before the move, or `dtype=torch.float32`), or compute on the CPU.",
+    problem=_NO_FLOAT64,
+    changes_results=True,
+)
+FLOAT64_OVERFLOW = Rule(
+    "float64-overflow",
+    "overflow",
+    "Narrowing float64 for MPS turns values beyond float32's range into infinity.",
+    "Rescale the values, or keep them on the CPU.",
+    problem=_NO_FLOAT64,
+    changes_results=True,
+)
 
+
+@fix(
+    FLOAT64,
+    FLOAT64_OVERFLOW,
+    when=When("mps", torch=Releases("1.12")),
+    issue=122602,
+    verified="simulator",
+    reproducer="assert torch.ones(2, dtype=torch.float64).to('mps').sum() == 2",
+)
 def install_narrowing(patches: Patches, log: Log) -> None:
     _Retyping(log, tensors.NARROWED).install(patches)
 
 
+FLOAT8 = Rule(
+    "float8",
+    "precision",
+    "float8 types that MPS lacks are widened to float16.",
+    "Convert to float16 on the CPU first.",
+    changes_results=True,
+)
+
+
+@fix(
+    FLOAT8,
+    when=When("mps", torch=Releases("2.1")),
+    issue=132624,
+    verified="simulator",
+    reproducer="assert torch.ones(2).to(torch.float8_e5m2).to('mps').half().sum() == 2",
+)
 def install_widening(patches: Patches, log: Log) -> None:
     held = devices.BACKENDS["mps"].float8_types()
     _Retyping(log, {old: new for old, new in tensors.WIDENED.items() if old not in held}).install(patches)
@@ -41,7 +84,7 @@ class _Retyping:
     def __init__(self, log: Log, retype: tensors.Retype) -> None:
         self._log, self._retype = log, retype
         self._is_narrowing = torch.float64 in retype
-        self._spellings = {name: dtype for name, dtype in _PYTHON_TYPES.items() if dtype in retype}
+        self._spellings = {name: dtype for name, dtype in moves.PYTHON_TYPES.items() if dtype in retype}
         self._spellings.update({dtype: dtype for dtype in retype})
 
     def install(self, patches: Patches) -> None:
@@ -51,17 +94,12 @@ class _Retyping:
         def method(name: str, make: Any) -> None:
             wrap_method(patches, torch.Tensor, name, functools.partial(make, f"Tensor.{name}"))
 
-        for owner, name in interceptor.factories():
-            function(owner, name, self._make_factory)
-        for name in interceptor.FACTORY_METHODS:
-            method(name, self._make_factory)
-        method("to", self._make_to)
-        method("type", self._make_type)
+        factories.add_handler(patches, self._retype_creation, Stage.RETYPE)
+        casts = ["double", "cdouble"] if self._is_narrowing else []
+        moves.add_handler(patches, self._retype_move, Stage.RETYPE, ["type", "type_as", *casts])
         self._patch_loading(patches)
         if not self._is_narrowing:
             return
-        method("double", functools.partial(self._make_cast, torch.float64))
-        method("cdouble", functools.partial(self._make_cast, torch.complex128))
         method("float_power", self._make_float_power)
         function(torch, "float_power", self._make_float_power)
         for name in _TAKE_A_DTYPE:
@@ -82,12 +120,10 @@ class _Retyping:
         old, new = _torch.dtype_name(dtype), _torch.dtype_name(self._retype[dtype])
         if self._is_narrowing:
             advice = f"Use {new} on MPS (`.float()` before the move, or `dtype=torch.{new}`), or compute on the CPU."
-            self._log.note(Change("downcast", operator, f"{old} -> {new}", _NO_FLOAT64, advice))
+            self._log.record(FLOAT64, operator, f"{old} -> {new}", cure=advice)
         else:
             problem = _NO_SUCH_TYPE.format(old.capitalize())
-            self._log.note(
-                Change("precision", operator, f"{old} -> {new}", problem, f"Convert to {new} on the CPU first.")
-            )
+            self._log.record(FLOAT8, operator, f"{old} -> {new}", problem, f"Convert to {new} on the CPU first.")
         return self._retype[dtype]
 
     def _converted(self, operator: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -97,42 +133,25 @@ class _Retyping:
             return tensor.cpu().to(dtype).to(new)  # rounded as float8 would
         if tensors.overflows(tensor):
             action = f"values beyond {_torch.dtype_name(new)}'s range overflow to infinity"
-            self._log.note(
-                Change("overflow", operator, action, _NO_FLOAT64, "Rescale the values, or keep them on the CPU.")
-            )
+            self._log.record(FLOAT64_OVERFLOW, operator, action)
         return tensor.to(new, copy=True)
 
-    def _make_to(self, operator: str, original: Function) -> Function:
-        def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            asked = self._lacking(args) or (kwargs and self._lacking(kwargs.values()))
-            if not asked and tensor.dtype not in self._retype:
-                return original(tensor, *args, **kwargs)
-            device, dtype, layout = _destination(tensor, args, kwargs)
-            if not names_mps(device):
-                if is_on_mps(tensor):  # MPS cannot convert on the way out either
-                    return original(tensor.cpu(), device, dtype, **layout)
-                return original(tensor, *args, **kwargs)
-            ready = self._converted(operator, tensor, dtype) if dtype in self._retype else original(tensor, dtype)
-            return original(ready, device, **layout)
-
-        return to
-
-    def _make_cast(self, dtype: torch.dtype, operator: str, original: Function) -> Function:
-        def cast(tensor: torch.Tensor, **kwargs: Any) -> Any:
-            return self._converted(operator, tensor, dtype) if is_on_mps(tensor) else original(tensor, **kwargs)
-
-        return cast
-
-    def _make_type(self, operator: str, original: Function) -> Function:
-        def type_(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if is_on_mps(tensor):
-                if lacking := self._lacking([dtype]):
-                    return self._converted(operator, tensor, lacking).to(tensor.device)
-                if dtype in (torch.DoubleTensor, "torch.DoubleTensor"):
-                    tensor = tensor.cpu()
-            return original(tensor, dtype, *args, **kwargs)
-
-        return type_
+    def _retype_move(self, move: moves.Move) -> bool:
+        tensor = move.tensor
+        if move.dtype not in self._retype and tensor.dtype not in self._retype:
+            return False
+        dtype = move.dtype or tensor.dtype
+        device = tensor.device if move.device is None else move.device
+        if names_mps(device):
+            move.tensor = self._converted(move.operator, tensor, dtype) if dtype in self._retype else tensor.to(dtype)
+            move.dtype = None
+        elif is_on_mps(tensor):  # MPS cannot convert on the way out either
+            move.tensor = tensor.cpu()
+        else:
+            return False
+        move.device = device
+        move.options.pop("non_blocking", None)  # the converted tensor would be freed before the copy had run
+        return True
 
     def _make_reduction(self, operator: str, original: Function) -> Function:
         def reduce(*args: Any, **kwargs: Any) -> Any:
@@ -162,37 +181,31 @@ class _Retyping:
             return tuple(new if self._lacking([arg]) else arg for arg in args), kwargs
         return args, {**kwargs, "dtype": new}
 
-    def _make_factory(self, operator: str, original: Function) -> Function:
-        name = operator.rpartition(".")[2].removeprefix("new_")
-        follows_first = operator.startswith("Tensor.") or name.endswith("_like") or name in ("as_tensor", "asarray")
+    def _retype_creation(self, call: factories.Creation) -> None:
+        source, device = call.source, call.kwargs.get("device")
+        dtype = call.kwargs.get("dtype") or (None if source is None else source.dtype)
+        lacking = dtype and self._lacking([dtype])
+        if lacking and (is_on_mps(source) if device is None else names_mps(device)):
+            call.function = functools.partial(self._create_retyped, call, call.function, lacking)
+        elif self._is_narrowing:
+            call.recover = self._recover
 
-        def factory(*args: Any, **kwargs: Any) -> Any:
-            source = (
-                args[0] if args and isinstance(args[0], torch.Tensor) and (follows_first or name == "tensor") else None
-            )
-            dtype = kwargs.get("dtype") or (None if source is None else source.dtype)
-            if dtype is not None and (dtype := self._lacking([dtype])):
-                device = kwargs.get("device")
-                if is_on_mps(source) if device is None else names_mps(device):
-                    return remake(args, kwargs, dtype)
-            try:
-                return original(*args, **kwargs)
-            except TypeError as error:
-                # The type came from the data or the default type, or the device from the default device.
-                if not self._is_narrowing or "MPS" not in str(error) or "float64" not in str(error):
-                    raise
-            return remake(args, kwargs, dtype or torch.float64)
+    def _recover(self, call: factories.Creation, error: TypeError) -> Any:
+        """The type came from the data or the default type, or the device from the default device."""
+        if "MPS" not in str(error) or "float64" not in str(error):
+            raise error
+        dtype = self._lacking([call.kwargs.get("dtype")]) or torch.float64
+        return self._create_retyped(call, call.function, dtype, *call.args, **call.kwargs)
 
-        def remake(args: tuple[Any, ...], kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-            if name.startswith(_WITHOUT_VALUES):
-                return original(*args, **{**kwargs, "dtype": self._replacement(operator, dtype)})
-            needs_grad = kwargs.pop("requires_grad", False)
-            on_cpu = [arg.cpu() if is_on_mps(arg) else arg for arg in args]
-            exact = original(*on_cpu, **{**kwargs, "device": "cpu"})
-            result = (self._converted(operator, exact, exact.dtype) if exact.dtype in self._retype else exact).to(MPS)
-            return result.requires_grad_() if needs_grad else result
-
-        return factory
+    def _create_retyped(
+        self, call: factories.Creation, create: Function, lacking: torch.dtype, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if call.name.startswith(_WITHOUT_VALUES):
+            return create(*args, **{**kwargs, "dtype": self._replacement(call.operator, lacking)})
+        needs_grad = kwargs.pop("requires_grad", False)
+        exact = create(*(arg.cpu() if is_on_mps(arg) else arg for arg in args), **{**kwargs, "device": "cpu"})
+        result = (self._converted(call.operator, exact, exact.dtype) if exact.dtype in self._retype else exact).to(MPS)
+        return result.requires_grad_() if needs_grad else result
 
     def _patch_loading(self, patches: Patches) -> None:
         """`torch.load` moves raw storages, and only then makes tensors of them. Views of one must stay so."""
@@ -234,19 +247,3 @@ class _Retyping:
 def _device_of(storage: Any) -> torch.device:
     """Asked of the untyped storage, since the typed one warns that it is deprecated."""
     return getattr(storage, "_untyped_storage", storage).device
-
-
-def _destination(
-    tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, Any, dict[str, Any]]:
-    """The device, type and memory format that the arguments of `Tensor.to` ask for."""
-    device, dtype = kwargs.get("device"), kwargs.get("dtype")
-    for value in (*args, kwargs.get("other"), kwargs.get("tensor")):
-        if isinstance(value, torch.Tensor):
-            device, dtype = value.device, value.dtype
-        elif isinstance(value, torch.dtype | type):
-            dtype = value
-        elif value is not None and not isinstance(value, bool):
-            device = value
-    layout = {"memory_format": kwargs["memory_format"]} if "memory_format" in kwargs else {}
-    return tensor.device if device is None else device, _PYTHON_TYPES.get(dtype, dtype) or tensor.dtype, layout

@@ -10,10 +10,14 @@ import torch
 
 from torchferry import _torch
 from torchferry._patch import interceptor
+from torchferry._patch.conditions import Releases, When
 from torchferry._patch.interceptor import Function
+from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
-from torchferry.findings.records import Change, Log
+from torchferry.findings.log import Log
+from torchferry.findings.rules import Rule
 from torchferry.fixes import on_cpu
+from torchferry.fixes.definition import fix
 from torchferry.tensors import nests
 
 _COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
@@ -34,7 +38,22 @@ _LIMITED = """
 # These decompose before any backend sees them, so they are caught above autograd too.
 _LIMITED_COMPOSITES = ("lstm.input",)
 
+MISSING_OPERATORS = Rule(
+    "missing-operators",
+    "fallback",
+    "Operators with no MPS kernel run on the CPU, forward and backward.",
+    f"{_ON_THE_CPU}, or set PYTORCH_ENABLE_MPS_FALLBACK=1 before torch is imported.",
+    "ran on the CPU: MPS has no kernel",
+)
 
+
+@fix(
+    MISSING_OPERATORS,
+    when=When("mps", torch=Releases("2.2")),
+    issue=141287,
+    verified="simulator",
+    reproducer="assert torch.fake_quantize_per_tensor_affine(torch.ones(2, device='mps'), 0.5, 0, 0, 255).sum() == 2",
+)
 def install_fallbacks(patches: Patches, log: Log) -> None:
     if not torch.backends.mps.is_available():
         return
@@ -47,8 +66,8 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
                 missing = _torch.operators_with(host_key).difference(
                     *map(_torch.operators_with, (key, *_COMPOSITE_KEYS))
                 )
-                kernels = {name: _fallback(name, log, would_fail) for name in missing if _can_detour(name)}
-                interceptor.register_kernels(patches, key, kernels)
+                kernels = {name: _fallback(name, log, would_fail) for name in missing if _can_run_on_cpu(name)}
+                register_kernels(patches, key, kernels)
 
     def make_load(original: Function) -> Function:
         def load_library(*args: Any) -> None:
@@ -75,7 +94,7 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
         interceptor.wrap_method(patches, kind, "__call__", make_call)
 
 
-def _can_detour(name: str) -> bool:
+def _can_run_on_cpu(name: str) -> bool:
     namespace, _, rest = name.partition("::")
     if namespace.startswith(("c10d", "fsdp", "torchferry")) or rest.startswith(_STRUCTURAL):
         return False
@@ -88,16 +107,33 @@ def _can_detour(name: str) -> bool:
 
 def _fallback(name: str, log: Log, would_fail: bool) -> Function:
     problem = f"NotImplementedError: The operator '{name}' is not currently implemented for the MPS device."
-    advice = f"{_ON_THE_CPU}, or set PYTORCH_ENABLE_MPS_FALLBACK=1 before torch is imported."
-    change = Change("fallback", name, "ran on the CPU: MPS has no kernel", problem if would_fail else "", advice)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        log.note(change)
+        log.record(MISSING_OPERATORS, name, problem=problem if would_fail else "")
         return on_cpu.run_on_cpu(_torch.find_operator(name), args, kwargs)
 
     return kernel
 
 
+OPERATOR_LIMITS = Rule(
+    "operator-limits",
+    "fallback",
+    "Calls that an MPS kernel refuses, such as integer `linear` or uneven average pooling, run on the CPU.",
+    f"{_ON_THE_CPU}, or use shapes and types that MPS accepts.",
+    "ran on the CPU: outside the MPS kernel's limits",
+)
+
+
+@fix(
+    OPERATOR_LIMITS,
+    when=When("mps", torch=Releases("2.9")),
+    issue=96056,
+    verified="simulator",
+    reproducer="""
+    ones = torch.ones(2, 2, dtype=torch.int64, device='mps')
+    assert F.linear(ones, ones).sum() == 8
+    """,
+)
 def install_limits(patches: Patches, log: Log) -> None:
     if not torch.backends.mps.is_available():
         return
@@ -109,7 +145,7 @@ def install_limits(patches: Patches, log: Log) -> None:
         for key, names in (("MPS", [*plain, *composites]), ("AutogradMPS", composites))
     }
     for key, kernels in guards.items():
-        interceptor.register_kernels(patches, key, kernels, with_keyset=True)
+        register_kernels(patches, key, kernels, with_keyset=True)
 
 
 def _guard(name: str, key: str, log: Log) -> Function:
@@ -127,34 +163,65 @@ def _guard(name: str, key: str, log: Log) -> Function:
             except (RuntimeError, TypeError):
                 raise refusal from None  # wrong on any device
             problem = f"{type(refusal).__name__}: {refusal}"
-        advice = f"{_ON_THE_CPU}, or use shapes and types that MPS accepts."
-        log.note(Change("fallback", name, "ran on the CPU: outside the MPS kernel's limits", problem, advice))
+        log.record(OPERATOR_LIMITS, name, problem=problem)
         return result
 
     return kernel
 
 
+ADAPTIVE_AVG_POOL = Rule(
+    "adaptive-avg-pool",
+    "fallback",
+    "Adaptive average pooling with sizes that do not divide runs on the CPU.",
+    f"{_ON_THE_CPU}, or make the input size a multiple of the output size.",
+    "ran on the CPU: the sizes do not divide",
+    "RuntimeError: Adaptive pool MPS: input sizes must be divisible by output sizes.",
+)
+
+
+@fix(
+    ADAPTIVE_AVG_POOL,
+    when=When("mps", torch=Releases("1.12", before="2.9")),
+    issue=96056,
+    verified="upstream",
+    reproducer="assert F.adaptive_avg_pool2d(torch.ones(1, 5, 5, device='mps'), 3).sum() == 9",
+)
 def install_average_pooling(patches: Patches, log: Log) -> None:
-    """For releases in which a kernel cannot be guarded."""
-    problem = "RuntimeError: Adaptive pool MPS: input sizes must be divisible by output sizes."
-    _detour_uneven_pooling(patches, log, "adaptive_avg_pool", problem)
+    """For releases that are too old for `operator-limits`."""
+    _pool_unevenly_on_cpu(patches, log, "adaptive_avg_pool", ADAPTIVE_AVG_POOL)
 
 
+ADAPTIVE_MAX_POOL = Rule(
+    "adaptive-max-pool",
+    "fallback",
+    "Adaptive max pooling with sizes that do not divide, which is silently wrong, runs on the CPU.",
+    f"{_ON_THE_CPU}, or make the input size a multiple of the output size.",
+    "ran on the CPU: the sizes do not divide",
+    "Wrong values, silently, where the input size is no multiple of the output size.",
+)
+
+
+@fix(
+    ADAPTIVE_MAX_POOL,
+    when=When("mps", torch=Releases("1.12", before="2.14.1")),
+    issue=190064,
+    verified="upstream",
+    reproducer="""
+    ramp = torch.arange(25.0).view(1, 5, 5)
+    assert torch.equal(F.adaptive_max_pool2d(ramp.to('mps'), 3).cpu(), F.adaptive_max_pool2d(ramp, 3))
+    """,
+)
 def install_max_pooling(patches: Patches, log: Log) -> None:
-    problem = "Wrong values, silently, where the input size is no multiple of the output size."
-    _detour_uneven_pooling(patches, log, "adaptive_max_pool", problem)
+    _pool_unevenly_on_cpu(patches, log, "adaptive_max_pool", ADAPTIVE_MAX_POOL)
 
 
-def _detour_uneven_pooling(patches: Patches, log: Log, stem: str, problem: str) -> None:
+def _pool_unevenly_on_cpu(patches: Patches, log: Log, stem: str, rule: Rule) -> None:
     def make(axes: int, original: Function) -> Function:
-        advice = f"{_ON_THE_CPU}, or make the input size a multiple of the output size."
-        change = Change("fallback", f"aten::{stem}{axes}d", "ran on the CPU: the sizes do not divide", problem, advice)
-
         def pool(input: torch.Tensor, output_size: Any) -> Any:
             if on_cpu.is_on_mps(input):
                 sizes = output_size if isinstance(output_size, list | tuple) else [output_size] * axes
                 if any(wanted and length % wanted for length, wanted in zip(input.shape[-axes:], sizes, strict=False)):
-                    log.note(change)
+                    log.record(rule, f"aten::{stem}{axes}d")
                     return on_cpu.call_on_cpu(original, input, output_size)
             return original(input, output_size)
 
@@ -166,18 +233,29 @@ def _detour_uneven_pooling(patches: Patches, log: Log, stem: str, problem: str) 
         interceptor.wrap_function(patches, torch.nn.functional, f"{stem}1d", functools.partial(make, 1))
 
 
+ATTENTION_DROPOUT = Rule(
+    "attention-dropout",
+    "limit",
+    "Attention with dropout and no gradient takes the plain implementation.",
+    "Put frozen or evaluated layers in `eval()` mode, so that `dropout_p` is 0.",
+    "ran the plain implementation, which has dropout",
+    "NotImplementedError: scaled_dot_product_attention for MPS does not support dropout.",
+)
+
+
+@fix(
+    ATTENTION_DROPOUT,
+    when=When("mps", torch=Releases("2.5", before="2.16")),
+    issue=184126,
+    verified="simulator",
+    reproducer="""
+    ones = torch.ones(1, 2, 16, 8, device='mps')
+    assert F.scaled_dot_product_attention(ones, ones, ones, dropout_p=0.5).std() > 0
+    """,
+)
 def install_attention_dropout(patches: Patches, log: Log) -> None:
-    """A detour would draw from the CPU's generator, and activation checkpointing could then not repeat the mask."""
-    problem = "NotImplementedError: scaled_dot_product_attention for MPS does not support dropout."
-    advice = "Put frozen or evaluated layers in `eval()` mode, so that `dropout_p` is 0."
-    action = "ran the plain implementation, which has dropout"
-    change = Change(
-        "limit",
-        "aten::scaled_dot_product_attention",
-        action,
-        problem if _torch.VERSION >= (2, 13) else "The dropout is silently left out.",
-        advice,
-    )
+    """Not by way of the CPU, whose generator activation checkpointing would not restore to repeat the mask."""
+    problem = None if _torch.VERSION >= (2, 13) else "The dropout is silently left out."
 
     def make(original: Function) -> Function:
         def attention(
@@ -195,7 +273,7 @@ def install_attention_dropout(patches: Patches, log: Log) -> None:
                 or (torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value)))
             ):
                 return original(query, key, value, attn_mask, dropout_p, is_causal, **kwargs)
-            log.note(change)
+            log.record(ATTENTION_DROPOUT, "aten::scaled_dot_product_attention", problem=problem)
             if torch.is_autocast_enabled("mps"):
                 query, key, value = (tensor.to(torch.get_autocast_dtype("mps")) for tensor in (query, key, value))
             if attn_mask is not None and attn_mask.dtype is torch.bool:

@@ -9,19 +9,36 @@ from typing import Any
 
 import torch
 
+from torchferry._patch.conditions import Releases, When
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.findings.records import Change, Log
+from torchferry.findings.log import Log
+from torchferry.findings.rules import Rule
+from torchferry.fixes.definition import fix
 
-_CHANGE = Change(
+CHECKPOINT_DROPOUT = Rule(
+    "checkpoint-dropout",
     "hazard",
-    "torch.utils.checkpoint",
+    "Activation checkpointing repeats the dropout mask, without which gradients are silently wrong.",
+    "Keep random operators out of checkpointed blocks on MPS.",
     "restored the MPS generator for the recomputation",
     "Wrong gradients, silently: the recomputation draws a new dropout mask.",
-    "Keep random operators out of checkpointed blocks on MPS.",
 )
 
 
+@fix(
+    CHECKPOINT_DROPOUT,
+    when=When("mps", torch=Releases("2.3")),
+    issue=127676,
+    verified="simulator",
+    reproducer="""
+    from torch.utils.checkpoint import checkpoint
+    for reentrant in (True, False):
+        x = torch.ones(64, device='mps', requires_grad=True)
+        (y := checkpoint(F.dropout, x, use_reentrant=reentrant)).sum().backward()
+        assert torch.equal(y, x.grad)
+    """,
+)
 def install(patches: Patches, log: Log) -> None:
     restored: list[torch.Tensor] = []
 
@@ -48,7 +65,7 @@ def install(patches: Patches, log: Log) -> None:
                 finally:
                     # Only a block that really drew random numbers would have gone wrong.
                     if restored and not torch.equal(restored.pop(), torch.mps.get_rng_state()):
-                        log.note(_CHANGE)
+                        log.record(CHECKPOINT_DROPOUT, "torch.utils.checkpoint")
 
         return fork_rng
 

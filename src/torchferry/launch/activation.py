@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from torchferry.launch.job import PRECISIONS, new_job
-from torchferry.launch.process import Member
+from torchferry._patch.session import SESSION
+from torchferry.launch.job import PRECISIONS, Job
+from torchferry.launch.process import JobScope
 
 if TYPE_CHECKING:
     import torch
@@ -17,21 +17,24 @@ if TYPE_CHECKING:
 class Activation:
     """What `activate` returns. Leaving its `with` block undoes it."""
 
-    def __init__(self, member: Member) -> None:
-        self._member = member
-        atexit.register(member.finish)
+    def __init__(self, scope: JobScope) -> None:
+        self._scope = scope
+        atexit.register(self._finish_at_exit)
 
     @property
     def device(self) -> torch.device:
         """The device that really runs the work."""
-        assert self._member.device is not None
-        return self._member.device
+        assert self._scope.device is not None
+        return self._scope.device
 
     def undo(self) -> None:
-        """Put torch back as it was, and print the summary of what was changed."""
-        self._member.end()
-        self._member.finish()
-        atexit.unregister(self._member.finish)
+        """Remove what no other activation still needs, and print the summary of what was changed."""
+        SESSION.close(self._scope)
+        self._scope.finish()
+        atexit.unregister(self._finish_at_exit)
+
+    def _finish_at_exit(self) -> None:
+        self._scope.finish(at_exit=True)
 
     def __enter__(self) -> Activation:
         return self
@@ -51,16 +54,39 @@ def activate(
 ) -> Activation:
     """Redirect CUDA in this process and its children, as `torchferry run` does with the same options.
 
+    Activations can nest, and be undone in any order. The newest decides the device, `precision` and `gpus`.
+    Strict mode lasts while any strict one is open, and each one sees every finding made while it is open.
+
     >>> import torch
     >>> with activate("cpu", quiet=True):
     ...     torch.ones(2).cuda().device
     device(type='cpu')
+
+    Args:
+        device: The device that stands in for CUDA. "auto" takes `TORCHFERRY_DEVICE`, or else the best one here.
+        precision: The type of autocast regions. "auto" replaces a type that the hardware only emulates, "keep" uses
+            the script's, and "fp32", "bf16" and "fp16" name one.
+        gpus: How many GPUs the script sees; by default 1, or the local world size. With 0, CUDA stays absent.
+        strict: Raise `StrictError` rather than change results or fall back to the CPU.
+        quiet: Print neither the opening line nor the summary.
+        own: Installed packages that count as the script's own code, and so are told that CUDA is here.
+
+    Returns:
+        A handle with `device` and `undo()`, which is also a context manager.
+
+    Raises:
+        DeviceError: The device is absent or does not work.
+        ValueError: An option has a value that is not listed here.
     """
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if gpus is not None and (not isinstance(gpus, int) or gpus < 0):
         raise ValueError(f"gpus must be a whole number, 0 or more, not {gpus!r}")
     packages = [own] if isinstance(own, str) else list(own)
-    member = Member(new_job(str(device), precision, gpus, strict, quiet, packages), owner=str(os.getpid()))
-    member.begin()
-    return Activation(member)
+    job = Job.create(device=str(device), precision=precision, gpus=gpus, strict=strict, quiet=quiet, own=packages)
+    try:
+        (scope := JobScope(job)).begin()
+    except BaseException:
+        job.journal.collect()
+        raise
+    return Activation(scope)

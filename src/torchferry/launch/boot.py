@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING
 from torchferry._patch import children, imports
 from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
+from torchferry.launch import job as jobs
 from torchferry.launch import tracebacks
 
 if TYPE_CHECKING:
-    from torchferry.launch.process import Member
+    from torchferry.launch.process import JobScope
 
 
 def start() -> None:
@@ -30,7 +31,7 @@ def start() -> None:
 
         startup.on_import(os.environ[children.SIMULATOR_VARIABLE], guard=_exit_on_error)
     if has_job:
-        _start_job(patches, os.environ[children.JOB_VARIABLE])
+        _join_jobs(patches)
 
 
 def _exit_on_error(step: Callable[[], object]) -> None:
@@ -42,35 +43,51 @@ def _exit_on_error(step: Callable[[], object]) -> None:
         raise SystemExit(2) from None
 
 
-def _start_job(patches: Patches, settings: str) -> None:
-    owner = os.environ.get(children.OWNER_VARIABLE)
-    members: list[Member] = []
+def _join_jobs(patches: Patches) -> None:
+    inherited = jobs.inherited()
+    opened: list[JobScope] = []
 
-    def member() -> Member:
-        from torchferry.launch.job import Job
-        from torchferry.launch.process import Member
+    def scopes() -> list[JobScope]:
+        from torchferry.launch.process import JobScope
 
-        if not members:
-            members.append(Member(Job.from_text(settings), owner))
-        return members[0]
+        if not opened:
+            opened.extend(map(JobScope, inherited))
+        return opened
 
     def on_torch(_: ModuleType) -> None:
         from torchferry import _torch
 
         with _torch.gc_paused():
-            _exit_on_error(member().begin)
+            for scope in scopes():
+                _exit_on_error(scope.begin)
 
     def finish() -> None:
-        if members or owner == str(os.getpid()):
-            member().finish()
+        if opened or any(job.owner == (os.getppid() if job.checking else os.getpid()) for job in inherited):
+            for scope in reversed(scopes()):
+                scope.finish(at_exit=True)
 
-    def exit_at_once(code: int, exit: Callable[[int], None] = os._exit) -> None:
+    def exit_at_once(status: int, exit: Callable[[int], None] = os._exit) -> None:
         try:
-            finish()  # forked workers leave this way, past every exit handler
+            finish()  # forked workers end this way, which skips every exit handler
         finally:
-            exit(code)
+            exit(status)
 
     imports.after_import("torch", on_torch)
-    tracebacks.on_uncaught.append(lambda error: member().note_crash(error))
+    tracebacks.on_uncaught.append(lambda error: _report_crash(error, scopes()))
     atexit.register(finish)
     patches.set(os, "_exit", exit_at_once)
+
+
+def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
+    from torchferry._patch.session import SESSION
+    from torchferry.launch import crashes
+
+    for scope in scopes:
+        if scope.device is None:  # it opens when torch is imported, which never happened
+            SESSION.open(scope)
+    if checks := [scope for scope in scopes if scope.job.checking]:
+        crashes.record(error, SESSION.log)
+        if not crashes.is_about_the_setup(error):
+            checks[-1].note_fact(crashed=True)
+    elif scopes[-1].job.gpus != 0 and getattr(scopes[-1].device, "type", None) != "cuda":
+        crashes.explain(error, SESSION.log)

@@ -3,8 +3,21 @@
 from __future__ import annotations
 
 import re
+import traceback
 
-from torchferry.findings import records as findings
+from torchferry.errors import UnsupportedError
+from torchferry.findings import sites
+from torchferry.findings.log import Log
+from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
+from torchferry.launch import summary
+
+CRASH = Rule(
+    "crash",
+    "crash",
+    "The program ended with an error that torchferry cannot repair, so nothing after that point was checked.",
+    "Mend this error, then check again: nothing after it has run.",
+    "the run ended here",
+)
 
 _ADVICE = {
     r"same device|Placeholder storage|should be the same|but expected (it to be )?on|Passed CPU tensor|is_mps\(\)": (
@@ -35,22 +48,31 @@ _CUDA_ONLY_FAILURE = re.compile(
 )
 
 
-def site_of(error: BaseException) -> findings.Site:
-    if isinstance(error, SyntaxError) and error.filename:
-        return findings.Site(error.filename, error.lineno or 0)
-    frames = []
-    entry = error.__traceback__
-    while entry is not None:
-        frames.append((entry.tb_frame.f_code.co_filename, entry.tb_lineno))
-        entry = entry.tb_next
-    return findings.site_in(reversed(frames))
+def is_about_the_setup(error: BaseException) -> bool:
+    """A broken file or environment says nothing about the Mac."""
+    return isinstance(error, SyntaxError | ImportError) and not cuda_only(error)
 
 
-def advice(error: BaseException) -> str:
+def record(error: BaseException, log: Log) -> None:
+    """For `check`, the error is the last finding."""
+    if not isinstance(error, UnsupportedError | KeyboardInterrupt):  # a refusal has been recorded already
+        said = "".join(traceback.format_exception_only(error)).strip()
+        log.record(CRASH, type(error).__name__, problem=said, cure=_cure(error), site=sites.of_error(error))
+
+
+def explain(error: BaseException, log: Log) -> None:
+    """For `run`, name the CUDA-only feature behind the error, if there is one."""
+    if not isinstance(error, UnsupportedError) and (explanation := cuda_only(error)):
+        feature, way_round = explanation
+        cure = f"{way_round} {TAKE_THE_OTHER_BRANCH}"
+        log.record(CUDA_ONLY, feature, "refused", f"{feature} needs CUDA", cure, sites.of_error(error))
+        summary.say(f"{feature} needs CUDA. {cure}")
+
+
+def _cure(error: BaseException) -> str | None:
     if explanation := cuda_only(error):
         return explanation[1]
-    known = (cure for pattern, cure in _ADVICE.items() if re.search(pattern, str(error)))
-    return next(known, "Mend this error, then check again: nothing after it has run.")
+    return next((cure for pattern, cure in _ADVICE.items() if re.search(pattern, str(error))), None)
 
 
 def cuda_only(error: BaseException) -> tuple[str, str] | None:

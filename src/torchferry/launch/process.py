@@ -1,165 +1,104 @@
-"""One process's part in a job: its patches, its findings, and the job's opening and closing lines."""
+"""One process's share of a job: the scope that it opens in the session, and what it reports."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import sys
-import traceback
-from dataclasses import asdict
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torchferry._patch import children
-from torchferry._patch.ledger import Patches
-from torchferry.findings import callsite
-from torchferry.findings import records as findings
-from torchferry.findings.records import Change, Finding, Log, Site
-from torchferry.launch.job import Job
+from torchferry._patch.session import SESSION, Part, Scope
+from torchferry.errors import TorchferryWarning
+from torchferry.findings import callsite, records
+from torchferry.findings.log import Tally
+from torchferry.launch import job as jobs
+from torchferry.launch import summary
 
 if TYPE_CHECKING:
     import torch
 
-# Only the last is in force; undoing it brings back the one before.
-_active: list[Member] = []
 
-
-class Member:
-    def __init__(self, job: Job, owner: str | None) -> None:
+class JobScope(Scope):
+    def __init__(self, job: jobs.Job) -> None:
+        super().__init__(Tally(job.strict, on_first=self._on_first), job.own)
         self.job = job
-        self.log = Log(job.strict, on_first=self._on_first)
-        self.device: torch.device | None = None
-        self._owner = owner
-        self._patches = Patches()
-        self._on_finish: list[Any] = []
+        self.device: torch.device | None = None  # until torch is imported
+        self._before_finishing: list[Callable[[], object]] = []
         self._is_finished = False
-        self._journal = os.urandom(8).hex()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._start_afresh)
+        self._writer = os.urandom(8).hex()
 
     @property
     def is_owner(self) -> bool:
-        return self._owner == str(os.getpid())
+        return self.job.owner == os.getpid()
 
     def begin(self) -> None:
         """Choose the device and patch torch, which is imported by now."""
         from torchferry.launch import targets
 
-        self.device = targets.choose(self.job)
-        if _active:
-            _active[-1]._patches.undo()
-        _active.append(self)
-        try:
-            self._patch()
-        except BaseException:
-            self.end()
-            raise
-        if not (self.job.quiet or self.job.announced) and (self.is_owner or self.job.claim("announced")):
-            _say(f"torchferry: {targets.opening_line(self.job, self.device)}")
+        job = self.job
+        self.device = targets.choose(job)
+        SESSION.open(self)
+        if not (job.quiet or job.announced) and (self.is_owner or job.journal.claim("announced")):
+            summary.say(targets.opening_line(job, self.device))
 
-    def end(self) -> None:
-        if self in _active:
-            was_in_force = _active[-1] is self
-            _active.remove(self)
-            self._patches.undo()
-            if was_in_force and _active:
-                _active[-1]._patch()
+    def parts(self) -> Iterator[Part]:
+        if self.device is None:
+            return
+        from torchferry.launch import targets, watching
+
+        yield from targets.parts(self.device, _newest_job, pretend=not self.job.checking)
+        if self.job.checking:
+            yield watching.part(self.job.steps, self.note_fact, self._before_finishing.append)
+        # Children need not probe for a device again, nor announce it.
+        settled = [s.job._replace(device=s.device.type, announced=True) for s in SESSION.scopes(JobScope) if s.device]
+        variables = {**jobs.as_variables(settled), "TORCHFERRY_DEVICE": self.device.type}
+        yield Part("children", lambda patches, log: children.pass_on(patches, variables), settings=variables)
 
     def note_fact(self, **facts: Any) -> None:
         self._write([facts])
 
-    def on_finish(self, step: Any) -> None:
-        self._on_finish.append(step)
-
-    def note_crash(self, error: BaseException) -> None:
-        """Record the exception that ends this process, and name the CUDA-only feature behind it, if any."""
-        from torchferry.errors import UnsupportedError
-
-        if isinstance(error, UnsupportedError | KeyboardInterrupt):
-            return
-        from torchferry.launch import crashes
-
-        site = crashes.site_of(error)
-        if self.job.checking:
-            # A broken file or environment is no fact about the Mac.
-            kind = "setup" if isinstance(error, SyntaxError | ImportError) and not crashes.cuda_only(error) else "crash"
-            said = "".join(traceback.format_exception_only(error)).strip()
-            self.log.note_at(
-                Change(kind, type(error).__name__, "the run ended here", said, crashes.advice(error)), site
-            )
-        elif self.job.gpus != 0 and (self.device is None or self.device.type != "cuda"):
-            self._explain(error, site)
-
-    def finish(self) -> None:
+    def finish(self, at_exit: bool = False) -> None:
+        """Hand in the findings or, in the job's owner, print them."""
         if self._is_finished:
             return
         self._is_finished = True
-        for step in self._on_finish:
+        for step in self._before_finishing:
             step()
         if self.is_owner:
-            found, facts = self.job.collect()
+            found, facts, is_complete = self.job.journal.collect()
             device = self.device or facts.get("device")
-            conclude(self.job, findings.merged([*found, *self.log.findings]), device and str(device))
-        elif self.log.findings:
-            self._write([asdict(finding) for finding in self.log.findings])
+            # An activation that lasts to the end of a `torchferry run` leaves the summary to that.
+            outer = SESSION.scopes(JobScope)[:1]
+            is_repeat = at_exit and outer != [self] and any(not scope.job.quiet for scope in outer)
+            job = self.job._replace(quiet=self.job.quiet or is_repeat)
+            summary.conclude(job, records.merged([*found, *self.tally.findings]), device and str(device), is_complete)
+            return
+        entries = [finding.fields() for finding in self.tally.findings]
+        if self.job.checking and self.job.owner == os.getppid():
+            entries.append({"program_ended": True})
+        if entries:
+            self._write(entries)
 
-    def _explain(self, error: BaseException, site: Site) -> None:
-        from torchferry.launch import crashes
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._writer = os.urandom(8).hex()
 
-        if explanation := crashes.cuda_only(error):
-            feature, way_round = explanation
-            advice = f"{way_round} If the script has a branch for machines without CUDA, `--gpus 0` lets it take that."
-            self.log.note_at(Change("refused", feature, "refused", f"{feature} needs CUDA", advice), site)
-            _say(f"torchferry: {feature} needs CUDA. {advice}")
-
-    def _patch(self) -> None:
-        from torchferry.launch import targets
-
-        assert self.device is not None
-        with self._patches.rollback_on_failure():
-            callsite.adopt(self.job.own)
-            self._patches.on_undo(lambda: callsite.adopt(()))
-            targets.install(self._patches, self.job, self.device, self.log)
-            if self.job.checking:
-                from torchferry.launch import watching
-
-                watching.install(self._patches, self)
-            # Children need not probe for a device again, nor announce it.
-            settled = self.job._replace(device=self.device.type, announced=True)
-            variables = {children.JOB_VARIABLE: settled.to_text(), children.OWNER_VARIABLE: self._owner or ""}
-            children.pass_on(self._patches, {**variables, "TORCHFERRY_DEVICE": self.device.type})
-
-    def _on_first(self, finding: Finding) -> None:
-        if finding.kind == "overflow" and not (self.job.checking or self.job.strict):
-            from torchferry.errors import TorchferryWarning
-
-            callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
+    def _on_first(self, finding: records.Finding) -> None:
         if not self.is_owner:  # written at once, since a worker may be killed
-            self._write([asdict(finding), {"device": str(self.device)}])
+            self._write([finding.fields(), {"device": str(self.device)}])
+        scopes = SESSION.scopes(JobScope)
+        is_reported_otherwise = self.job.checking or any(scope.job.strict for scope in scopes)
+        if finding.kind == "overflow" and scopes[0] is self and not is_reported_otherwise:
+            callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
 
     def _write(self, entries: list[dict[str, Any]]) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not stop the training
-            self.job.write(self._journal, entries)
-
-    def _start_afresh(self) -> None:
-        self.log.clear()
-        self._journal = os.urandom(8).hex()
-
-
-def conclude(job: Job, found: list[Finding], device: str | None) -> None:
-    """Print the job's summary and write its report."""
-    if found and not job.quiet:
-        _say(f"torchferry: what was changed to run on {device}:\n{findings.as_summary(found)}")
-    if job.report:
-        simulated = children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
-        try:
-            with open(job.report, "w", encoding="utf-8") as file:
-                print(findings.as_json(found, device=device, simulated=simulated), file=file)
-        except OSError as error:
-            _say(f"torchferry: cannot write the report to {job.report}: {error.strerror}")
+        """A full disk must not stop a training run, but a check must not go on unseen."""
+        if not self.job.journal.append(self._writer, entries) and self.job.checking:
+            summary.say(f"cannot write findings to {self.job.journal.folder}, so the check stops here")
+            self._is_finished = True
+            os._exit(2)
 
 
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # the script may have closed or replaced a stream
-        sys.stdout.flush()
-    with contextlib.suppress(OSError, ValueError):
-        print(text, file=sys.stderr, flush=True)
+def _newest_job() -> jobs.Job:
+    """Its options are the ones in force."""
+    return SESSION.scopes(JobScope)[-1].job

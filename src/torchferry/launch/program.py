@@ -37,14 +37,13 @@ class Program(NamedTuple):
         """Signals, the terminal and the exit status are then the program's own. Not for Windows, which has no exec."""
         sys.stdout.flush()
         sys.stderr.flush()
-        owned = {**variables, children.OWNER_VARIABLE: str(os.getpid())}
-        os.execve(sys.executable, self._command(), _environment(owned))
+        os.execve(sys.executable, self._command(), _environment(variables))
 
     def run_as_child(self, variables: dict[str, str], stdout_to_stderr: bool = False) -> int:
         import signal
         import subprocess
 
-        environment = _environment({**variables, children.OWNER_VARIABLE: ""})
+        environment = _environment(variables)
         child = subprocess.Popen(self._command(), env=environment, stdout=sys.stderr if stdout_to_stderr else None)
         # Ctrl-C reaches the child through the terminal. Either way this process stays to report.
         interrupt = signal.signal(signal.SIGINT, lambda *_: None)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable
 
 import torch
 
 from torchferry import cuda, devices
 from torchferry._patch import children
-from torchferry._patch.ledger import Patches
-from torchferry.findings.records import Log
+from torchferry._patch.session import Part
+from torchferry.fixes import registry
 from torchferry.launch.job import Job
 
 
@@ -22,13 +23,9 @@ def choose(job: Job) -> torch.device:
     return devices.device(job.device)
 
 
-def install(patches: Patches, job: Job, device: torch.device, log: Log) -> None:
-    if device.type == "mps":
-        from torchferry.fixes import registry
-
-        registry.install(patches, log, registry.applicable())
-    precision = "keep" if job.checking else job.precision
-    cuda.install(patches, cuda.Target(device, log, precision, job.gpus, pretend=not job.checking))
+def parts(device: torch.device, options: Callable[[], Job], pretend: bool) -> list[Part]:
+    fixes = [fix.part for fix in registry.needed(device.type)]
+    return [*fixes, cuda.redirect(device, options, pretend)]
 
 
 def opening_line(job: Job, device: torch.device) -> str:

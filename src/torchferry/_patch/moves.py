@@ -1,0 +1,147 @@
+"""The interceptor of `Tensor.to` and of its other spellings, such as `.cuda()`, `.type()` and `.double()`."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.interceptor import Function, Handlers, Stage, intercept
+from torchferry._patch.ledger import Patches
+
+PYTHON_TYPES: dict[Any, torch.dtype] = {
+    float: torch.float64,
+    complex: torch.complex128,
+    int: torch.int64,
+    bool: torch.bool,
+}
+_CASTS = {
+    "float": torch.float32,
+    "double": torch.float64,
+    "cdouble": torch.complex128,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+_TYPE_NAME = re.compile(r"torch\.(?:(cuda|mps)\.)?([A-Z]\w+Tensor)")
+
+_plain_to = _torch.C._TensorBase.to
+_Tensor, _dtype = torch.Tensor, torch.dtype
+
+
+class Move:
+    """One call, as the arguments of `Tensor.to`. Handlers edit it, and it then runs once."""
+
+    __slots__ = ("afterwards", "device", "dtype", "operator", "options", "tensor", "type_name")
+
+    operator: str
+    tensor: torch.Tensor
+    device: Any  # as the caller spelled it, or None to stay where the tensor is
+    dtype: torch.dtype | None
+    options: dict[str, Any]  # non_blocking, copy and memory_format
+    type_name: str  # only for `Tensor.type`: the name that it was given, such as "torch.cuda.FloatTensor"
+    afterwards: Callable[[Any], Any] | None  # is given the result, and returns it
+
+
+# Returns whether it changed the move. One that nobody changed runs exactly as it was spelled.
+Handler = Callable[[Move], bool]
+
+_handlers: Handlers[Handler] = Handlers()
+
+
+def add_handler(patches: Patches, handler: Handler, stage: Stage, spellings: Iterable[str] = ()) -> None:
+    """Handle `Tensor.to` and the named methods. A handler also sees those that other handlers named."""
+    _handlers.add(patches, handler, stage)
+    for name in ("to", *spellings):
+        parse = functools.partial(_parse_cast, _CASTS[name]) if name in _CASTS else _PARSERS[name]
+        intercept(patches, torch.Tensor, name, True, functools.partial(_entry, f"Tensor.{name}", parse))
+
+
+def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], original: Function) -> Function:
+    def move_tensor(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        move = Move()  # filled in here, which is faster than through an __init__
+        move.operator = operator
+        move.tensor = tensor
+        move.device = move.dtype = move.afterwards = None
+        move.options = kwargs.copy() if kwargs else {}
+        parse(move, args)
+        is_changed = False
+        for handle in _handlers.ordered:
+            if handle(move):
+                is_changed = True
+        if is_changed:
+            result = _plain_to(move.tensor, move.device, move.dtype, **move.options)
+        else:
+            result = original(tensor, *args, **kwargs)
+        return result if move.afterwards is None else move.afterwards(result)
+
+    return move_tensor
+
+
+def _parse_to(move: Move, args: tuple[Any, ...]) -> None:
+    if len(args) == 1 and type(args[0]) in _PLAIN_DEVICES:
+        move.device = args[0]
+    elif args:
+        _parse_positional(move, args)
+    if options := move.options:
+        if "device" in options:
+            move.device = options.pop("device")
+        if "dtype" in options:
+            dtype = options.pop("dtype")
+            move.dtype = PYTHON_TYPES.get(dtype) if type(dtype) is type else dtype
+        if "tensor" in options or "other" in options:
+            _parse_positional(move, (options.pop("tensor" if "tensor" in options else "other"),))
+
+
+_PLAIN_DEVICES = frozenset({str, torch.device, int})
+
+
+def _parse_positional(move: Move, args: tuple[Any, ...]) -> None:
+    flag = "non_blocking"
+    for arg in args:
+        kind = type(arg)
+        if kind is _dtype:
+            move.dtype = arg
+        elif kind is bool:
+            move.options[flag] = arg
+            flag = "copy"
+        elif kind is type:
+            move.dtype = PYTHON_TYPES.get(arg)
+        elif kind not in _PLAIN_DEVICES and isinstance(arg, _Tensor):
+            move.device, move.dtype = arg.device, arg.dtype
+        elif arg is not None:
+            move.device = arg
+
+
+def _parse_cuda(move: Move, args: tuple[Any, ...]) -> None:
+    move.device = "cuda"
+    move.options.pop("device", None)
+    if len(args) > 1:
+        move.options["non_blocking"] = args[1]
+
+
+def _parse_cpu(move: Move, args: tuple[Any, ...]) -> None:
+    move.device = "cpu"
+
+
+def _parse_cast(dtype: torch.dtype, move: Move, args: tuple[Any, ...]) -> None:
+    move.dtype = dtype
+
+
+def _parse_type(move: Move, args: tuple[Any, ...]) -> None:
+    kind = args[0] if args else move.options.pop("dtype", None)
+    if len(args) > 1:
+        move.options["non_blocking"] = args[1]
+    if isinstance(kind, type) and hasattr(kind, "is_cuda"):
+        kind = f"{kind.__module__}.{kind.__name__}"
+    move.type_name = kind if isinstance(kind, str) else ""
+    if isinstance(kind, torch.dtype):
+        move.dtype = kind
+    elif (named := _TYPE_NAME.fullmatch(move.type_name)) and hasattr(torch, named[2]):
+        move.device, move.dtype = named[1] or "cpu", getattr(torch, named[2]).dtype
+
+
+_PARSERS = {"to": _parse_to, "type_as": _parse_to, "cuda": _parse_cuda, "cpu": _parse_cpu, "type": _parse_type}

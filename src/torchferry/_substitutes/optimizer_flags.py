@@ -1,0 +1,55 @@
+"""Optimizer options that exist for CUDA's sake."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.tensors import nests
+
+
+def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callable[[str, str], object]) -> None:
+    """Clear `capturable`, and `fused` where the device has no such kernel, in torch's optimizers.
+
+    `report` is told the optimizer's name and the flag.
+    """
+
+    def cleared(optimizer: Any, options: Any, parameters: Any) -> dict[str, bool]:
+        if not any(getattr(parameter, "device", None) == device for parameter in parameters):
+            return {}
+        names = [kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim.")]
+        has_fused = _torch.has_kernel(f"aten::_fused_{names[0].lower()}_", device.type.upper())
+        flags = [flag for flag in ("capturable", "fused")[: 1 if has_fused else 2] if options.get(flag)]
+        for flag in flags:
+            report(names[0], flag)
+        return dict.fromkeys(flags, False)
+
+    def make_init(original: Function) -> Function:
+        def init(optimizer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+            if (kwargs.get("fused") or kwargs.get("capturable")) and not isinstance(params, torch.Tensor):
+                params = list(params)
+                for group in (item for item in params if isinstance(item, dict)):
+                    if isinstance(group["params"], Iterator):
+                        group["params"] = list(group["params"])
+                kwargs.update(cleared(optimizer, kwargs, (leaf for _, leaf in nests.leaves(params))))
+            original(optimizer, params, *args, **kwargs)
+
+        return init
+
+    def make_regroup(original: Function) -> Function:
+        def regroup(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            for group in optimizer.param_groups:
+                group.update(cleared(optimizer, group, group["params"]))
+
+        return regroup
+
+    for name in ("Adam", "AdamW", "SGD", "Adagrad"):  # the constructors that act on the flags themselves
+        wrap_method(patches, getattr(torch.optim, name), "__init__", make_init)
+    for name in ("add_param_group", "load_state_dict"):
+        wrap_method(patches, torch.optim.Optimizer, name, make_regroup)

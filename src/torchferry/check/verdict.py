@@ -1,0 +1,107 @@
+"""What a check's journal and exit status amount to. "Clean" is said only of a run that was watched to its end."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import sys
+from typing import Any, NamedTuple
+
+from torchferry.errors import TorchferryError
+from torchferry.findings.records import Finding, merged_by_line
+from torchferry.findings.reports import plain
+from torchferry.launch.crashes import CRASH
+from torchferry.launch.journal import Contents
+from torchferry.launch.program import Program
+
+_ACCEPTING_COMMENT = re.compile(r"#\s*torchferry:\s*accept\b")
+
+NO_JOURNAL = "its findings could not be written to the temporary folder. Set TMPDIR to a folder with free space."
+_NO_END = "it ended without handing in its findings, as happens when it replaces itself with another program."
+
+
+class Verdict(NamedTuple):
+    findings: list[Finding]  # those that count
+    about: dict[str, Any]  # the other fields of the JSON report
+    lost_sight: str  # why there may be findings that were never seen, or empty
+
+    @property
+    def status(self) -> int:
+        return 2 if self.lost_sight else 1 if self.findings else 0
+
+
+def cannot_check(cause: str) -> TorchferryError:
+    return TorchferryError(f"could not check the program: {cause}")
+
+
+def judge(program: Program, status: int, journal: Contents, accepted: list[str]) -> Verdict:
+    """Raises if there is nothing to report and the run cannot be called clean."""
+    found, facts = [finding for finding in journal.findings if finding.problem], journal.facts
+    lost_sight = (
+        NO_JOURNAL if not journal.is_complete else _NO_END if status == 0 and "program_ended" not in facts else ""
+    )
+    if lost_sight and not found:
+        raise cannot_check(lost_sight)
+    only_setup_failed = "crashed" not in facts and all(finding.kind == "crash" for finding in found)
+    if status != 0 and "used_device" not in facts and only_setup_failed:
+        raise cannot_check(plain(found[0].problem) if found else f"it {_ending(status)} before it had used the device")
+    if status != 0 and not any(finding.kind in ("crash", "refused") for finding in found):
+        found.append(_unexplained_end(program, status))
+    counted = [finding for finding in found if not _is_accepted(finding, accepted)]
+    about = {
+        "simulated": sys.platform != "darwin",
+        "torch": facts.get("torch"),
+        "used_device": "used_device" in facts,
+        "cut_short": status != 0,
+        "stopped_after": facts.get("stopped_after"),
+        "accepted": len(merged_by_line(found)) - len(merged_by_line(counted)),
+        "complete": not lost_sight,
+    }
+    return Verdict(counted, about, lost_sight)
+
+
+def in_words(verdict: Verdict, count: int) -> str:
+    """`count` is how many findings the report lists."""
+    about = verdict.about
+    mac = f"{'the simulated' if about['simulated'] else 'this'} Mac" + (
+        f" (torch {about['torch']})" if about["torch"] else ""
+    )
+    if count:
+        parts = [f"{count} {'finding' if count == 1 else 'findings'} on {mac}."]
+    elif verdict.lost_sight:
+        parts = ["no verdict."]
+    elif not about["used_device"]:
+        parts = ["the program never used the mps device, so nothing was checked. Make it choose 'mps'."]
+    else:
+        parts = [f"{'nothing new' if about['accepted'] or about['cut_short'] else 'clean'} on {mac}."]
+    if about["accepted"]:
+        parts.append(f"{about['accepted']} accepted.")
+    if about["cut_short"]:
+        parts.append("The run was cut short, so there may be more.")
+    if about["stopped_after"]:
+        parts.append(f"Stopped after {about['stopped_after']} optimizer steps.")
+    if verdict.lost_sight:
+        parts.append(f"Findings may be missing: {verdict.lost_sight}")
+    return " ".join(parts)
+
+
+def _ending(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def _unexplained_end(program: Program, status: int) -> Finding:
+    file = program.arguments[1] if program.arguments[0] == "-m" else os.path.abspath(program.arguments[0])
+    advice = "See the program's own output: nothing after that point has run."
+    problem = f"The program {_ending(status)}."
+    return Finding(CRASH.name, CRASH.kind, CRASH.changes_results, "exit", CRASH.action, problem, advice, file, 0)
+
+
+def _is_accepted(finding: Finding, accepted: list[str]) -> bool:
+    if finding.kind == "crash":
+        return False  # it hides whatever comes after it
+    names = {finding.rule, finding.kind, finding.operator, finding.operator.partition("::")[2]}
+    places = {finding.file, f"{finding.file}:{finding.line}"}
+    return bool(_ACCEPTING_COMMENT.search(finding.source)) or any(
+        item in names or os.path.abspath(item) in places for item in accepted
+    )

@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+import argparse
+import difflib
+import json
+import shutil
+import textwrap
+from typing import Any
+
+from torchferry.errors import TorchferryError
+from torchferry.launch.program import require_torch
+
+
+def main(options: argparse.Namespace) -> int:
+    require_torch()
+    rules = _describe_all()
+    if options.name is None:
+        print(json.dumps(list(rules.values()), indent=2) if options.json else _as_list(rules))
+        return 0
+    if options.name not in rules:
+        close = difflib.get_close_matches(options.name, rules, n=1)
+        hint = f"Did you mean {close[0]!r}? " if close else ""
+        raise TorchferryError(f"there is no rule named {options.name!r}. {hint}`torchferry rule` lists them.")
+    print(json.dumps(rules[options.name], indent=2) if options.json else _as_page(rules[options.name]))
+    return 0
+
+
+def _describe_all() -> dict[str, dict[str, Any]]:
+    from torchferry.launch import catalogue
+
+    described = {}
+    for name, rule in catalogue.all_rules().items():
+        fix = catalogue.fix_of(rule)
+        described[name] = {
+            **{
+                field: getattr(rule, field)
+                for field in ("name", "kind", "changes_results", "explanation", "problem", "cure")
+            },
+            "strict": rule.is_refused_when_strict,
+            "applies": fix and str(fix.when),
+            "upstream": fix and fix.upstream,
+        }
+    return described
+
+
+def _as_list(rules: dict[str, dict[str, Any]]) -> str:
+    width = max(map(len, rules)) + 2
+    lines = [f"{name:<{width}}{r['kind']:<13}{'changes results' * r['changes_results']}" for name, r in rules.items()]
+    return "\n".join([*map(str.rstrip, lines), "", "`torchferry rule NAME` explains one."])
+
+
+def _as_page(rule: dict[str, Any]) -> str:
+    effect = "It changes results." if rule["changes_results"] else "It does not change results."
+    paragraphs = [
+        f"{rule['name']} ({rule['kind']})",
+        rule["explanation"],
+        effect + " `--strict` refuses it." * rule["strict"],
+        rule["problem"] and f"On a Mac without torchferry: {rule['problem']}",
+        f"Cure: {rule['cure']}",
+        rule["applies"] and f"Applies on {rule['applies']}. See {rule['upstream']}",
+    ]
+    width = min(shutil.get_terminal_size().columns, 100)
+    wrap = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    return "\n\n".join(wrap.fill(paragraph) for paragraph in paragraphs if paragraph)

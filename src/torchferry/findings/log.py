@@ -1,0 +1,103 @@
+"""Recording findings: one log takes them, and counts them in the tally of everyone who is listening."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection
+from types import FrameType
+from typing import Any
+
+from torchferry.errors import StrictError, UnsupportedError
+from torchferry.findings import callsite, sites
+from torchferry.findings.callsite import PACKAGE_FOLDER
+from torchferry.findings.records import Finding
+from torchferry.findings.rules import Rule
+from torchferry.findings.sites import Site
+
+
+class Tally:
+    """The findings that one listener has seen: of the given rules, or of all."""
+
+    def __init__(
+        self,
+        strict: bool = False,
+        rules: Collection[Rule] | None = None,
+        on_first: Callable[[Finding], object] = lambda finding: None,
+    ) -> None:
+        self.strict, self.on_first = strict, on_first
+        self._rules = rules
+        self._findings: dict[tuple[Any, ...], Finding] = {}
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._findings.values())
+
+    def takes(self, rule: Rule) -> bool:
+        return self._rules is None or rule in self._rules
+
+    def count(self, rule: Rule, texts: tuple[str, str, str, str], site: Site) -> Finding:
+        finding = self._findings.get((rule, texts, site))
+        if finding is None:
+            about = rule.name, rule.kind, rule.changes_results
+            finding = self._findings[rule, texts, site] = Finding(*about, *texts, **site._asdict())
+            self.on_first(finding)
+        else:
+            finding.count += 1
+        return finding
+
+    def clear(self) -> None:
+        self._findings.clear()
+
+
+class Log:
+    def __init__(self) -> None:
+        self.tallies: tuple[Tally, ...] = ()
+        # Looking up a line is slow, so a call that the script repeats is known by its instruction.
+        self._repeats: dict[tuple[Any, ...], tuple[list[Finding], object]] = {}
+
+    def forward_site(self) -> Site | None:
+        """The forward line of the backward operator that is running. `check` replaces this, since it records them."""
+        return None
+
+    def report_to(self, tallies: Collection[Tally]) -> None:
+        self.tallies = tuple(tallies)
+        self._repeats.clear()
+
+    def record(
+        self,
+        rule: Rule,
+        operator: str,
+        action: str | None = None,
+        problem: str | None = None,
+        cure: str | None = None,
+        site: Site | None = None,
+    ) -> None:
+        """Count a use of a rule at the script's call. A text that is left out is the rule's own.
+
+        Raises StrictError if a strict listener refuses the rule, so record a change before making it.
+        """
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            frame = frame.f_back
+        key = (rule, operator, action, problem, cure, site, id(frame.f_code), frame.f_lasti) if frame else ()
+        if repeat := self._repeats.get(key):
+            for finding in repeat[0]:
+                finding.count += 1
+            return
+        action, cure = action or rule.action, cure or rule.cure
+        texts = operator, action, rule.problem if problem is None else problem, cure
+        site = site or self.forward_site()
+        tallies = [tally for tally in self.tallies if tally.takes(rule)]
+        blamed = site or sites.of_frame(frame)
+        counted = [tally.count(rule, texts, blamed) for tally in tallies]
+        if rule.is_refused_when_strict and any(tally.strict for tally in tallies):
+            message = f"{operator}: strict mode refuses this change: {action}. {cure}"
+            raise StrictError(message, rule=rule.name, operator=operator, cure=cure)
+        if frame and not site and callsite.is_own(frame) and frame.f_code.co_filename != "<string>":
+            self._repeats[key] = counted, frame.f_code  # holding the code keeps its id unique
+
+    def refusal(self, rule: Rule, operator: str, problem: str, cure: str | None = None) -> UnsupportedError:
+        """Record that something cannot be honoured, and return the error to raise."""
+        cure = cure or rule.cure
+        self.record(rule, operator, "refused", problem, cure)
+        return UnsupportedError(f"{problem} ({operator}). {cure}", rule=rule.name, operator=operator, cure=cure)

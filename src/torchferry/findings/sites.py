@@ -1,0 +1,98 @@
+"""Which call in the script a finding is blamed on."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, TracebackType
+from typing import NamedTuple
+
+from torchferry.findings import callsite
+
+# A frame's code, its line, and the offset of its present instruction.
+_Position = tuple[CodeType, int, int]
+_Span = tuple[int | None, int | None, int | None]
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+    library: str = ""  # file:line, where the call went through a library
+    column: int | None = None
+    end_line: int | None = None
+    end_column: int | None = None
+
+
+def of_frame(frame: FrameType | None) -> Site:
+    positions = _positions_from(frame)
+    if threading.current_thread() is not threading.main_thread():
+        # Autograd's worker thread has no frames of the script's. The main thread is waiting at the line to blame.
+        main = sys._current_frames().get(threading.main_thread().ident or 0)
+        positions = itertools.chain(positions, _positions_from(main))
+    return _blame(positions)
+
+
+def of_error(error: BaseException) -> Site:
+    if isinstance(error, SyntaxError) and error.filename:
+        return Site(error.filename, error.lineno or 0)
+    positions = []
+    entry: TracebackType | None = error.__traceback__
+    while entry is not None:
+        positions.append((entry.tb_frame.f_code, entry.tb_lineno, entry.tb_lasti))
+        entry = entry.tb_next
+    return _blame(reversed(positions))
+
+
+def _positions_from(frame: FrameType | None) -> Iterator[_Position]:
+    while frame is not None:
+        yield frame.f_code, frame.f_lineno, frame.f_lasti
+        frame = frame.f_back
+
+
+def _blame(positions: Iterable[_Position]) -> Site:
+    """The script's own call in a stack, given innermost first, and the library line that it led to."""
+    innermost: dict[str, _Position] = {}
+    for position in positions:
+        file = position[0].co_filename
+        author = callsite.author_of(file)
+        if author is not callsite.OWN:
+            innermost.setdefault(author, position)
+            continue
+        innermost[author] = position
+        if file != "<string>":  # generated code, such as a dataclass's __init__, has no line to show
+            break
+    own, library = innermost.get(callsite.OWN), innermost.get(callsite.LIBRARY) or innermost.get(callsite.TORCH)
+    blamed = own or library
+    if blamed is None:
+        return Site("<unknown>", 0)
+    through = f"{_path(library[0])}:{library[1]}" if own and library else ""
+    return Site(_path(blamed[0]), blamed[1], through, *_span(blamed[0], blamed[2]))
+
+
+def _path(code: CodeType) -> str:
+    return code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename)
+
+
+_spans: dict[tuple[int, int], tuple[_Span, CodeType]] = {}  # holding the code keeps its id unique
+
+
+def _span(code: CodeType, offset: int) -> _Span:
+    """The first column, last line and end column of an instruction's expression. Python 3.10 does not record them."""
+    if (id(code), offset) not in _spans:
+        known = itertools.islice(getattr(code, "co_positions", tuple)(), max(offset, 0) // 2, None)
+        line, end_line, start, end = next(known, (None,) * 4)
+        span: _Span = None, None, None
+        if line and end_line and start is not None and end is not None:
+            span = _column(code, line, start), end_line, _column(code, end_line, end)
+        _spans[id(code), offset] = span, code
+    return _spans[id(code), offset][0]
+
+
+def _column(code: CodeType, line: int, byte_offset: int) -> int:
+    """Python counts UTF-8 bytes from 0, and editors count characters from 1."""
+    before = linecache.getline(code.co_filename, line).encode()[:byte_offset]
+    return 1 + byte_offset - (len(before) - len(before.decode(errors="ignore")))

@@ -1,0 +1,49 @@
+"""torch lets a recurrent layer take 16-bit input under autocast, but overlooks autocast on MPS."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchferry._patch.conditions import Releases, When
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.findings.log import Log
+from torchferry.findings.rules import Rule
+from torchferry.fixes.definition import fix
+from torchferry.fixes.on_cpu import is_on_mps
+
+RECURRENT_AUTOCAST = Rule(
+    "recurrent-autocast",
+    "unsupported",
+    "Recurrent layers take 16-bit input under autocast.",
+    "Call `.float()` on the input.",
+    "cast the input to the weights' type",
+    "ValueError: RNN input dtype (torch.float16) does not match weight dtype (torch.float32).",
+)
+
+
+@fix(
+    RECURRENT_AUTOCAST,
+    when=When("mps", torch=Releases("2.5", before="2.16")),
+    issue=88415,
+    verified="simulator",
+    reproducer="""
+    with torch.autocast('mps'):
+        torch.nn.GRU(2, 2).to('mps')(torch.ones(1, 2, device='mps').half())
+    """,
+)
+def install(patches: Patches, log: Log) -> None:
+    def make(original: Function) -> Function:
+        def forward(layer: Any, input: Any, hx: Any = None) -> Any:
+            weight = layer._flat_weights[0]
+            if torch.is_autocast_enabled("mps") and is_on_mps(weight) and input.data.dtype is not weight.dtype:
+                log.record(RECURRENT_AUTOCAST, "nn.RNNBase")
+                input = input.to(weight.dtype)
+            return original(layer, input, hx)
+
+        return forward
+
+    for kind in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU):
+        wrap_method(patches, kind, "forward", make)

@@ -1,0 +1,20 @@
+"""Every rule, gathered from the modules that declare them."""
+
+from __future__ import annotations
+
+import importlib
+
+from torchferry.findings.rules import CATALOGUE, Rule
+from torchferry.fixes import registry
+from torchferry.fixes.definition import Fix
+
+
+def all_rules() -> dict[str, Rule]:
+    registry.all_fixes()
+    for module in ("cuda", "launch.crashes"):
+        importlib.import_module(f"torchferry.{module}")
+    return dict(sorted(CATALOGUE.items()))
+
+
+def fix_of(rule: Rule) -> Fix | None:
+    return next((fix for fix in registry.all_fixes().values() if rule in fix.rules), None)
