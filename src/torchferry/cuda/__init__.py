@@ -15,8 +15,9 @@ from torchferry.cuda import (
     compiler,
     distributed,
     extensions,
+    hidden_mps,
+    integrations,
     legacy_types,
-    libraries,
     loading,
     namespace,
     pinning,
@@ -40,7 +41,8 @@ _MODULES = (
     tooling,
     torchscript,
     extensions,
-    libraries,
+    hidden_mps,
+    integrations,
     compiler,
 )
 

@@ -30,7 +30,7 @@ class _PretendedIndices(list[Any]):
 
 def on_target(target: Target, inputs: Any) -> Any:
     """Given GPU indices, the data-parallel wrappers move their inputs to the device."""
-    return inputs if target.device.type == "cpu" else tensors.map_tensors(inputs, lambda t: t.to(target.device))
+    return tensors.map_tensors(inputs, lambda tensor: tensor.to(target.device))
 
 
 def install(patches: Patches, target: Target) -> None:

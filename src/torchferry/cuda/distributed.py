@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torchferry import _torch, devices
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import data_parallel, sync_batch_norm
+from torchferry.cuda import collectives, data_parallel, sync_batch_norm
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
 from torchferry.findings.rules import Rule
@@ -41,6 +41,7 @@ def install(patches: Patches, target: Target) -> None:
         for name in ("init_process_group", "new_group", "barrier"):
             wrap_function(patches, owner, name, functools.partial(_without_cuda, target, name))
     answer_own_code(patches, target, dist, "is_nccl_available", lambda: True)
+    collectives.install(patches)
     _patch_ddp(patches, target)
     sync_batch_norm.install(patches, target)
     patches.when_imported("torch.distributed.device_mesh", functools.partial(_patch_meshes, patches, target))
@@ -87,8 +88,7 @@ def _patch_ddp(patches: Patches, target: Target) -> None:
         return forward
 
     wrap_method(patches, torch.nn.parallel.DistributedDataParallel, "__init__", make_init)
-    if target.device.type != "cpu":
-        wrap_method(patches, torch.nn.parallel.DistributedDataParallel, "forward", make_forward)
+    wrap_method(patches, torch.nn.parallel.DistributedDataParallel, "forward", make_forward)
 
 
 def _patch_meshes(patches: Patches, target: Target, module: Any) -> None:

@@ -1,10 +1,7 @@
-"""gloo moves only CPU memory, so MPS tensors are staged through it. DDP, DTensor and FSDP2 follow from that."""
+"""gloo moves only CPU memory, so MPS tensors are staged through it. DDP, DTensor and FSDP follow from that."""
 
 from __future__ import annotations
 
-import functools
-import sys
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,10 +13,9 @@ from torchferry._patch.conditions import Releases, When
 from torchferry._patch.interceptor import Function
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
-from torchferry._substitutes.streams import Queue
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
-from torchferry.fixes import on_cpu
+from torchferry.fixes import on_cpu, sharding
 from torchferry.fixes.definition import fix
 
 # Each operator leaves its result in its first argument, except these, which have none.
@@ -29,23 +25,15 @@ _WITHOUT_RESULT = ("c10d::send", "c10d::barrier", "c10d::monitored_barrier_", "c
 GLOO = Rule(
     "gloo",
     "fallback",
-    "gloo collectives, DDP and FSDP2 work on MPS tensors, by way of the CPU.",
+    "gloo collectives, DDP and FSDP work on MPS tensors, by way of the CPU.",
     "Communicate CPU tensors, or skip distributed training when there is one device.",
     "went through the CPU: gloo cannot send MPS memory",
-)
-SHARDING_MEMORY = Rule(
-    "sharding-memory",
-    "unsupported",
-    "MPS cannot free a storage in place, so sharded training keeps the parameters that it has gathered.",
-    "Shard only on CUDA.",
-    "gathered parameters stay in memory",
-    "RuntimeError: UntypedStorage.resize_: got unexpected device type mps",
 )
 
 
 @fix(
     GLOO,
-    SHARDING_MEMORY,
+    sharding.SHARDING_MEMORY,
     when=When("mps", torch=Releases("2.4")),
     issue=141287,
     verified="simulator",
@@ -65,25 +53,14 @@ def install(patches: Patches, log: Log) -> None:
 
     cover("c10d::", lambda name: _staged(name, log))
     patches.when_imported("torch.distributed.fsdp", lambda _: cover("fsdp::", _as_for_cpu))
-    patches.when_imported(
-        "torch.distributed.fsdp._fully_shard._fsdp_param",
-        lambda module: interceptor.wrap_method(patches, module, "free_storage", functools.partial(_make_free, log)),
-    )
     interceptor.wrap_method(patches, dist.ProcessGroup, "_register_backend", _make_register)
-    handle = _device_handle()
-    for name, module in list(sys.modules.items()):
-        if name.startswith("torch.distributed") and "_get_device_handle" in vars(module):
-            interceptor.wrap_method(patches, module, "_get_device_handle", functools.partial(_make_lookup, handle))
+    sharding.install(patches, log)
 
 
 def _as_for_cpu(name: str) -> Function:
     """FSDP2's own operators are plain Python that suits any device, but they are not registered for MPS."""
     cpu = _torch.C.DispatchKeySet(_torch.C.DispatchKey.CPU)
     return lambda *args, **kwargs: _torch.find_operator(name).redispatch(cpu, *args, **kwargs)
-
-
-def _make_free(log: Log, original: Function) -> Function:
-    return lambda tensor: log.record(SHARDING_MEMORY, "fully_shard") if on_cpu.is_on_mps(tensor) else original(tensor)
 
 
 def _staged(name: str, log: Log) -> Function:
@@ -107,11 +84,15 @@ def _staged(name: str, log: Log) -> Function:
             return _receiving(work, finish).boxed()
         finish()
         done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(args[0] if isinstance(args[0], list) else [args[0]])
+        done.set_result(_flat(args[0]))
         finished = _torch.C._distributed_c10d._create_work_from_future(done).boxed()
         return (args[0], finished) if isinstance(result, tuple) else finished
 
     return kernel
+
+
+def _flat(outputs: Any) -> list[torch.Tensor]:
+    return [tensor for item in outputs for tensor in _flat(item)] if isinstance(outputs, list) else [outputs]
 
 
 _unfinished: set[Any] = set()  # C++ does not keep the Python half of a Work alive
@@ -139,20 +120,3 @@ def _make_register(original: Function) -> Function:
             original(group, served, kind, backend)
 
     return register
-
-
-def _device_handle() -> Any:
-    """Device meshes and FSDP2 expect `torch.cuda`'s streams of any device module, and `torch.mps` has none."""
-    queue = Queue(on_cpu.MPS)
-    return SimpleNamespace(
-        **{name: getattr(queue, name) for name in ("Stream", "Event", "current_stream", "stream", "synchronize")},
-        current_device=lambda: 0,
-        set_device=lambda device: None,
-        device_count=lambda: 1,
-        is_available=lambda: True,
-        is_initialized=lambda: True,
-    )
-
-
-def _make_lookup(handle: Any, original: Function) -> Function:
-    return lambda device_type="cuda": handle if device_type == "mps" else original(device_type)

@@ -1,0 +1,55 @@
+"""On a Mac that is told to use another device, MPS is reported absent, so that nobody picks it."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from torchferry._patch.interceptor import Function, wrap_function
+from torchferry._patch.ledger import Patches
+from torchferry.cuda.target import Target
+from torchferry.findings import callsite
+
+# Libraries that remember their first answer: a module, and the path to the cached function in it.
+_CACHED_ANSWERS = {
+    "transformers.utils.import_utils": "is_torch_mps_available is_torch_bf16_gpu_available",
+    "diffusers.utils.torch_utils": "get_device",
+    "lightning.fabric.accelerators.mps": "MPSAccelerator.is_available",
+    "lightning_fabric.accelerators.mps": "MPSAccelerator.is_available",
+}
+
+
+def install(patches: Patches, target: Target) -> None:
+    if not target.pretend or target.device.type == "mps" or not torch.backends.mps.is_available():
+        return
+    _forget_cached_answers()
+    patches.on_undo(_forget_cached_answers)
+    _answer(patches, torch.backends.mps, "is_available", False)
+    _answer(patches, torch.backends.mps, "is_built", False)
+    if hasattr(torch, "mps"):  # torch.accelerator asks these
+        _answer(patches, torch.mps, "is_available", False)
+        _answer(patches, torch.mps, "device_count", 0)
+
+
+def _answer(patches: Patches, owner: Any, name: str, absent: object) -> None:
+    def make(original: Function) -> Function:
+        def ask() -> Any:
+            # torchferry needs the truth, since a nested activation may choose MPS.
+            frame = callsite.caller()
+            return original() if frame and frame.f_code.co_filename.startswith(callsite.PACKAGE_FOLDER) else absent
+
+        return ask
+
+    wrap_function(patches, owner, name, make)
+
+
+def _forget_cached_answers() -> None:
+    for module, paths in _CACHED_ANSWERS.items():
+        for path in paths.split():
+            function: Any = sys.modules.get(module)
+            for name in path.split("."):
+                function = getattr(function, name, None)
+            if hasattr(function, "cache_clear"):
+                function.cache_clear()

@@ -1,0 +1,110 @@
+"""Accelerate sets itself up as on GPUs: ranks join one group, and mixed precision is a CUDA region."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
+from torchferry.amp.scaler import TorchScaler
+from torchferry.cuda.integrations import hooks
+from torchferry.cuda.target import Target
+
+_MIXED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_GROUP_OPTIONS = ("init_method", "timeout")
+
+
+def install(patches: Patches, target: Target) -> None:
+    hooks.wrap(patches, "accelerate.state:PartialState.__init__", functools.partial(_make_state, target))
+    region = functools.partial(_make_region, target)
+    hooks.wrap(patches, "accelerate.utils.modeling:get_mixed_precision_context_manager", region)
+    # The region chooses a type that the device has.
+    hooks.replace(patches, "accelerate.utils.imports:is_bf16_available", lambda ignore_tpu=False: True)
+    if target.device.type == "cpu":
+        hooks.wrap(patches, "accelerate.accelerator:Accelerator.__init__", functools.partial(_make_scaling, target))
+    _show_the_fsdp_plugin_a_gpu(patches)
+
+
+def _make_state(target: Target, original: Function) -> Function:
+    def init(state: Any, cpu: bool = False, **options: Any) -> None:
+        if cpu or state._shared_state or os.environ.get("ACCELERATE_TORCH_DEVICE") == "cpu":
+            return original(state, cpu, **options)
+        local_rank = int(os.environ.get("LOCAL_RANK", -1))
+        backend = options.pop("backend", None)
+        if local_rank != -1 and not dist.is_initialized():
+            group_options = {name: options[name] for name in _GROUP_OPTIONS if name in options}
+            dist.init_process_group(backend or "nccl", **group_options)
+        original(state, cpu, **options)
+        state.device = target.redirect("cuda", "Accelerate")
+        if local_rank != -1:
+            _count_ranks(state, local_rank)
+        return None
+
+    return init
+
+
+def _count_ranks(state: Any, local_rank: int) -> None:
+    """Having found no GPU, Accelerate takes each rank for a whole job, or for a CPU job that may not use FSDP."""
+    kinds = type(state.distributed_type)
+    if state.distributed_type != kinds.DEEPSPEED:
+        state.distributed_type = kinds.MULTI_GPU
+    state.backend = str(dist.get_backend())
+    state.num_processes, state.process_index = dist.get_world_size(), dist.get_rank()
+    state.local_process_index = local_rank
+
+
+def _make_region(target: Target, original: Function) -> Function:
+    def region(native_amp: bool = False, *args: Any, **kwargs: Any) -> Any:
+        state = sys.modules["accelerate.state"].AcceleratorState()
+        if not native_amp or state.device is not target.device or state.mixed_precision not in _MIXED_TYPES:
+            return original(native_amp, *args, **kwargs)
+        # Early releases pass `cache_enabled`, and later ones an AutocastKwargs.
+        given = next(iter((*args, *kwargs.values())), None)
+        options = given.to_kwargs() if hasattr(given, "to_kwargs") else {"cache_enabled": given}
+        return torch.autocast("cuda", _MIXED_TYPES[state.mixed_precision], **options)
+
+    return region
+
+
+def _make_scaling(target: Target, original: Function) -> Function:
+    """On a CPU, Accelerate ignores "fp16": it makes no region and no scaler."""
+
+    def init(accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        original(accelerator, *args, **kwargs)
+        kind = accelerator.distributed_type
+        is_ignored = accelerator.mixed_precision == "fp16" and not accelerator.native_amp
+        if is_ignored and accelerator.device is target.device and kind not in ("DEEPSPEED", "MEGATRON_LM"):
+            accelerator.native_amp, accelerator.scaler = True, _scaler_for(accelerator)
+
+    return init
+
+
+def _scaler_for(accelerator: Any) -> Any:
+    options = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
+    if accelerator.distributed_type == "FSDP" and not getattr(accelerator, "is_fsdp2", False):
+        from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+        return ShardedGradScaler(**options)
+    return TorchScaler(**options)  # for CUDA by default, and so redirected
+
+
+class _TorchWithOneGpu:
+    cuda = SimpleNamespace(is_available=lambda: True, current_device=lambda: 0)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+
+def _show_the_fsdp_plugin_a_gpu(patches: Patches) -> None:
+    """With `sync_module_states` it insists on a GPU to initialise parameters on. Each release asks in its own way."""
+    plugins = "accelerate.utils.dataclasses"
+    hooks.set_global(patches, plugins, "get_torch_accelerator_backend", lambda *args, **kwargs: ("cuda", torch.cuda))
+    hooks.set_global(patches, plugins, "is_cuda_available", lambda: True)
+    hooks.set_global(patches, plugins, "torch", _TorchWithOneGpu())
