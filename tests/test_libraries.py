@@ -57,3 +57,82 @@ SCRIPT = """
 )
 def test_transformers_accelerate_and_lightning_train(shell, command, device):
     shell.ferry(*command, shell.write(SCRIPT), device)
+
+
+DEVICE_MAPS = """
+    import sys, torch, accelerate, diffusers, transformers
+    expected = sys.argv[1]
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=1, n_positions=8)
+    plain = transformers.GPT2LMHeadModel(config).eval()
+    plain.save_pretrained("tiny")
+    ids = torch.arange(8)[None]
+    offloaded = {"transformer.h.1": "cpu", "transformer.h.0": 1, "lm_head": 0}
+    offloaded |= {f"transformer.{name}": 0 for name in ("wte", "wpe", "drop", "ln_f")}
+    for options in (
+        {"device_map": "auto"},
+        {"device_map": "auto", "max_memory": {0: "1GB", 1: "1GB", "cpu": "1GB"}},
+        {"device_map": {"": 0}},
+        {"device_map": offloaded},
+    ):
+        model = transformers.GPT2LMHeadModel.from_pretrained("tiny", **options)
+        assert model.device.type == expected
+        torch.testing.assert_close(model(ids.cuda()).logits.cpu(), plain(ids).logits)
+
+    line = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    assert set(accelerate.infer_auto_device_map(line).values()) == {0}
+    accelerate.Accelerator().save_model(line, "line")
+    for options in ({"device_map": "auto", "max_memory": {0: "1GB"}}, {"device_map": {"": "cuda:0"}}):
+        with accelerate.init_empty_weights():
+            empty = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        loaded = accelerate.load_checkpoint_and_dispatch(empty, "line", **options)
+        assert loaded[0].weight.device.type == expected and loaded[0].weight.cpu().equal(line[0].weight)
+        assert "cpu" not in loaded.hf_device_map.values()  # which would mean offloaded
+
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    diffusers.DDPMPipeline(diffusers.UNet2DModel(8, **blocks), diffusers.DDPMScheduler()).save_pretrained("pipe")
+    unet = diffusers.UNet2DModel.from_pretrained("pipe/unet", device_map="auto", max_memory={0: "1GB"})
+    assert unet.device.type == expected
+    for options in ({"device_map": "cuda"}, {"device_map": "balanced", "max_memory": {0: "1GB"}}):
+        assert diffusers.DDPMPipeline.from_pretrained("pipe", **options).unet.device.type == expected
+    """
+
+
+@pytest.mark.parametrize(
+    ("flags", "device"), [(["--device", "cpu"], "cpu"), pytest.param(["--simulate"], "mps", marks=pytest.mark.mps)]
+)
+def test_device_maps_name_gpus(shell, flags, device):
+    pytest.importorskip("diffusers")
+    shell.ferry("run", *flags, shell.write(DEVICE_MAPS), device)
+
+
+@pytest.mark.simulator
+def test_the_cpu_of_a_mac_is_kept_to_while_it_is_chosen(shell):
+    script = """
+        import accelerate, lightning, pytest, torch, torchferry, transformers
+
+        def chosen(**options):
+            arguments = transformers.TrainingArguments("out", report_to=[], **options)
+            return arguments.device, accelerate.PartialState().device
+
+        def lightnings(**options):
+            return lightning.Trainer(logger=False, **options).strategy.root_device, lightning.Fabric(**options).device
+
+        def types():
+            asked = torch.backends.mps.is_available(), torch.mps.is_available(), transformers.utils.is_torch_mps_available()
+            return {device.type for device in chosen() + lightnings()} | {"mps" if yes else "cpu" for yes in asked}
+
+        assert types() == {"mps"}
+        with torchferry.activate("cpu") as active:
+            assert types() == {"cpu"}
+            assert all(device is active.device for device in chosen() + lightnings())
+            assert not any(device is active.device for device in chosen(use_cpu=True) + lightnings(accelerator="cpu"))
+            branch = torch.compile(lambda x: x + torch.backends.mps.is_available(), backend="eager", fullgraph=True)
+            assert branch(torch.zeros(())) == 0
+            with torchferry.activate("mps"):
+                assert types() == {"mps"}
+        assert types() == {"mps"}
+
+        with torchferry.activate("cpu", gpus=2, strict=True), pytest.raises(torchferry.errors.StrictError, match="batch"):
+            chosen()
+        """
+    shell.ferry("simulate", shell.write(script))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -118,3 +119,9 @@ def _patch_fsdp1(patches: Patches, target: Target, module: Any) -> None:
         return init
 
     wrap_method(patches, module.FullyShardedDataParallel, "__init__", make)
+    # It refuses to broadcast CPU parameters, which only nccl is unable to do.
+    checks = sys.modules.get(f"{module.__name__}._init_utils")
+    wrap_method(patches, checks, "_check_module_states_for_sync_module_states", lambda _: lambda states: None)
+    stream = getattr(getattr(torch, "cpu", None), "Stream", None)
+    if stream and not hasattr(stream, "synchronize"):
+        patches.set(stream, "synchronize", lambda self: None)  # called when parameters are offloaded
