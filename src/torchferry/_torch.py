@@ -19,6 +19,8 @@ VERSION: Version = tuple(int(part) for part in re.findall(r"\d+", torch.__versio
 C: Any = torch._C
 TORCH: Any = torch
 
+CAN_WRAP_KERNELS = VERSION >= (2, 9)
+
 FLOAT8_TYPES = frozenset(
     dtype for name, dtype in vars(torch).items() if name.startswith("float8_") and isinstance(dtype, torch.dtype)
 )
@@ -54,11 +56,33 @@ def operators_with(key: str) -> set[str]:
         return set()
 
 
+def overloads_of(names: str, operators: set[str]) -> list[str]:
+    """Those of the operators that have one of the names, such as "add mul", in any overload."""
+    wanted = {f"aten::{name}" for name in names.split()}
+    return sorted(operator for operator in operators if operator.partition(".")[0] in wanted)
+
+
 def find_operator(name: str) -> Any:
     """The overload that the dispatcher calls "aten::add.out"."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def kernel_of(operator: str, key: str) -> Any:
+    """The present kernel, which stays callable once it is overridden. It takes the dispatch keys first."""
+    return TORCH.library.get_kernel(operator, key).call_boxed
+
+
+def autocast_dtype(device_type: str) -> torch.dtype:
+    if VERSION >= (2, 4):
+        return torch.get_autocast_dtype(device_type)
+    return torch.get_autocast_cpu_dtype() if device_type == "cpu" else torch.get_autocast_gpu_dtype()
+
+
+def default_device() -> torch.device | None:
+    """The one that was set, if any. Unlike `torch.get_default_device`, this makes no tensor."""
+    return getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
 
 
 def is_dtensor(value: object) -> bool:

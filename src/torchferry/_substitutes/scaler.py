@@ -15,7 +15,7 @@ _CudaScaler: Any = torch.cuda.amp.GradScaler
 _TAKES_DEVICE = _CudaScaler is not TorchScaler
 
 
-class _ReplacedScaler(GradScaler, _CudaScaler):  # type: ignore[misc]
+class ReplacedScaler(GradScaler, _CudaScaler):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A checkpoint that holds the whole scaler must open without torchferry.
         state = {**self.__getstate__(), "_per_optimizer_states": self._per_optimizer_states.copy()}
@@ -38,7 +38,7 @@ def replace_torch_scaler(
                     record()
                 # A subclass builds on torch's private methods, so it keeps torch's implementation.
                 if type(scaler) in (TorchScaler, _CudaScaler):
-                    scaler.__class__ = _ReplacedScaler
+                    scaler.__class__ = ReplacedScaler
                     return GradScaler.__init__(scaler, device, *args, **kwargs)
             return original(scaler, *[device] * _TAKES_DEVICE, *args, **kwargs)
 

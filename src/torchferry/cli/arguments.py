@@ -46,7 +46,13 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         "--gpus", type=_at_least(0), metavar="N", help="how many GPUs the script sees; 0 leaves CUDA absent"
     )
     run.add_argument(
-        "--strict", action="store_true", help="make every downcast, fallback and precision change an error"
+        "--tensor-device",
+        choices=("real", "cuda"),
+        default="real",
+        help="what tensor.device and tensor.type() tell the script's own code (default: real)",
+    )
+    run.add_argument(
+        "--strict", action="store_true", help="make every change of results, and every CPU fallback, an error"
     )
     run.add_argument("--quiet", action="store_true", help="print neither the opening line nor the summary")
     run.add_argument("--report", metavar="FILE.json", help="write everything that was changed to a file")

@@ -29,7 +29,9 @@ def main(options: argparse.Namespace) -> int:
         devices.device(device)  # raises, listing what is here
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    settings = {name: getattr(options, name) for name in ("precision", "gpus", "strict", "quiet", "own")}
+    settings = {
+        name: getattr(options, name) for name in ("precision", "gpus", "strict", "quiet", "own", "tensor_device")
+    }
     job = jobs.Job.create(device=device, report=report, **settings)
     variables.update(jobs.as_variables([job]))
     if os.name != "nt":

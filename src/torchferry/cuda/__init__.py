@@ -22,9 +22,12 @@ from torchferry.cuda import (
     pinning,
     placement,
     precision,
+    tensor_queries,
     tooling,
     torchscript,
+    transfers,
 )
+from torchferry.cuda.half_kernels import HalfKernels
 from torchferry.cuda.target import Options, Target
 from torchferry.findings.log import Log
 
@@ -32,6 +35,8 @@ __all__ = ["redirect"]
 
 _MODULES = (
     placement,
+    tensor_queries,
+    transfers,
     pinning,
     legacy_types,
     loading,
@@ -50,9 +55,11 @@ def redirect(device: torch.device, options: Callable[[], Options], pretend: bool
 
     def install(patches: Patches, log: Log) -> None:
         target = Target(device, log, options, pretend)
-        precision.install(patches, target)
+        precision.install(patches, target, HalfKernels(patches, target))
         for module in _MODULES if target.redirects else ():
             module.install(patches, target)
 
     redirects = options().gpus != 0 and device.type != "cuda"
-    return Part("redirect", install, settings=(device, pretend, redirects or options().precision))
+    return Part(
+        "redirect", install, settings=(device, pretend, options().tensor_device, redirects or options().precision)
+    )

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from torchferry import devices
+from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
+from torchferry.cuda.shared_generator import SharedGenerator
 from torchferry.cuda.target import GUARD_THE_CALL, Target
 from torchferry.errors import TorchferryWarning
 from torchferry.findings import callsite
@@ -33,6 +35,8 @@ FOREIGN_RNG_STATE = Rule(
 
 # The first generation with bfloat16, so that scripts take their modern path. No kernel depends on it.
 _CAPABILITY = (8, 0)
+# Releases that support that generation, since scripts test these too.
+CUDA_VERSION, CUDNN_VERSION = "12.1", 90100
 
 
 class _Identity:
@@ -110,23 +114,17 @@ class _Identity:
 
 
 class _Random:
-    """On the CPU one generator serves as both the host's and the GPU's."""
-
     target: Target
+    shared_generator: SharedGenerator | None
 
-    def generator(self) -> torch.Generator:
-        self.target.begin_use()
-        generator = self.target.backend.generator(self.target.device)
+    def generator(self) -> Any:
+        generator = self.shared_generator or self.target.backend.generator(self.target.device)
         if generator is None:
             raise self.target.refuse("torch.cuda.random", "Access to the generator", "Upgrade to torch 2.0.")
         return generator
 
     def manual_seed(self, seed: int) -> None:
-        if self.target.device.type != "cpu" or self.target.was_used:
-            self.generator().manual_seed(int(seed))
-        elif int(seed) != torch.initial_seed():
-            # So far every draw was meant for the host, and CUDA's seed must not disturb those.
-            self.target.before_first_use = lambda: torch.default_generator.manual_seed(int(seed))
+        self.generator().manual_seed(int(seed))
 
     manual_seed_all = manual_seed
 
@@ -220,8 +218,9 @@ class _Memory:
 
 
 class Answers(_Identity, _Random, _Memory):
-    def __init__(self, target: Target) -> None:
+    def __init__(self, patches: Patches, target: Target) -> None:
         super().__init__(target)
+        self.shared_generator = SharedGenerator(patches, target) if target.device.type == "cpu" else None
         queue = Queue(target.device, torch.cuda.Stream, torch.cuda.Event)
         queue.Event.ipc_handle = self._refuse_ipc
         self.Stream, self.Event, self.synchronize = queue.Stream, queue.Event, queue.synchronize

@@ -57,5 +57,15 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
 
         return get_attribute
 
+    def make_get_device(original: Function) -> Function:
+        def get_device(tensor: Any, tracer: Any, *args: Any) -> Any:
+            if tensor.device == target.device and target.cuda_was_mentioned and is_own(tracer.output.current_tx):
+                return variables.ConstantVariable.create(torch.device("cuda", target.current.index))
+            return original(tensor, tracer, *args)
+
+        return get_device
+
+    if target.tensor_device == "cuda":
+        wrap_method(patches, variables.TensorVariable, "method_attr_device", make_get_device)
     wrap_method(patches, dynamo.symbolic_convert.InstructionTranslatorBase, "call_function", make_call)
     wrap_method(patches, variables.TensorVariable, "method_attr_is_cuda", make_getattr)

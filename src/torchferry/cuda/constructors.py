@@ -1,4 +1,4 @@
-"""Changing the arguments that one of torch's C types accepts, while it stays the same type.
+"""Changing what the constructor of one of torch's C types does, while it stays the same type.
 
 A stand-in class for `torch.device` would break `type(d) is torch.device`, which torch.compile, TorchScript and
 `torch.load` all rely on. So the type's `tp_new` slot is pointed at CPython's own "call `__new__`" function instead.
@@ -13,8 +13,6 @@ from typing import Any
 
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _TP_NEW = 65  # Py_tp_new in CPython's stable ABI
 _get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
@@ -37,7 +35,8 @@ def _slot_of(kind: type) -> ctypes.c_void_p:
     return slot
 
 
-def rewrite_arguments(patches: Patches, kind: type, rewrite: Callable[..., Arguments]) -> None:
+def wrap_constructor(patches: Patches, kind: type, build: Callable[..., Any]) -> None:
+    """`build` is given the original constructor, and then the call's arguments."""
     slot = _slot_of(kind)
     members = gc.get_referents(vars(kind))[0]
     old_pointer, old_member = slot.value, members["__new__"]
@@ -45,7 +44,7 @@ def rewrite_arguments(patches: Patches, kind: type, rewrite: Callable[..., Argum
 
     @callsite.entry_point
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return construct(cls, *rewrite(*args, **kwargs))
+        return build(lambda *args, **kwargs: construct(cls, args, kwargs), *args, **kwargs)
 
     def point_at(pointer: int | None, member: Any) -> None:
         members["__new__"], slot.value = member, pointer

@@ -31,7 +31,7 @@ def install(patches: Patches, target: Target) -> None:
         @callsite.entry_point
         def __instancecheck__(cls, value: Any) -> bool:
             is_match = isinstance(value, torch.Tensor) and value.dtype is cls.dtype and not value.is_sparse
-            return is_match and target.caller_sees_cuda() and target.looks_like_cuda(value.device)
+            return is_match and target.caller_sees_cuda() and target.holds(value)
 
     dtypes: dict[Any, torch.dtype] = {}
     for name in TYPE_NAMES:
@@ -81,8 +81,10 @@ class _DefaultOnTarget:
         if self._while_on and not on:
             self._while_on.undo()
             self._while_on = None
-        elif on and not self._while_on and self._target.device.type != "cpu":
+        elif on and not self._while_on:
             if _torch.VERSION < (2, 1):
+                if self._target.device.type == "cpu":
+                    return
                 raise self._target.refuse(
                     "torch.set_default_tensor_type", "A CUDA default type", "Upgrade to torch 2.1."
                 )

@@ -1,4 +1,4 @@
-"""Files that name a device: `torch.load`'s tags and `map_location`, TorchScript archives and safetensors."""
+"""Files that name a device: `torch.load`'s tags and `map_location`, exported programs and safetensors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
@@ -29,36 +30,42 @@ def install(patches: Patches, target: Target) -> None:
             target.log.record(CUDA_CHECKPOINT, "torch.load", f"cuda -> {target.device}")
             return restore(storage, str(target.device))
         real = target.redirect(location, "torch.load")
-        return restore(storage, location if real is location else str(real))
+        restored = restore(storage, location if real is location else str(real))
+        return sides.note_storage(sides.GPU, restored) if real is sides.GPU else restored
+
+    def move_storage(storage: Any, device: Any) -> Any:
+        if not (sides.is_side(device) and storage.device == device):
+            return (
+                storage
+                if storage.device == device
+                else torch.serialization.default_restore_location(storage.cpu(), str(device))
+            )
+        return storage if sides.of_storage(storage) is device else sides.note_storage(device, storage.clone())
 
     def storage_cuda(storage: Any, *args: Any, **kwargs: Any) -> Any:
-        real = target.redirect("cuda", "Storage.cuda")
-        return (
-            storage
-            if storage.device == real
-            else torch.serialization.default_restore_location(storage.cpu(), str(real))
-        )
+        return move_storage(storage, target.redirect("cuda", "Storage.cuda"))
+
+    def make_storage_cpu(original: Function) -> Function:
+        def cpu(storage: Any) -> Any:
+            is_on_gpu = (
+                target.device is sides.GPU and storage.device == sides.GPU and sides.of_storage(storage) is sides.GPU
+            )
+            return move_storage(storage, sides.HOST) if is_on_gpu else original(storage)
+
+        return cpu
 
     def make_storage_to(original: Function) -> Function:
         def to(storage: Any, *, device: Any, **kwargs: Any) -> Any:
-            return original(storage, device=target.redirect(device, "Storage.to"), **kwargs)
+            real = target.redirect(device, "Storage.to")
+            return move_storage(storage, real) if real is sides.GPU else original(storage, device=real, **kwargs)
 
         return to
 
-    def make_jit_load(original: Function) -> Function:
-        def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-            start = f.tell() if hasattr(f, "tell") else None
-            try:
-                return original(f, target.redirect(map_location, "torch.jit.load"), *args, **kwargs)
-            except RuntimeError as error:
-                # The tags are read in C++, so failing is the only way to learn of them.
-                if map_location is not None or not any(kind in str(error).lower() for kind in target.absent_types):
-                    raise
-            if start is not None:
-                f.seek(start)
-            return original(f, target.redirect("cuda", "torch.jit.load"), *args, **kwargs)
+    def make_read_device(original: Function) -> Function:
+        return lambda device: target.redirect(original(device), "torch.export.load")
 
-        return load
+    def patch_export(module: Any) -> None:
+        wrap_method(patches, module, "deserialize_device", make_read_device)
 
     def patch_safetensors(module: Any) -> None:
         class Opener(type):
@@ -83,6 +90,8 @@ def install(patches: Patches, target: Target) -> None:
     )
     storage_base = _torch.TORCH.storage._StorageBase
     wrap_method(patches, storage_base, "cuda", lambda _: storage_cuda)
+    wrap_method(patches, storage_base, "cpu", make_storage_cpu)
     wrap_method(patches, storage_base, "to", make_storage_to)
-    wrap_function(patches, torch.jit, "load", make_jit_load)
+    for reader in ("torch._export.serde.serialize", "torch.export.pt2_archive._package"):
+        patches.when_imported(reader, patch_export)
     patches.when_imported("safetensors", patch_safetensors)

@@ -10,40 +10,61 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patch import interceptor
-from torchferry._patch.interceptor import Function
+from torchferry._patch import moves
+from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
+from torchferry.cuda.target import Target
 
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 # The argument whose type the others take: the one that is written to, or the weight.
 _FOLLOW_ARGUMENT = {
-    **dict.fromkeys(("index_put_", "index_put", "index_add_", "index_add", "index_copy_", "index_copy"), 0),
-    **dict.fromkeys(("scatter_.src", "scatter.src", "scatter_add_", "scatter_add", "masked_scatter_"), 0),
-    **dict.fromkeys(("masked_scatter", "lerp_.Scalar", "lerp.Scalar", "mv", "dot", "addmv", "bilinear"), 0),
+    **dict.fromkeys(("index_put_", "index_add_", "index_add", "index_copy_", "index_copy", "scatter_.src"), 0),
+    **dict.fromkeys(
+        ("scatter.src", "scatter_add_", "masked_scatter_", "masked_scatter", "lerp_.Scalar", "lerp.Scalar"), 0
+    ),
+    **dict.fromkeys(("batch_norm", "instance_norm"), 1),
 }
-_NORM_WEIGHT = {"layer_norm": 2, "group_norm": 2, "batch_norm": 1, "instance_norm": 1}
 
 
-def install(patches: Patches, device_type: str, replacement: torch.dtype, first: bool) -> None:
+def install(patches: Patches, target: Target, replacement: torch.dtype, first: bool) -> None:
     if replacement is torch.bfloat16:
-        interceptor.wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
+        _keep_numpy_working(patches, target)
     if first and _torch.VERSION >= (2, 2):
-        key = f"Autocast{device_type.upper()}"
+        key = f"Autocast{target.device.type.upper()}"
         # These promote their inputs by themselves, while autocast's kernel rejects a third type.
         kernels: dict[str, Any] = dict.fromkeys(("aten::cat", "aten::stack"), torch.library.fallthrough_kernel)
-        for name, anchor in {**_FOLLOW_ARGUMENT, **_NORM_WEIGHT}.items():
-            if device_type == "cpu" or not _torch.has_kernel(f"aten::{name}", key):
-                kernels[f"aten::{name}"] = _aligning(f"aten::{name}", anchor, key)
+        kernels.update({f"aten::{name}": _aligning(f"aten::{name}", at, key) for name, at in _FOLLOW_ARGUMENT.items()})
         register_kernels(patches, key, kernels)
 
 
-def _make_numpy(original: Function) -> Function:
-    def numpy(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return original(tensor.float() if tensor.dtype is torch.bfloat16 else tensor, *args, **kwargs)
+def _keep_numpy_working(patches: Patches, target: Target) -> None:
+    """numpy has no bfloat16. Results reach the host as float32, so that an array can share their memory."""
 
-    return numpy
+    def widen(move: moves.Move) -> bool:
+        names_the_host = (
+            move.operator == "Tensor.cpu" or move.device is sides.HOST or sides.is_literally_cpu(move.device)
+        )
+        is_result = move.dtype is None and move.tensor.dtype is torch.bfloat16 and target.holds(move.tensor)
+        if names_the_host and is_result:
+            move.dtype = torch.float32
+        return names_the_host and is_result
+
+    def make_numpy(original: Function) -> Function:
+        def numpy(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensor.dtype is not torch.bfloat16:
+                return original(tensor, *args, **kwargs)
+            array = original(tensor.float(), *args, **kwargs)
+            array.flags.writeable = kwargs.get("force", False)  # a write would not reach the tensor
+            return array
+
+        return numpy
+
+    if torch.bfloat16 not in target.types_named:  # the script's own bfloat16 tensors must keep their type
+        moves.add_handler(patches, widen, Stage.REDIRECT, ["cpu"])
+    wrap_method(patches, torch.Tensor, "numpy", make_numpy)
 
 
 def _aligning(name: str, anchor: int, key: str) -> Function:

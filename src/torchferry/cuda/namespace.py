@@ -12,8 +12,8 @@ import torch
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import name_table
-from torchferry.cuda.answers import Answers
+from torchferry.cuda import constructors, name_table, sides
+from torchferry.cuda.answers import CUDA_VERSION, CUDNN_VERSION, Answers
 from torchferry.cuda.classes import Choose, patch_construction
 from torchferry.cuda.target import GUARD_THE_CALL, Target
 from torchferry.findings import callsite
@@ -42,7 +42,7 @@ _MPS_NAMES = {
 
 
 def install(patches: Patches, target: Target) -> None:
-    answers = Answers(target)
+    answers = Answers(patches, target)
     for group in name_table.GROUPS:
         if group.how not in ("elsewhere", "as-is"):
             for name in group.names.split():
@@ -52,6 +52,7 @@ def install(patches: Patches, target: Target) -> None:
     if target.pretend:
         _patch_accelerator(patches, answers)
         _patch_attributes(patches, answers)
+        _patch_events_and_streams(patches, answers)
     if "mps" in target.absent_types and hasattr(torch, "mps"):
         for name, same_as in _MPS_NAMES.items():
             answer_own_code(patches, target, torch.mps, name, getattr(answers, same_as))
@@ -120,6 +121,23 @@ def _patch_accelerator(patches: Patches, answers: Answers) -> None:
         patch_construction(patches, module.device_index, answers.device, choose)
 
 
+def _patch_events_and_streams(patches: Patches, answers: Answers) -> None:
+    """`torch.Event` and `torch.Stream` take any device, and by default the accelerator."""
+    target = answers.target
+
+    def build(name: str, construct: Function, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_by_id = "stream_id" in kwargs or (name == "Stream" and len(args) > 1)
+        if is_by_id:
+            return construct(*[device] * (device is not None), *args, **kwargs)
+        real = target.redirect(device, f"torch.{name}")
+        if real is sides.GPU or (real is None and target.device is sides.GPU and target.caller_sees_cuda()):
+            return getattr(answers, name)(*args, **kwargs)  # the CPU has no events
+        return construct(*[real] * (real is not None), *args, **kwargs)
+
+    for name in ("Event", "Stream") if _torch.VERSION >= (2, 4) else ():
+        constructors.wrap_constructor(patches, getattr(torch, name), functools.partial(build, name))
+
+
 def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, answer: Function) -> None:
     def make(original: Function) -> Function:
         target.answers[original] = answer
@@ -129,14 +147,16 @@ def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, ans
 
 
 def _patch_attributes(patches: Patches, answers: Answers) -> None:
-    """Scripts that have seen CUDA go on to parse these versions, so they get the lowest there could be."""
+    """Scripts that have seen CUDA go on to parse these versions."""
     target = answers.target
 
     class VersionModule(ModuleType):
         @property
         @callsite.entry_point
         def cuda(self) -> str | None:
-            return vars(self)["cuda"] or ("0.0" if target.caller_sees_cuda() and target.cuda_was_mentioned else None)
+            return vars(self)["cuda"] or (
+                CUDA_VERSION if target.caller_sees_cuda() and target.cuda_was_mentioned else None
+            )
 
         @cuda.setter
         def cuda(self, value: str | None) -> None:
@@ -149,5 +169,5 @@ def _patch_attributes(patches: Patches, answers: Answers) -> None:
     _torch.TORCH.version.__class__ = VersionModule
     patches.on_undo(lambda: setattr(torch.version, "__class__", ModuleType))
     patches.set(torch.cuda, "default_generators", Generators())
-    answer_own_code(patches, target, torch.backends.cudnn, "version", lambda: 0)
+    answer_own_code(patches, target, torch.backends.cudnn, "version", lambda: CUDNN_VERSION)
     answer_own_code(patches, target, torch.backends.cuda, "is_built", answers.is_available)

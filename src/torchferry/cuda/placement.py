@@ -12,7 +12,7 @@ from torchferry._patch import factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.optimizer_flags import drop_optimizer_flags
-from torchferry.cuda import constructors
+from torchferry.cuda import constructors, sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
@@ -30,7 +30,6 @@ def install(patches: Patches, target: Target) -> None:
     _patch_default_device(patches, target)
     _patch_tensors(patches, target)
     _patch_modules(patches, target)
-    _patch_queries(patches, target)
     _patch_constructors(patches, target)
     if target.device.type == "cpu":  # on MPS a fix does this
         drop_optimizer_flags(
@@ -61,9 +60,9 @@ def _patch_modules(patches: Patches, target: Target) -> None:
     def make_to(operator: str, original: Function) -> Function:
         def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             if args:
-                args = (target.redirect(args[0], operator), *args[1:])
+                args = (target.with_side(target.redirect(args[0], operator)), *args[1:])
             elif "device" in kwargs:
-                kwargs["device"] = target.redirect(kwargs["device"], operator)
+                kwargs["device"] = target.with_side(target.redirect(kwargs["device"], operator))
             return original(module, *args, **kwargs)
 
         return to
@@ -72,32 +71,23 @@ def _patch_modules(patches: Patches, target: Target) -> None:
         real = target.redirect("cuda", "Module.cuda")
         return module._apply(lambda tensor: tensor.to(real))
 
+    def make_parse(original: Function) -> Function:
+        """`Module.to` reads its arguments with this, and so do libraries' own kinds of parameter."""
+
+        def parse_to(*args: Any, **kwargs: Any) -> Any:
+            request = args[0] if args else kwargs.get("device")
+            real = request.device if isinstance(request, torch.Tensor) else target.redirect(request, "Tensor.to")
+            if real is not request and not isinstance(request, torch.Tensor):
+                args, kwargs = ((real, *args[1:]), kwargs) if args else (args, {**kwargs, "device": real})
+            device, *rest = original(*args, **kwargs)
+            return real if sides.is_side(real) else device, *rest
+
+        return parse_to
+
+    wrap_method(patches, _torch.C._nn, "_parse_to", make_parse, Stage.REDIRECT)
     for name in ("to", "to_empty"):
         wrap_method(patches, torch.nn.Module, name, functools.partial(make_to, f"Module.{name}"), Stage.REDIRECT)
     wrap_method(patches, torch.nn.Module, "cuda", lambda _: cuda, Stage.REDIRECT)
-
-
-def _patch_queries(patches: Patches, target: Target) -> None:
-    """`is_cuda` and `get_device()` tell the script's own code that a tensor on the target is on CUDA."""
-    real_is_cuda = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
-
-    @callsite.entry_point
-    def is_cuda(tensor: torch.Tensor) -> bool:
-        return (target.caller_sees_cuda() and target.looks_like_cuda(tensor.device)) or real_is_cuda(tensor)
-
-    def make_get_device(original: Function) -> Function:
-        def get_device(tensor: torch.Tensor) -> int:
-            return (
-                target.current.index
-                if target.caller_sees_cuda() and target.looks_like_cuda(tensor.device)
-                else original(tensor)
-            )
-
-        return get_device
-
-    if target.pretend:
-        patches.set(torch.Tensor, "is_cuda", property(is_cuda))
-        wrap_method(patches, torch.Tensor, "get_device", make_get_device)
 
 
 def _patch_default_device(patches: Patches, target: Target) -> None:
@@ -113,31 +103,36 @@ def _patch_default_device(patches: Patches, target: Target) -> None:
 
 def _patch_constructors(patches: Patches, target: Target) -> None:
     def redirecting(operator: str) -> Function:
-        def rewrite(*args: Any, **kwargs: Any) -> constructors.Arguments:
+        def build(construct: Function, *args: Any, **kwargs: Any) -> Any:
             if "device" in kwargs:
                 kwargs["device"] = target.redirect(kwargs["device"], operator)
-            elif args and operator == "torch.Generator":
+            elif args and operator != "torch.UntypedStorage":
                 args = (target.redirect(args[0], operator), *args[1:])
-            return args, kwargs
+            return construct(*args, **kwargs)
 
-        return rewrite
+        return build
 
-    def device_arguments(*args: Any, **kwargs: Any) -> constructors.Arguments:
-        return (("cuda", *args) if len(args) == 1 and type(args[0]) is int else args), kwargs
+    def build_device(construct: Function, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            if type(args[0]) is int and index_means_another:
+                return construct("cuda", *args)
+            if sides.is_side(named := target.with_side(args[0])):
+                return named
+        return construct(*args, **kwargs)
 
     def make_storage_new(original: Function) -> Any:
         @callsite.entry_point
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-            return original(cls, *args, **redirecting("torch.UntypedStorage")(**kwargs)[1])
+            return redirecting("torch.UntypedStorage")(functools.partial(original, cls), *args, **kwargs)
 
         return staticmethod(new)
 
     if hasattr(torch, "UntypedStorage"):
         patches.wrap(torch.UntypedStorage, "__new__", make_storage_new)
-    constructors.rewrite_arguments(patches, torch.Generator, redirecting("torch.Generator"))
+    constructors.wrap_constructor(patches, torch.Generator, redirecting("torch.Generator"))
     try:
-        index_means = torch.device(0).type
+        index_means_another = torch.device(0).type not in ("cuda", target.device.type)
     except RuntimeError:  # a build with no accelerator
-        index_means = ""
-    if index_means not in ("cuda", target.device.type):
-        constructors.rewrite_arguments(patches, torch.device, device_arguments)
+        index_means_another = True
+    if index_means_another or target.device is sides.GPU:
+        constructors.wrap_constructor(patches, torch.device, build_device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_m
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes import scaler
 from torchferry.amp import policy
-from torchferry.cuda import mixed_types
+from torchferry.cuda import mixed_types, sides
+from torchferry.cuda.autocast_table import CudaTable
+from torchferry.cuda.half_kernels import HalfKernels
 from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
 
 _USE_THE_DEVICE_TYPE = "Pass the type of the device chosen at run time, as in `{}(device.type)`."
@@ -40,56 +44,102 @@ CUDA_SCALER = Rule(
     problem="UserWarning: torch.cuda.amp.GradScaler is enabled, but CUDA is not available. Disabling.",
 )
 
+EMPTY_SCALER_STATE = Rule(
+    "empty-scaler-state",
+    "substitute",
+    "A scaler is given the empty state that torch's saves where it has disabled itself, as it does without CUDA.",
+    "Load the scaler's state only if it is not empty.",
+    "the state is empty, so the scale starts afresh",
+)
 
-def install(patches: Patches, target: Target) -> None:
+
+def install(patches: Patches, target: Target, half_kernels: HalfKernels) -> None:
     if target.redirects or target.precision in policy.PRECISIONS:
-        regions = _Regions(patches, target)
+        regions = _Regions(patches, target, half_kernels)
         wrap_method(patches, torch.autocast, "__init__", regions.make_init, Stage.REDIRECT)
+        wrap_method(patches, torch.autocast, "__enter__", regions.make_enter)
+        wrap_method(patches, torch.autocast, "__exit__", regions.make_exit)
     if target.redirects:
         _patch_queries(patches, target)
         _patch_scaler(patches, target)
 
 
+class _OpenRegions(threading.local):
+    def __init__(self) -> None:
+        self.are_for_the_gpu: list[bool] = []  # of those on the real device, innermost last
+
+
 class _Regions:
-    def __init__(self, patches: Patches, target: Target) -> None:
-        self._patches, self._target = patches, target
+    def __init__(self, patches: Patches, target: Target, half_kernels: HalfKernels) -> None:
+        self._patches, self._target, self._half_kernels = patches, target, half_kernels
         self._kind = target.device.type
         self._has_autocast = bool(target.backend.autocast_types(target.device))
-        self._prepared_for: set[torch.dtype] = set()
+        self._open = _OpenRegions()
+        self._table: CudaTable | None = None
+        self._gpu_types: set[torch.dtype] = set()
+        self._replacements: set[torch.dtype] = set()
 
     def make_init(self, original: Function) -> Function:
         def init(
             region: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
         ) -> None:
             kind = device_type.partition(":")[0] if isinstance(device_type, str) else None
-            is_foreign = kind in self._target.absent_types
-            if not is_foreign and kind != self._kind:
+            if kind not in (self._kind, *self._target.absent_types):
                 return original(region, device_type, dtype, enabled, cache_enabled)
             if not self._has_autocast:
                 if enabled:
-                    self._note(kind, dtype or torch.float16)
+                    self._choose_type(kind, dtype or torch.float16)
                 return original(region, "cpu", None, False, cache_enabled)
-            # torch re-enters a region with the type that it found there, as in activation checkpointing.
-            is_reentry = dtype is torch.float32 and dtype in self._prepared_for
-            if enabled and not is_reentry and (is_foreign or self._target.precision in policy.PRECISIONS):
-                dtype = self._note(kind, dtype or self._default_type(is_foreign))
-            in_float32 = enabled and dtype is torch.float32 and dtype in self._prepared_for
-            if dtype is torch.float32 and (in_float32 or not enabled):
-                # An autocast to float32 rather than none, so that explicit `.half()` inputs are still cast.
-                can_cast = in_float32 and _torch.VERSION >= (2, 2)
-                original(region, self._kind, None, can_cast, cache_enabled)
-                region.fast_dtype = dtype if can_cast else region.fast_dtype
-                return None
-            return original(region, self._kind, dtype if enabled or not is_foreign else None, enabled, cache_enabled)
+            is_reentry = kind == self._kind and dtype is not None and _is_entered_again_by_torch()
+            is_for_the_gpu = dtype in self._gpu_types if is_reentry else self._means_the_gpu(device_type, kind)
+            dtype = dtype or self._default_type(is_for_the_gpu)
+            if enabled and not is_reentry and (is_for_the_gpu or self._target.precision in policy.PRECISIONS):
+                dtype = self._choose_type(kind, dtype)
+            if enabled and is_for_the_gpu:
+                self._follow_cudas_table(dtype)
+            if enabled:
+                self._half_kernels.prepare_for(dtype)
+            region._is_for_the_gpu = is_for_the_gpu
+            if dtype is not torch.float32 or not (is_for_the_gpu or dtype in self._replacements):
+                return original(region, self._kind, dtype, enabled, cache_enabled)
+            # An autocast to float32 rather than none, so that explicit `.half()` inputs are still cast.
+            can_cast = _torch.VERSION >= (2, 2)
+            accepted = self._target.backend.autocast_types(self._target.device)[0]
+            original(region, self._kind, accepted, enabled and can_cast, cache_enabled)
+            region.fast_dtype = dtype if can_cast else accepted
+            return None
 
         return init
 
-    def _default_type(self, is_foreign: bool) -> torch.dtype:
-        """A region that names no type takes that of the region around it."""
-        is_nested = _torch.VERSION >= (2, 4) and torch.is_autocast_enabled(self._kind)
-        return torch.get_autocast_gpu_dtype() if is_foreign and not is_nested else _autocast_dtype(self._kind)
+    def make_enter(self, original: Function) -> Function:
+        def enter(region: Any) -> Any:
+            if hasattr(region, "_is_for_the_gpu"):
+                self._open.are_for_the_gpu.append(region._is_for_the_gpu)
+            return original(region)
 
-    def _note(self, kind: Any, wanted: torch.dtype) -> torch.dtype:
+        return enter
+
+    def make_exit(self, original: Function) -> Function:
+        def exit_(region: Any, *error: Any) -> Any:
+            if hasattr(region, "_is_for_the_gpu"):
+                del self._open.are_for_the_gpu[-1:]
+            return original(region, *error)
+
+        return exit_
+
+    def _means_the_gpu(self, device_type: str, kind: Any) -> bool:
+        """The real device's name can come from `x.device.type`, or from a library that settled for that device."""
+        if kind != self._kind:
+            return True
+        is_for_the_host = sides.is_literally_cpu(device_type) and self._target.caller_sees_cuda()
+        return self._target.pretend and self._target.was_used and not is_for_the_host
+
+    def _default_type(self, is_for_the_gpu: bool) -> torch.dtype:
+        """A region that names no type takes that of the region around it."""
+        is_outermost = is_for_the_gpu and self._open.are_for_the_gpu[-1:] != [True]
+        return _torch.autocast_dtype("cuda" if is_outermost else self._kind)
+
+    def _choose_type(self, kind: Any, wanted: torch.dtype) -> torch.dtype:
         target = self._target
         precision = target.precision
         dtype, reason = policy.choose(target.device, policy.PRECISIONS.get(precision, wanted), precision != "auto")
@@ -97,21 +147,35 @@ class _Regions:
         problem = CUDA_AUTOCAST.problem if kind == "cuda" else ""
         if dtype is not wanted:
             action = f"{old} -> {new} ({reason or f'--precision {precision}'})"
-            target.log.record(
-                AUTOCAST_TYPE, "torch.autocast", action, problem, None if target.pretend else CUDA_AUTOCAST.cure
-            )
+            cure = CUDA_AUTOCAST.cure if target.redirects and not target.pretend else None
+            target.log.record(AUTOCAST_TYPE, "torch.autocast", action, problem, cure)
+            if dtype not in self._replacements:
+                mixed_types.install(self._patches, target, dtype, first=not self._replacements)
+                self._replacements.add(dtype)
         elif kind != self._kind:
             target.log.record(CUDA_AUTOCAST, "torch.autocast", f"{kind} -> {self._kind}, in {new}", problem)
-        if dtype not in self._prepared_for and (dtype is not wanted or dtype is torch.float32):
-            mixed_types.install(self._patches, self._kind, dtype, first=not self._prepared_for)
-            self._prepared_for.add(dtype)
         return dtype
 
+    def _follow_cudas_table(self, dtype: torch.dtype) -> None:
+        if dtype in self._gpu_types:
+            return
+        self._gpu_types.add(dtype)
+        # Under `check` the region is only repaired, and a Mac's own table is the one to check against.
+        if self._target.pretend and _torch.VERSION >= (2, 2):
+            self._table = self._table or CudaTable(self._patches, self._kind, self._in_host_region)
+            if dtype is not torch.float32:
+                self._table.spare_the_host()
 
-def _autocast_dtype(kind: str) -> torch.dtype:
-    if _torch.VERSION >= (2, 4):
-        return torch.get_autocast_dtype(kind)
-    return torch.get_autocast_cpu_dtype() if kind == "cpu" else torch.get_autocast_gpu_dtype()
+    def _in_host_region(self) -> bool:
+        return self._open.are_for_the_gpu[-1:] == [False] and self._kind == "cpu"
+
+
+def _is_entered_again_by_torch() -> bool:
+    """Activation checkpointing and `custom_bwd` open a region with the type that they found in the forward pass."""
+    frame = callsite.caller()
+    if frame is None or frame.f_code.co_name == "_enter_autocast":  # which is how compiled code opens a new one
+        return False
+    return frame.f_globals.get("__name__", "").startswith("torch.")
 
 
 def _patch_queries(patches: Patches, target: Target) -> None:
@@ -147,3 +211,16 @@ def _patch_scaler(patches: Patches, target: Target) -> None:
         target.log.record(CUDA_SCALER, "GradScaler", f"cuda -> {target.device.type}")
 
     scaler.replace_torch_scaler(patches, target.absent_types, target.device.type, record, Stage.REDIRECT)
+
+    def make_load(original: Function) -> Function:
+        def load_state_dict(instance: Any, state_dict: dict[str, Any]) -> None:
+            if state_dict or not instance.is_enabled():
+                original(instance, state_dict)
+            else:
+                target.log.record(EMPTY_SCALER_STATE, "GradScaler.load_state_dict")
+
+        return load_state_dict
+
+    if target.pretend:
+        for kind in (scaler.ReplacedScaler, scaler.TorchScaler):
+            wrap_method(patches, kind, "load_state_dict", make_load)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from torchferry import devices
+from torchferry.cuda import sides
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite
 from torchferry.findings.log import Log
@@ -38,13 +39,16 @@ _NO_DEVICES = frozenset({type(None), bool, torch.dtype, torch.Tensor})
 
 
 class Options(Protocol):
-    """The settings that can change while the redirect stays in place."""
+    """The job's settings. `precision` and `gpus` can change while the redirect stays in place."""
 
     @property
     def precision(self) -> str: ...
 
     @property
     def gpus(self) -> int | None: ...
+
+    @property
+    def tensor_device(self) -> str: ...
 
 
 class _OfThread(threading.local):
@@ -55,7 +59,7 @@ class Target:
     """`pretend` tells the script's own code that CUDA is here. Without it, CUDA requests are only repaired."""
 
     def __init__(self, device: torch.device, log: Log, options: Callable[[], Options], pretend: bool) -> None:
-        self.device = device
+        self.device = sides.GPU if device.type == "cpu" else device
         self.backend = devices.backend_of(device)
         self.log = log
         self.redirects = options().gpus != 0 and device.type != "cuda"
@@ -63,9 +67,12 @@ class Target:
         # Until the script has asked about CUDA, none of its tensors can be there.
         self.cuda_was_mentioned = False
         self.current = _OfThread()
-        # Work put off until the script first uses the device.
-        self.before_first_use: Callable[[], object] | None = None
+        self.tensor_device = options().tensor_device
+        # Much is put off until the script first uses the device, so that one that never does pays nothing.
         self.was_used = False
+        self.on_first_use: list[Callable[[], object]] = []
+        self.on_new_call: Callable[[], object] = lambda: None  # a call in the script names CUDA for the first time
+        self.types_named: set[torch.dtype] = set()  # the 16-bit types that tensors were given outside autocast
         # What a function tells the script's own code, for a compiler that must ask ahead of time.
         self.answers: dict[Any, Callable[..., Any]] = {}
         self._options = options
@@ -85,8 +92,16 @@ class Target:
         """Whether the entry point that is running was called by the script's own code, which is told of CUDA."""
         return self.pretend and callsite.is_own(callsite.caller())
 
-    def looks_like_cuda(self, device: torch.device) -> bool:
-        return self.cuda_was_mentioned and device == self.device
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor would be on CUDA. On the CPU, one whose side is unknown most likely would."""
+        if self.device is sides.GPU:
+            return self.was_used and tensor.device == self.device and sides.of(tensor) is not sides.HOST
+        return self.cuda_was_mentioned and tensor.device == self.device
+
+    def with_side(self, request: Any) -> Any:
+        """On the CPU, the script's own "cpu" names the host. Anything else comes back as it is."""
+        is_host = self.device is sides.GPU and sides.is_literally_cpu(request) and self.caller_sees_cuda()
+        return sides.HOST if is_host else request
 
     def redirect(self, request: Any, operator: str) -> Any:
         """The real device for a request that names an absent one. Anything else comes back as it is."""
@@ -101,16 +116,17 @@ class Target:
             return request
         if not self.pretend and callsite.is_probing(callsite.caller()):
             return request  # the program catches the failure, as it would on a Mac
-        self.log.record(verdict[0], operator, verdict[1])
+        is_new = self.log.record(verdict[0], operator, verdict[1])
         if not self.was_used:
             self.begin_use()
+        elif is_new:
+            self.on_new_call()
         return self.device
 
     def begin_use(self) -> None:
         self.was_used = self.cuda_was_mentioned = True
-        work, self.before_first_use = self.before_first_use, None
-        if work:
-            work()
+        while self.on_first_use:
+            self.on_first_use.pop(0)()
 
     def refuse(self, operator: str, feature: str, way_round: str) -> UnsupportedError:
         problem = f"{feature} cannot run on {self.device.type}"

@@ -15,6 +15,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 
+# A graph cannot know its tensors' sides, so on the CPU `.cuda()` and `.cpu()` always copy.
 _HELPERS = """
 def place(device: Device) -> Device:
     return torch.device("{real}") if device.type in {absent} else device
@@ -23,7 +24,10 @@ def place_optional(device: Optional[Device]) -> Optional[Device]:
     return None if device is None else place(device)
 
 def cuda(tensor: Tensor) -> Tensor:
-    return tensor.to("{real}")
+    return tensor.to("{real}", copy={copies})
+
+def cpu(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", copy={copies})
 
 def is_cuda(tensor: Tensor) -> bool:
     return tensor.device.type == "{kind}"
@@ -36,7 +40,12 @@ def install(patches: Patches, target: Target) -> None:
 
     @functools.cache
     def helpers() -> Any:
-        source = _HELPERS.format(real=target.device, kind=target.device.type, absent=list(target.absent_types))
+        source = _HELPERS.format(
+            real=target.device,
+            kind=target.device.type,
+            absent=list(target.absent_types),
+            copies=target.device.type == "cpu",
+        )
         return torch.jit.CompilationUnit(source)
 
     rewritten: set[Any] = set()  # instances of one module class share their graphs
@@ -64,6 +73,31 @@ def install(patches: Patches, target: Target) -> None:
 
         return create_module
 
+    def make_load(original: Function) -> Function:
+        def read(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+            start = f.tell() if hasattr(f, "tell") else None
+            try:
+                return original(f, target.redirect(map_location, "torch.jit.load"), *args, **kwargs)
+            except RuntimeError as error:
+                # The tags are read in C++, so failing is the only way to learn of them.
+                if map_location is not None or not any(kind in str(error).lower() for kind in target.absent_types):
+                    raise
+            if start is not None:
+                f.seek(start)
+            return original(f, target.redirect("cuda", "torch.jit.load"), *args, **kwargs)
+
+        def load(*args: Any, **kwargs: Any) -> Any:
+            loaded = read(*args, **kwargs)
+            methods = (part._c._get_method(name) for part in loaded.modules() for name in part._c._method_names())
+            # Modules of one class share their graphs. Inlining brings in the functions that they call.
+            for graph in {str(method.graph): method.graph for method in methods}.values():
+                if "prim::CallFunction" in str(graph):
+                    _torch.C._jit_pass_inline(graph)
+                _rewrite(graph, target, helpers, target.pretend)
+            return loaded
+
+        return load
+
     def forget_scripted_code() -> None:
         jit._recursive.concrete_type_store.type_store.clear()
         jit._state._jit_caching_layer.clear()
@@ -71,6 +105,7 @@ def install(patches: Patches, target: Target) -> None:
     jit = _torch.TORCH.jit
     wrap_function(patches, _torch.C, "_jit_script_compile", make_compile)
     wrap_function(patches, jit._recursive, "create_script_module_impl", make_module)
+    wrap_function(patches, jit, "load", make_load)
     patches.on_undo(forget_scripted_code)
 
 
@@ -88,12 +123,12 @@ def _rewrite(graph: Any, target: Target, helpers: Any, sees_cuda: bool) -> None:
 
     for node in list(_nodes(graph)):
         kind, inputs = node.kind(), list(node.inputs())
-        if kind == "aten::cuda" or (kind == "prim::is_cuda" and sees_cuda):
+        if kind == "aten::cuda" or (kind in ("prim::is_cuda", "aten::cpu") and sees_cuda):
             if kind == "aten::cuda":
                 target.redirect("cuda", "torch.jit.script")
             node.output().replaceAllUsesWith(call_before(node, kind.partition("::")[2], inputs[0]))
             node.destroy()
-        elif kind.startswith("aten::") and any(str(output.type()) == "Tensor" for output in node.outputs()):
+        elif kind.startswith("aten::") and any(output.type().kind() == "TensorType" for output in node.outputs()):
             for position, value in enumerate(inputs):
                 helper = {"Device": "place", "Optional[Device]": "place_optional"}.get(str(value.type()))
                 if helper and value.node().kind() != "prim::device":  # a tensor's own device is already real

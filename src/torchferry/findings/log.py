@@ -71,10 +71,11 @@ class Log:
         problem: str | None = None,
         cure: str | None = None,
         site: Site | None = None,
-    ) -> None:
+    ) -> bool:
         """Count a use of a rule at the script's call. A text that is left out is the rule's own.
 
-        Raises StrictError if a strict listener refuses the rule, so record a change before making it.
+        Returns whether it is the first at that call. Raises StrictError if a strict listener refuses the rule,
+        so record a change before making it.
         """
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
@@ -83,7 +84,7 @@ class Log:
         if repeat := self._repeats.get(key):
             for finding in repeat[0]:
                 finding.count += 1
-            return
+            return False
         action, cure = action or rule.action, cure or rule.cure
         texts = operator, action, rule.problem if problem is None else problem, cure
         site = site or self.forward_site()
@@ -95,6 +96,7 @@ class Log:
             raise StrictError(message, rule=rule.name, operator=operator, cure=cure)
         if frame and not site and callsite.is_own(frame) and frame.f_code.co_filename != "<string>":
             self._repeats[key] = counted, frame.f_code  # holding the code keeps its id unique
+        return any(finding.count == 1 for finding in counted)
 
     def refusal(self, rule: Rule, operator: str, problem: str, cure: str | None = None) -> UnsupportedError:
         """Record that something cannot be honoured, and return the error to raise."""

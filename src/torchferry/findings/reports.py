@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchferry.findings.records import Finding, merged, merged_by_line, short_path
+from torchferry.findings.records import Finding, merged_by_line, short_path
 
 REPORT_VERSION = 1
+
+_ROUTINE_MOVES = ("cuda-device", "device-index")
+_MOST_OTHERS, _MOST_PLACES = 10, 3
 
 
 def plain(text: str) -> str:
@@ -18,15 +21,30 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def as_summary(findings: Sequence[Finding], most: int = 15) -> str:
-    """A line a finding. Where there are too many, plain redirections are the first to go."""
+def as_summary(findings: Sequence[Finding]) -> str:
+    """A line a finding: first all that changed results or speed, then the others, then one line for routine moves."""
     findings = merged_by_line(replace(finding, library="") for finding in findings)
-    shown = merged(sorted(findings, key=lambda finding: finding.kind == "redirect")[:most])
-    width = max(len(finding.place) for finding in shown)
-    lines = [f"  {plain(f.place):<{width}}  {plain(f.operator)}: {plain(f.action)} ({f.count}x)" for f in shown]
-    if len(findings) > most:
-        lines.append(f"  and {len(findings) - most} more; --report FILE.json lists them all")
-    return "\n".join(lines)
+    moves = [finding for finding in findings if finding.rule in _ROUTINE_MOVES]
+    moves = moves if len(moves) > 1 else []
+    results = [finding for finding in findings if finding.changes_results]
+    speed = [finding for finding in findings if finding.kind in ("fallback", "refused") and not finding.changes_results]
+    listed = {id(finding) for finding in (*moves, *results, *speed)}
+    others = sorted((f for f in findings if id(f) not in listed), key=lambda finding: finding.kind == "redirect")
+    shown = [*results, *speed, *others[:_MOST_OTHERS]]
+    width = max((len(finding.place) for finding in shown), default=0)
+    lines = [f"{plain(f.place):<{width}}  {plain(f.operator)}: {plain(f.action)} ({f.count}x)" for f in shown]
+    if len(others) > _MOST_OTHERS:
+        lines.append(f"and {len(others) - _MOST_OTHERS} more; --report FILE.json lists them all")
+    if moves:
+        lines.append(_as_one_line(moves))
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _as_one_line(moves: list[Finding]) -> str:
+    places = list(dict.fromkeys(finding.place for finding in moves))
+    more = f" and {len(places) - _MOST_PLACES} more lines" * (len(places) > _MOST_PLACES)
+    device = moves[0].action.rpartition(" ")[2]
+    return plain(f"put on {device} at {', '.join(places[:_MOST_PLACES])}{more} ({sum(f.count for f in moves)}x)")
 
 
 def as_json(findings: Sequence[Finding], **about: Any) -> str:

@@ -99,10 +99,12 @@ def _can_run_on_cpu(name: str) -> bool:
     if namespace.startswith(("c10d", "fsdp", "torchferry")) or rest.startswith(_STRUCTURAL):
         return False
     base, _, overload = name.partition(".")
-    returns = _torch.C._get_schema(base, overload).returns
-    return not any(
-        result.alias_info and not result.alias_info.is_write for result in returns
-    )  # a view cannot be copied
+    try:
+        returns = _torch.C._get_schema(base, overload).returns
+    except RuntimeError:  # its kernel was registered before its schema, so it is covered when it is first called
+        return False
+    is_a_view = any(result.alias_info and not result.alias_info.is_write for result in returns)
+    return not is_a_view  # a copy on the CPU would not alias its base
 
 
 def _fallback(name: str, log: Log, would_fail: bool) -> Function:
@@ -149,7 +151,7 @@ def install_limits(patches: Patches, log: Log) -> None:
 
 
 def _guard(name: str, key: str, log: Log) -> Function:
-    native = _torch.TORCH.library.get_kernel(name, key).call_boxed
+    native = _torch.kernel_of(name, key)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchferry._patch.session import SESSION
-from torchferry.launch.job import PRECISIONS, Job
+from torchferry.launch.job import PRECISIONS, TENSOR_DEVICES, Job
 from torchferry.launch.process import JobScope
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def activate(
     strict: bool = False,
     quiet: bool = False,
     own: Iterable[str] = (),
+    tensor_device: str = "real",
 ) -> Activation:
     """Redirect CUDA in this process and its children, as `torchferry run` does with the same options.
 
@@ -70,6 +71,7 @@ def activate(
         strict: Raise `StrictError` rather than change results or fall back to the CPU.
         quiet: Print neither the opening line nor the summary.
         own: Installed packages that count as the script's own code, and so are told that CUDA is here.
+        tensor_device: "cuda" makes `tensor.device` and `tensor.type()` name CUDA to the script's own code.
 
     Returns:
         A handle with `device` and `undo()`, which is also a context manager.
@@ -80,10 +82,20 @@ def activate(
     """
     if precision not in PRECISIONS:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    if tensor_device not in TENSOR_DEVICES:
+        raise ValueError(f"tensor_device must be one of {', '.join(TENSOR_DEVICES)}, not {tensor_device!r}")
     if gpus is not None and (not isinstance(gpus, int) or gpus < 0):
         raise ValueError(f"gpus must be a whole number, 0 or more, not {gpus!r}")
     packages = [own] if isinstance(own, str) else list(own)
-    job = Job.create(device=str(device), precision=precision, gpus=gpus, strict=strict, quiet=quiet, own=packages)
+    job = Job.create(
+        device=str(device),
+        precision=precision,
+        gpus=gpus,
+        strict=strict,
+        quiet=quiet,
+        own=packages,
+        tensor_device=tensor_device,
+    )
     try:
         (scope := JobScope(job)).begin()
     except BaseException:

@@ -90,4 +90,4 @@ def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
         if not crashes.is_about_the_setup(error):
             checks[-1].note_fact(crashed=True)
     elif scopes[-1].job.gpus != 0 and getattr(scopes[-1].device, "type", None) != "cuda":
-        crashes.explain(error, SESSION.log)
+        crashes.explain(error, SESSION.log, scopes[-1].job.tensor_device)

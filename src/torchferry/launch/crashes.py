@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 import re
 import traceback
 
 from torchferry.errors import UnsupportedError
-from torchferry.findings import sites
+from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
 from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
 from torchferry.launch import summary
@@ -41,6 +43,7 @@ _PACKAGES = {
     **dict.fromkeys(("triton", "tinycudann", "transformer_engine", "mamba_ssm", "causal_conv1d"), _PLAIN_PATH),
     **dict.fromkeys(("selective_scan_cuda", "nvdiffrast", "diff_gaussian_rasterization", "spconv"), _PLAIN_PATH),
 }
+_READS_A_DEVICE = re.compile(r"\.device\.(type|index)\b|\.device [!=]=|[!=]= \S+\.device\b|\.device\)|\.type\(\)")
 _CUDA_ONLY_FAILURE = re.compile(
     r"libcu\w+\.so|0 active drivers|must be a CUDA tensor|[Nn]ot implemented on the CPU|only available for.*\[CUDA"
     r"|not compiled with CUDA|Found no NVIDIA driver",
@@ -60,13 +63,32 @@ def record(error: BaseException, log: Log) -> None:
         log.record(CRASH, type(error).__name__, problem=said, cure=_cure(error), site=sites.of_error(error))
 
 
-def explain(error: BaseException, log: Log) -> None:
+def explain(error: BaseException, log: Log, tensor_device: str) -> None:
     """For `run`, name the CUDA-only feature behind the error, if there is one."""
     if not isinstance(error, UnsupportedError) and (explanation := cuda_only(error)):
         feature, way_round = explanation
         cure = f"{way_round} {TAKE_THE_OTHER_BRANCH}"
         log.record(CUDA_ONLY, feature, "refused", f"{feature} needs CUDA", cure, sites.of_error(error))
         summary.say(f"{feature} needs CUDA. {cure}")
+    elif tensor_device != "cuda" and _compares_a_device(error):
+        summary.say(
+            "this code seems to expect CUDA of a tensor's `.device` or `.type()`, which name the real device. "
+            "With `--tensor-device cuda` they name CUDA to the script's own code."
+        )
+
+
+def _compares_a_device(error: BaseException) -> bool:
+    """Whether the failing statement, or a condition that led to it, reads a tensor's device and concerns CUDA."""
+    site = sites.of_error(error)
+    try:
+        tree = ast.parse("".join(linecache.getlines(site.file)))
+    except (SyntaxError, ValueError):
+        return False
+    around = [n for n in ast.walk(tree) if isinstance(n, ast.stmt) and n.lineno <= site.line <= (n.end_lineno or 0)]
+    conditions = [node.test for node in around if isinstance(node, ast.If | ast.While)]
+    code = " ".join(map(ast.unparse, [*conditions, *(node for node in around if not hasattr(node, "body"))]))
+    is_about_cuda = re.search(r"(?i)cuda|gpu|['\"](cpu|mps)['\"]", f"{code} {error}")
+    return callsite.is_own_file(site.file) and bool(_READS_A_DEVICE.search(code) and is_about_cuda)
 
 
 def _cure(error: BaseException) -> str | None:

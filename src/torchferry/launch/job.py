@@ -11,6 +11,7 @@ from torchferry._patch.children import JOB_VARIABLE
 from torchferry.launch.journal import Journal
 
 PRECISIONS = ("auto", "keep", "fp32", "bf16", "fp16")
+TENSOR_DEVICES = ("real", "cuda")
 
 
 # The launcher builds one of these before the program starts, so this file imports nothing slow.
@@ -20,6 +21,7 @@ class Job(NamedTuple):
     device: str = "auto"
     precision: str = "auto"
     gpus: int | None = None
+    tensor_device: str = "real"
     strict: bool = False
     quiet: bool = False
     own: Sequence[str] = ()

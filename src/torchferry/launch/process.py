@@ -87,9 +87,20 @@ class JobScope(Scope):
         if not self.is_owner:  # written at once, since a worker may be killed
             self._write([finding.fields(), {"device": str(self.device)}])
         scopes = SESSION.scopes(JobScope)
-        is_reported_otherwise = self.job.checking or any(scope.job.strict for scope in scopes)
-        if finding.kind == "overflow" and scopes[0] is self and not is_reported_otherwise:
-            callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
+        if not finding.changes_results or any(scope.job.strict or scope.job.checking for scope in scopes):
+            return
+        if finding.kind == "overflow":
+            if scopes[0] is self:
+                callsite.warn(f"{finding.operator}: {finding.action}", TorchferryWarning)
+        elif self is next((scope for scope in scopes if not scope.job.quiet), None) and self._is_first_of(finding.rule):
+            summary.announce(finding)
+
+    def _is_first_of(self, rule: str) -> bool:
+        """In the whole job or, if its journal is lost, in the owner."""
+        is_first_here = sum(finding.rule == rule for finding in self.tally.findings) == 1
+        return is_first_here and (
+            self.job.journal.claim(f"said-{rule}") or (self.is_owner and not self.job.journal.folder)
+        )
 
     def _write(self, entries: list[dict[str, Any]]) -> None:
         """A full disk must not stop a training run, but a check must not go on unseen."""

@@ -15,7 +15,7 @@ from torchferry.launch.job import Job
 def conclude(job: Job, found: list[Finding], device: str | None, is_complete: bool) -> None:
     """Print the job's summary and write its report."""
     if found and not job.quiet:
-        say(f"what was changed to run on {device}:\n{reports.as_summary(found)}")
+        say(f"what was changed to run on {device}:\n{reports.as_summary(found)}", on_a_new_line=True)
     if not is_complete and (job.report or not job.quiet):
         say("what child processes changed may be missing: the temporary folder could not be written. Set TMPDIR.")
     if job.report:
@@ -27,8 +27,15 @@ def conclude(job: Job, found: list[Finding], device: str | None, is_complete: bo
             say(f"cannot write the report to {job.report}: {error.strerror}")
 
 
-def say(text: str) -> None:
+def announce(finding: Finding) -> None:
+    """A run may go on for days, or be killed, so a change of results is said when it first happens."""
+    said = f"{finding.place}: {finding.operator}: {finding.action}"
+    say(reports.plain(f"{said}; this changes results (see `torchferry rule {finding.rule}`)"), on_a_new_line=True)
+
+
+def say(text: str, on_a_new_line: bool = False) -> None:
+    """Once the script has run, a progress bar may have left the cursor in the middle of a line."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # the script may have closed or replaced a stream
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
-        print(f"torchferry: {text}", file=sys.stderr, flush=True)
+        print("\n" * on_a_new_line + f"torchferry: {text}", file=sys.stderr, flush=True)

@@ -73,10 +73,12 @@ def _is_ours(filename: str) -> bool:
 
 
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
-    kept = []
+    kept: list[TracebackType] = []
     while traceback is not None:
         if not _is_ours(traceback.tb_frame.f_code.co_filename):
             kept.append(traceback)
+        elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+            del kept[-2:]  # a function that called our mode, which calls the function again
         traceback = traceback.tb_next
     for entry in reversed(kept):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

@@ -55,6 +55,17 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
+def operands(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments, which nest only one list deep. Much faster than `leaves`."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
 def leaves(
     root: Any, inside: Callable[[Any], Iterable[tuple[Any, Any]] | None] = children
 ) -> Iterator[tuple[Path, Any]]:

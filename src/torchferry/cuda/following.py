@@ -1,0 +1,128 @@
+"""Following new code operator by operator, to learn which side each computed tensor is on.
+
+That costs a few microseconds an operator, so it pauses once the script only repeats itself, as in its training loop.
+It resumes when the script reaches a move that it has not made before.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torchferry import _torch
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
+from torchferry.findings import callsite
+from torchferry.tensors import nests
+
+_REPEATS_BEFORE_PAUSING = 200  # operators in a row, all from calls in the script that have run before
+
+
+class Follower(TorchFunctionMode):
+    def __init__(self, patches: Patches) -> None:
+        # Each is called after every operator until it returns True, or following pauses.
+        self.watchers: list[Callable[[], bool]] = []
+        self.is_on = False
+        self._is_possible = _torch.VERSION >= (2, 3)
+        self._thread = threading.current_thread()  # each thread has its own stack of modes
+        self._seen: dict[tuple[int, int], object] = {}
+        self._repeats = 0
+        patches.on_undo(self._stop)
+        if self._is_possible:
+            wrap_method(patches, torch.overrides, "has_torch_function", self._make_has_torch_function)
+            patches.when_imported("torch._dynamo", lambda dynamo: self._stop_when_compiling(patches, dynamo))
+
+    def resume(self) -> None:
+        self._repeats = 0
+        if self._is_possible and not self.is_on and self._may_join_the_stack():
+            _torch.C._push_on_torch_function_stack(self)
+            self.is_on = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if not self.is_on:
+            return result
+        if not (args and result is args[0]) and (results := nests.operands([result])):
+            operands = nests.operands([*args, *kwargs.values()] if kwargs else args)
+            for tensor in results if operands else ():
+                sides.inherit(tensor, operands)
+        if self.watchers:
+            self.watchers = [watch for watch in self.watchers if not watch()]
+        self._count(sys._getframe().f_back)
+        return result
+
+    def _count(self, frame: FrameType | None) -> None:
+        while frame is not None and not callsite.is_own_file(frame.f_code.co_filename):
+            frame = frame.f_back
+        if frame is not None and (place := (id(frame.f_code), frame.f_lasti)) not in self._seen:
+            self._seen[place] = frame.f_code  # holding the code keeps its id unique
+            self._repeats = 0
+        self._repeats += 1
+        if self._repeats > _REPEATS_BEFORE_PAUSING and sys.getprofile() is None:
+            # torch has taken this mode off the stack for the call, and puts it back afterwards. Leave it then.
+            sys.setprofile(self._pause_once_returned)
+
+    def _pause_once_returned(self, *event: Any) -> None:
+        if self._pause():
+            sys.setprofile(None)
+
+    def _pause(self) -> bool:
+        stack = _modes()
+        if self in stack:
+            for _ in stack:
+                _torch.C._pop_torch_function_stack()
+            for mode in stack:
+                if mode is not self:
+                    _torch.C._push_on_torch_function_stack(mode)
+            self.is_on = False
+            self.watchers.clear()
+        return not self.is_on
+
+    def _stop(self) -> None:
+        self._is_possible = False
+        if self.is_on:
+            self._pause()
+            self.is_on = False
+
+    def _may_join_the_stack(self) -> bool:
+        """Another mode would take this one off in place of itself. A default device stays at the bottom."""
+        from torch.utils import _device
+
+        in_backward = _torch.C._current_graph_task_id() != -1
+        if threading.current_thread() is not self._thread or in_backward or _torch.is_compiling():
+            return False
+        return list(map(type, _modes())) == [_device.DeviceContext] * (_device.CURRENT_DEVICE is not None)
+
+    def _stop_when_compiling(self, patches: Patches, dynamo: Any) -> None:
+        """torch.compile would trace this mode, and compile again whenever it came or went."""
+
+        def make(original: Function) -> Function:
+            def convert(*args: Any, **kwargs: Any) -> Any:
+                self._stop()
+                return original(*args, **kwargs)
+
+            return convert
+
+        wrap_method(patches, dynamo.convert_frame.CatchErrorsWrapper, "__call__", make)
+
+    def _make_has_torch_function(self, original: Function) -> Function:
+        """Transformer layers avoid their fast path under any mode, and its results differ slightly."""
+
+        def has_torch_function(values: Any) -> bool:
+            if not (self.is_on and _modes() == [self]):
+                return original(values)
+            with _torch.TORCH.overrides._pop_mode_temporarily():
+                return original(values)
+
+        return has_torch_function
+
+
+def _modes() -> list[Any]:
+    return _torch.TORCH.overrides._get_current_function_mode_stack()

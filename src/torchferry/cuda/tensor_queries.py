@@ -1,0 +1,61 @@
+"""What a tensor on the real device says of its place: `is_cuda`, `get_device()`, `device` and `type()`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch import moves
+from torchferry._patch.interceptor import Function, Stage, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
+from torchferry.cuda.target import Target
+from torchferry.findings import callsite
+
+_real_device = _torch.C._TensorBase.device.__get__
+_real_is_cuda = _torch.C._TensorBase.is_cuda.__get__
+
+
+def install(patches: Patches, target: Target) -> None:
+    if not target.pretend:
+        return
+
+    def shows_cuda(tensor: torch.Tensor) -> bool:
+        return target.caller_sees_cuda() and target.holds(tensor)
+
+    @callsite.entry_point
+    def is_cuda(tensor: torch.Tensor) -> bool:
+        return shows_cuda(tensor) or _real_is_cuda(tensor)
+
+    def make_get_device(original: Function) -> Function:
+        return lambda tensor: target.current.index if shows_cuda(tensor) else original(tensor)
+
+    @callsite.entry_point
+    def device_for_own_code(tensor: torch.Tensor) -> torch.device:
+        return torch.device("cuda", target.current.index) if shows_cuda(tensor) else _device_with_side(tensor)
+
+    def name_cuda_in_type(move: moves.Move) -> bool:
+        asks_for_the_name = move.operator == "Tensor.type" and move.dtype is None and not move.type_name
+        if asks_for_the_name and shows_cuda(move.tensor):
+            move.afterwards = _as_cuda_type
+        return False
+
+    patches.set(torch.Tensor, "is_cuda", property(is_cuda))
+    wrap_method(patches, torch.Tensor, "get_device", make_get_device)
+    if target.tensor_device == "cuda":
+        patches.set(torch.Tensor, "device", property(device_for_own_code))
+        moves.add_handler(patches, name_cuda_in_type, Stage.OBSERVE, ["type"])
+    elif target.device is sides.GPU:
+        target.on_first_use.append(functools.partial(patches.set, torch.Tensor, "device", property(_device_with_side)))
+
+
+def _device_with_side(tensor: torch.Tensor) -> torch.device:
+    device = _real_device(tensor)
+    return sides.of(tensor) if device == sides.HOST else device
+
+
+def _as_cuda_type(name: Any) -> Any:
+    return "torch.cuda." + name.removeprefix("torch.").removeprefix("mps.").removeprefix("xpu.")
