@@ -65,15 +65,44 @@ class SimulatorError(TorchferryError):
 
 
 class ExportError(TorchferryError):
-    """A model cannot be exported, or its program saved, as asked."""
+    """A model cannot be exported, or its program saved, as asked.
+
+    Attributes:
+        names: The model's attributes that are the cause, such as `blocks.0.gains[1]`.
+    """
+
+    names: tuple[str, ...] = ()
 
 
 class CheckpointError(TorchferryError):
-    """A checkpoint cannot be written or read."""
+    """A checkpoint cannot be written or read.
+
+    Attributes:
+        path: The file or folder. Empty for a file object that has no name.
+        keys: Every key concerned, such as `model.layers[1]`. Empty if the fault is not in particular keys.
+        cure: The advice that the message gives, if it gives any.
+
+    Examples:
+        >>> import torchferry as ferry
+        >>> try:
+        ...     ferry.save({"config": {"hook": lambda: None}}, "state.pt")
+        ... except ferry.CheckpointError as error:
+        ...     error.path, error.keys
+        ('state.pt', ('config.hook',))
+    """
+
+    path: str = ""
+    keys: tuple[str, ...] = ()
 
 
 class CheckpointIOError(CheckpointError, OSError):
-    """The system refused to read or write the file: a full disk, say. `errno` tells why."""
+    """The operating system could not read or write the file, for example because the disk is full.
+
+    Attributes:
+        errno: The operating system's error number.
+    """
+
+    errno: int | None = None  # declared again because pickle drops OSError's own
 
 
 class CheckpointNotFoundError(CheckpointIOError, FileNotFoundError):
@@ -85,7 +114,13 @@ class DamagedCheckpointError(CheckpointError):
 
 
 class UnsafeCheckpointError(CheckpointError):
-    """The file names a class or function that the caller has not allowed."""
+    """The file names a class or function that the caller has not allowed.
+
+    Attributes:
+        name: Its dotted name, as `allow` takes it. Empty if a pickle instruction was refused instead.
+    """
+
+    name: str = ""
 
 
 class UnsupportedCheckpointError(CheckpointError):
@@ -97,7 +132,7 @@ class UnsavableError(CheckpointError):
 
 
 class CheckpointMismatchError(CheckpointError):
-    """The checkpoint does not fit the objects that it should restore."""
+    """The checkpoint does not match the objects that it should restore."""
 
 
 class TorchferryWarning(UserWarning):

@@ -5,37 +5,46 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torchferry.errors import CheckpointError, CheckpointIOError, CheckpointNotFoundError, DamagedCheckpointError
 
+E = TypeVar("E", bound=CheckpointError)
+
+_CURE_FOR_DAMAGE = "Copy or download it again, or use an earlier checkpoint"
+
 
 def name_of(path: Any) -> str:
+    """The name of a path or an open file. Empty for a file object that has none."""
     name = path if isinstance(path, str | bytes | os.PathLike) else getattr(path, "name", None)
-    return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else "the file object"
+    return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
+
+
+def with_cure(kind: type[E], problem: str, cure: str, **facts: object) -> E:
+    """An error whose message ends with the cure, and that has the cure as an attribute too."""
+    return kind(f"{problem}. {cure}", cure=cure, **facts)
 
 
 @contextlib.contextmanager
 def explaining(verb: str, path: Any) -> Iterator[None]:
-    """Put the file's name on every error, and the cure on those that have one."""
-    start = f"cannot {verb} {name_of(path)}"
+    """Add the file's name to each error raised inside, and a general cure to damage that has none of its own."""
+    name = name_of(path)
+    start = f"cannot {verb} {name if name or isinstance(path, str | bytes) else 'the file object'}"
     try:
         yield
     except CheckpointError as error:
-        is_damage = isinstance(error, DamagedCheckpointError) and ". " not in str(error)
-        cure = ". Copy or download it again, or use an earlier checkpoint" if is_damage else ""
-        error.args = (f"{start}: {error}{cure}.",)
+        message = f"{start}: {error}."
+        if isinstance(error, DamagedCheckpointError) and not error.cure:
+            error.cure = _CURE_FOR_DAMAGE
+            message += f" {error.cure}."
+        error.args, error.path = (message,), error.path or name
         raise
     except OSError as error:
         kind = CheckpointNotFoundError if isinstance(error, FileNotFoundError) else CheckpointIOError
-        reason = error.strerror or str(error)
-        if verb == "save":
-            is_missing = isinstance(error, FileNotFoundError)
-            reason = (
-                "its folder does not exist. Create it first"
-                if is_missing
-                else f"{reason}. Any earlier file is unchanged"
-            )
-        failure = kind(f"{start}: {reason}.")
-        failure.errno = error.errno
-        raise failure from error
+        reason, cure = error.strerror or str(error), ""
+        if verb == "save" and isinstance(error, FileNotFoundError):
+            cure = "Create it first"
+            reason = f"its folder does not exist. {cure}"
+        elif verb == "save":
+            reason += ". Any earlier file is unchanged"
+        raise kind(f"{start}: {reason}.", path=name, cure=cure, errno=error.errno) from error

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
+from torchferry import devices
 from torchferry.amp import kernels
 from torchferry.amp.skips import Skips
 from torchferry.errors import DeviceError, TorchferryWarning
@@ -215,7 +216,9 @@ class GradScaler(TorchScaler):
         elif device.type == "cpu" and self._on_cpu == "error":
             raise DeviceError(
                 "GradScaler got a CPU tensor and on_cpu='error'. Move the model to an accelerator, "
-                "turn mixed precision off with enabled=False, or pass on_cpu='scale' or 'disable'."
+                "turn mixed precision off with enabled=False, or pass on_cpu='scale' or 'disable'.",
+                requested=str(device),
+                available=devices.available_names(),
             )
         elif device.type == "cpu" and self._on_cpu == "disable":
             self._pass_through("the tensors are on the CPU and on_cpu='disable'")

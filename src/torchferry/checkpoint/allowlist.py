@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from torch.torch_version import TorchVersion
 
+from torchferry._files.explaining import with_cure
 from torchferry.errors import DamagedCheckpointError, UnsafeCheckpointError
 
 Allowed = Iterable[str | type | Callable[..., Any]]
@@ -31,9 +32,9 @@ _SCALARS = (int, float, str, bytes, bool, type(None))
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
-def require(condition: object, what: str) -> None:
+def require(condition: object, what: str, *keys: str) -> None:
     if not condition:
-        raise DamagedCheckpointError(f"it holds a malformed {what}")
+        raise DamagedCheckpointError(f"it holds a malformed {what}", keys=keys)
 
 
 def check_keys(keys: Iterable[Any]) -> None:
@@ -168,6 +169,10 @@ class AllowedNames:
 
     def substitute(self, name: str) -> Any:
         """What a file gets for a name that nobody allowed."""
-        raise UnsafeCheckpointError(
-            f"it names {name!r}, and loading that could run code. If you trust the file, pass allow=[{name!r}]"
-        )
+        problem = f"it names {name!r}, and loading that could run code"
+        cure = f"If you trust the file, pass {self.option_for(name)}"
+        raise with_cure(UnsafeCheckpointError, problem, cure, name=name)
+
+    def option_for(self, name: str) -> str:
+        """What the caller must write to allow a name."""
+        return f"allow=[{name!r}]"

@@ -10,6 +10,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
+from torchferry._files.explaining import with_cure
 from torchferry.checkpoint.raw import Sink, Source
 from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
 
@@ -78,15 +79,19 @@ class Archive:
         self._starts: dict[str, int] = {}
         self._locate_data()
         if "constants.pkl" in self._entries:
-            raise UnsupportedCheckpointError("it is a TorchScript program. Open it with torch.jit.load")
+            raise with_cure(UnsupportedCheckpointError, "it is a TorchScript program", "Open it with torch.jit.load")
         if "archive_format" in self._entries or "serialized_exported_program.json" in (i.filename for i in listed):
-            raise UnsupportedCheckpointError("it is an exported program. Open it with torchferry.export.load")
+            raise with_cure(
+                UnsupportedCheckpointError, "it is an exported program", "Open it with torchferry.export.load"
+            )
         if "data.pkl" not in self._entries:
             raise DamagedCheckpointError("it is a zip file with no data.pkl, so not a torch checkpoint")
         # torch.serialization.set_crc32_options(False) writes zeros.
         self.has_checksums = bool(self.marks) or self._entries["data.pkl"].CRC != 0
         if "byteorder" in self._entries and self.read("byteorder") != b"little":
-            raise UnsupportedCheckpointError("it was written on a big-endian machine. Open it with torch.load")
+            raise with_cure(
+                UnsupportedCheckpointError, "it was written on a big-endian machine", "Open it with torch.load"
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -159,7 +164,9 @@ class Archive:
             if self.marks.get("structure") != f"{structure:08x}":
                 raise DamagedCheckpointError("the checksum of its zip directory is wrong")
             if int(self.marks["torchferry"]) > FORMAT_VERSION:
-                raise UnsupportedCheckpointError(
+                raise with_cure(
+                    UnsupportedCheckpointError,
                     f"it has format version {self.marks['torchferry']}, and this torchferry reads up to "
-                    f"{FORMAT_VERSION}. Upgrade torchferry, or open it with torch.load"
+                    f"{FORMAT_VERSION}",
+                    "Upgrade torchferry, or open it with torch.load",
                 )

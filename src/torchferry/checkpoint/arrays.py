@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from torchferry._files.explaining import with_cure
 from torchferry.checkpoint.allowlist import require
 from torchferry.errors import UnsupportedCheckpointError
 
@@ -18,7 +19,9 @@ Array = np.ndarray[Any, Any]
 def _dtype(code: str, *flags: Any) -> np.dtype[Any]:
     require(isinstance(code, str) and re.fullmatch(r"[biufcSUMmOV]\d{1,7}", code), "numpy type")
     if code[0] == "V":
-        raise UnsupportedCheckpointError("it holds a structured numpy array. Store its fields as separate arrays")
+        raise with_cure(
+            UnsupportedCheckpointError, "it holds a structured numpy array", "Store its fields as separate arrays"
+        )
     return np.dtype("O" if code[0] == "O" else code, False, True)
 
 

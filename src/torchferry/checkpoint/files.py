@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from torchferry import _torch, devices, tensors
 from torchferry._files import atomic
-from torchferry._files.explaining import explaining, name_of
+from torchferry._files.explaining import explaining, name_of, with_cure
 from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
 from torchferry.checkpoint.allowlist import Allowed, AllowedNames
 from torchferry.checkpoint.rebuild import Builder
@@ -62,7 +62,9 @@ def read(
         if any(origin.stored and origin.stored.is_damaged for origin in builder.origins.values()):
             named = builder.named_origins(contents.obj)
             keys = [nests.path_text(key) for key, origin in named if origin.stored and origin.stored.is_damaged]
-            raise DamagedCheckpointError(f"the checksum of {nests.name_some(keys) or 'a tensor'} is wrong")
+            raise DamagedCheckpointError(
+                f"the checksum of {nests.name_some(keys) or 'a tensor'} is wrong", keys=tuple(keys)
+            )
     if builder.device and any(origin.dtype in builder.retype for origin in builder.origins.values()):
         named = builder.named_origins(contents.obj)
         tensors.warn_of_retyping([(key, origin.dtype, origin.overflowed) for key, origin in named], builder.device)
@@ -109,11 +111,13 @@ def _reader_for(source: raw.Source) -> Callable[[raw.Source, Builder, AllowedNam
     if not start:
         raise DamagedCheckpointError("it is empty")
     if text.startswith(b"version https://git-lfs"):
-        raise DamagedCheckpointError("it is a Git LFS pointer, not the file itself. Run `git lfs pull`")
+        raise with_cure(DamagedCheckpointError, "it is a Git LFS pointer, not the file itself", "Run `git lfs pull`")
     if text.startswith(b"<"):
-        raise DamagedCheckpointError("it is an HTML page, as a failed download saves. Use the file's direct link")
+        raise with_cure(
+            DamagedCheckpointError, "it is an HTML page, as a failed download saves", "Use the file's direct link"
+        )
     if start[257:262] == b"ustar" or start.startswith(b"\x1f\x8b"):
-        raise UnsupportedCheckpointError("it is a tar or gzip archive. Unpack it first")
+        raise with_cure(UnsupportedCheckpointError, "it is a tar or gzip archive", "Unpack it first")
     if start[:1] == b"\x80" and start[1:2] in b"\x02\x03\x04\x05" and source.size > 16:
         raise DamagedCheckpointError("it is a plain pickle or a damaged file, not a torch checkpoint")
     raise DamagedCheckpointError("it is not a torch or safetensors checkpoint, or its start is damaged")

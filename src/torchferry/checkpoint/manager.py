@@ -102,7 +102,9 @@ class Checkpoints:
         if failures:
             raise DamagedCheckpointError(
                 f"every checkpoint in {self._folder} is damaged; to start afresh, move them away. "
-                f"The newest: {failures[0]}"
+                f"The newest: {failures[0]}",
+                path=str(self._folder),
+                cure="To start afresh, move them away",
             )
         return 0
 
@@ -168,13 +170,16 @@ class Checkpoints:
     def _read(self, saved: Saved) -> dict[str, Any]:
         def read(path: Path) -> dict[str, Any]:
             if not path.exists():
-                raise DamagedCheckpointError(f"cannot load {path}: it is missing.")
+                raise DamagedCheckpointError(f"cannot load {path}: it is missing.", path=str(path))
             found = files.read(path, Builder(CPU), self._allowed)
             if "checkpoints" not in found.marks:
-                raise DamagedCheckpointError(f"cannot load {path}: it was not written by torchferry.Checkpoints.")
+                raise DamagedCheckpointError(
+                    f"cannot load {path}: it was not written by torchferry.Checkpoints.", path=str(path)
+                )
             if found.marks["checkpoints"] > folder.MARKS["checkpoints"]:
+                cure = "Upgrade torchferry"
                 raise UnsupportedCheckpointError(
-                    f"cannot load {path}: a newer torchferry wrote it. Upgrade torchferry."
+                    f"cannot load {path}: a newer torchferry wrote it. {cure}.", path=str(path), cure=cure
                 )
             return found.obj
 
@@ -194,15 +199,15 @@ class Checkpoints:
         random_before, placer = randomness.capture(), sharded.Placer()
         states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
 
-        def fit() -> restoring.Restoration:
+        def prepare() -> restoring.Restoration:
             with explaining("restore", saved.path):
                 return restoring.Restoration(self._stateful, states, contents["about"], placer)
 
         try:
-            fitted = sharded.together(fit)
+            restoration = sharded.together(prepare)
             placer.fill(saved.path / "shards")
             with explaining("restore", saved.path):
-                fitted.load()
+                restoration.load()
         except BaseException:
             randomness.restore(random_before)
             raise

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchferry import _torch
+from torchferry._files.explaining import with_cure
 from torchferry.checkpoint import allowlist, rebuild
 from torchferry.checkpoint.rebuild import Builder, Stored
 from torchferry.checkpoint.unpickler import Unpickler, check_depth
@@ -62,16 +63,14 @@ def pickle_object(obj: Any, allowed: allowlist.AllowedNames) -> Pickled:
         return _pickle(obj, allowed)
     except _FAILURES as error:
         path, cause = _blame(obj, allowed, error)
-        reason = str(cause)
-        if isinstance(cause, UnsafeCheckpointError):
-            name = reason.split("'")[1]
-            reason = (
-                f"it needs {name}, which torchferry.load would refuse to run. "
-                f"Store plain data or a state dict, or pass allow=[{name!r}] to both save and load"
-            )
+        reason, cure = str(cause), cause.cure if isinstance(cause, CheckpointError) else ""
+        if isinstance(cause, UnsafeCheckpointError) and cause.name:
+            cure = f"Store plain data or a state dict, or pass allow=[{cause.name!r}] to both save and load"
+            reason = f"it needs {cause.name}, which torchferry.load would refuse to run. {cure}"
         elif isinstance(cause, RecursionError):
             reason = allowlist.TOO_DEEP
-        raise UnsavableError(f"cannot store {nests.path_text(path[:12])}: {reason}") from None
+        key = nests.path_text(path[:12])
+        raise UnsavableError(f"cannot store {key}: {reason}", keys=(key,) if path else (), cure=cure) from None
 
 
 _FAILURES = (CheckpointError, pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError)
@@ -257,11 +256,17 @@ def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
     """Anything but a plain dense tensor, in terms of plain dense tensors."""
     kind, state = type(tensor), dict(vars(tensor))
     if _torch.is_dtensor(tensor):
-        raise UnsavableError("it is a DTensor. Use torchferry.Checkpoints, or gather it with `.full_tensor()`")
+        raise with_cure(
+            UnsavableError, "it is a DTensor", "Use torchferry.Checkpoints, or gather it with `.full_tensor()`"
+        )
     if aliasing.is_lazy(tensor):
-        raise UnsavableError("it belongs to a lazy module that has not run yet. Run one forward pass first")
+        raise with_cure(
+            UnsavableError, "it belongs to a lazy module that has not run yet", "Run one forward pass first"
+        )
     if aliasing.wraps_other_tensors(kind) or getattr(tensor, "is_nested", False) or tensor.is_mkldnn:
-        raise UnsavableError(f"it is a special kind of tensor ({kind.__name__}). Convert it to plain tensors first")
+        raise with_cure(
+            UnsavableError, f"it is a special kind of tensor ({kind.__name__})", "Convert it to plain tensors first"
+        )
     with torch._C.DisableTorchFunction():
         bare = tensor.detach()
     hooks: Any = collections.OrderedDict()
@@ -301,7 +306,7 @@ def _sparse_parts(tensor: torch.Tensor) -> Iterator[Any]:
 
 def _quantized_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
     if tensor.dtype not in rebuild.QUANTIZED_AS:
-        raise UnsavableError(f"{tensor.dtype} packs several values to a byte. Dequantize it first")
+        raise with_cure(UnsavableError, f"{tensor.dtype} packs several values to a byte", "Dequantize it first")
     integers = tensor.int_repr().contiguous()
     scheme: tuple[Any, ...]
     if tensor.qscheme() == torch.per_tensor_affine:

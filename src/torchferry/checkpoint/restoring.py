@@ -37,62 +37,64 @@ def describe(obj: Any) -> dict[str, Any]:
 class Restoration:
     def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
         self._live, self._place = live, place
-        self._problems = [
-            f"it has no {name!r}, only {', '.join(map(repr, states))}" for name in live if name not in states
-        ]
+        self._problems: list[str] = []
+        self._mismatched_keys: list[str] = []
+        for name in live:
+            if name not in states:
+                self._mismatch(f"it has no {name!r}, only {', '.join(map(repr, states))}", name)
         self._before: dict[str, Any] = {}
-        self._fitted: dict[str, Any] = {}
-        for name, obj in live.items():
-            if name in states:
-                is_module = isinstance(obj, torch.nn.Module)
-                fit = (
-                    self._module
-                    if is_module
-                    else self._optimizer
-                    if isinstance(obj, torch.optim.Optimizer)
-                    else self._other
-                )
-                self._fitted[name] = fit(name, obj, states[name], about[name])
+        self._prepared = {
+            name: self._prepare(name, obj, states[name], about[name]) for name, obj in live.items() if name in states
+        }
         if self._problems:
-            raise CheckpointMismatchError("; ".join(self._problems) + ". Nothing was changed")
+            message = "; ".join(self._problems) + ". Nothing was changed"
+            raise CheckpointMismatchError(message, keys=tuple(self._mismatched_keys))
 
     def load(self) -> None:
         """Modules go last: they were checked in full, and are too large to keep a copy of."""
-        for name in sorted(self._fitted, key=lambda name: name not in self._before):
+        for name in sorted(self._prepared, key=lambda name: name not in self._before):
             try:
-                _load(name, self._live[name], self._fitted[name])
+                _load(name, self._live[name], self._prepared[name])
             except Exception as error:
                 for earlier, state in self._before.items():
                     _load(earlier, self._live[earlier], state)
                 raise CheckpointMismatchError(
-                    f"{name!r} rejected its state ({type(error).__name__}: {error})"
+                    f"{name!r} rejected its state ({type(error).__name__}: {error})", keys=(name,)
                 ) from error
+
+    def _prepare(self, name: str, obj: Any, saved: Any, about: dict[str, Any]) -> Any:
+        """The saved state in the form that `obj` can load. Mismatches are recorded, not raised."""
+        if isinstance(obj, torch.nn.Module):
+            return self._module(name, obj, saved, about)
+        if isinstance(obj, torch.optim.Optimizer):
+            return self._optimizer(name, obj, saved, about)
+        return self._other(name, obj, saved, about)
 
     def _module(self, name: str, module: torch.nn.Module, saved: Any, about: dict[str, Any]) -> Any:
         live = module.state_dict()
         if not isinstance(saved, dict):
-            return self._problems.append(f"{name!r} was a {about['class']}, and is now a module")
+            return self._mismatch(f"{name!r} was a {about['class']}, and is now a module", name)
         is_unambiguous = all(len(set(map(_unwrapped, keys))) == len(keys) for keys in (live, saved))
         canonical = _unwrapped if is_unambiguous else str
         by_name = {canonical(key): value for key, value in saved.items()}
-        reshaped = [
-            f"{key} (saved {tuple(by_name[canonical(key)].shape)}, now {tuple(value.shape)})"
+        reshaped = {
+            key: (by_name[canonical(key)].shape, value.shape)
             for key, value in live.items()
             if isinstance(value, torch.Tensor) and not aliasing.is_lazy(value)
             if getattr(by_name.get(canonical(key)), "shape", value.shape) != value.shape
-        ]
+        }
         missing = [key for key in live if canonical(key) not in by_name]
         self._report(name, missing, sorted(by_name.keys() - map(canonical, live)), reshaped)
-        fitted: Any = collections.OrderedDict(
+        state: Any = collections.OrderedDict(
             (key, self._place(by_name[canonical(key)], value))
             for key, value in live.items()
             if canonical(key) in by_name
         )
         versions = {canonical(key): value for key, value in getattr(saved, "_metadata", {}).items()}
-        fitted._metadata = {
+        state._metadata = {
             key: versions.get(canonical(key), value) for key, value in getattr(live, "_metadata", {}).items()
         }
-        return fitted
+        return state
 
     def _optimizer(self, name: str, optimizer: torch.optim.Optimizer, saved: Any, about: dict[str, Any]) -> Any:
         self._before[name] = live = optimizer.state_dict()
@@ -101,16 +103,16 @@ class Restoration:
             about["class"] != type(optimizer).__name__
             and saved["param_groups"][0].keys() != live["param_groups"][0].keys()
         ):
-            return self._problems.append(f"{name!r} was a {about['class']}, and is now a {type(optimizer).__name__}")
+            return self._mismatch(f"{name!r} was a {about['class']}, and is now a {type(optimizer).__name__}", name)
         counts = [[len(group) for group in groups] for groups in (about["shapes"], shapes)]
         if counts[0] != counts[1]:
-            return self._problems.append(f"{name!r} had groups of {counts[0]} parameters, and now has {counts[1]}")
-        reshaped = [
-            f"param_groups[{number}][{index}] (saved {tuple(old)}, now {tuple(new)})"
+            return self._mismatch(f"{name!r} had groups of {counts[0]} parameters, and now has {counts[1]}", name)
+        reshaped = {
+            f"param_groups[{number}][{index}]": (old, new)
             for number, groups in enumerate(zip(about["shapes"], shapes, strict=True))
             for index, (old, new) in enumerate(zip(*groups, strict=True))
             if old != new
-        ]
+        }
         self._report(name, [], [], reshaped)
         parameters: dict[Any, torch.Tensor] = {}
         groups = []
@@ -139,7 +141,7 @@ class Restoration:
             and saved
         ):
             self._report(
-                name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], []
+                name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], {}
             )
         now = dict(tensors.named_tensors(live))
         counterparts = {id(leaf): now.get(path) for path, leaf in nests.leaves(saved)}
@@ -151,14 +153,20 @@ class Restoration:
 
         return nests.Rebuilder(place)(saved)
 
-    def _report(self, name: str, missing: list[str], extra: list[str], reshaped: list[str]) -> None:
-        for keys, problem in (
-            (missing, "the checkpoint lacks"),
-            (extra, "only the checkpoint has"),
-            (reshaped, "the shape differs for"),
+    def _report(self, name: str, missing: list[str], extra: list[str], reshaped: dict[str, Any]) -> None:
+        """`reshaped` has each key's saved shape and live shape."""
+        shapes = [f"{key} (saved {tuple(old)}, now {tuple(new)})" for key, (old, new) in reshaped.items()]
+        for problem, keys, shown in (
+            ("the checkpoint lacks", missing, missing),
+            ("only the checkpoint has", extra, extra),
+            ("the shape differs for", list(reshaped), shapes),
         ):
             if keys:
-                self._problems.append(f"in {name!r}, {problem} {nests.name_some(keys)}")
+                self._mismatch(f"in {name!r}, {problem} {nests.name_some(shown)}", *(f"{name}.{key}" for key in keys))
+
+    def _mismatch(self, problem: str, *keys: str) -> None:
+        self._problems.append(problem)
+        self._mismatched_keys += keys
 
 
 def _load(name: str, obj: Any, state: Any) -> None:

@@ -14,6 +14,7 @@ import torch
 from zlib_ng.zlib_ng import crc32
 
 from torchferry import _torch
+from torchferry._files.explaining import with_cure
 from torchferry.checkpoint import allowlist, raw, rebuild
 from torchferry.checkpoint.allowlist import AllowedNames, require
 from torchferry.checkpoint.pickler import resolved
@@ -64,7 +65,8 @@ class Flattened:
 
     def _flatten(self, node: Any, path: nests.Path) -> Any:
         def refuse(reason: str) -> UnsavableError:
-            return UnsavableError(f"cannot store {nests.path_text(path[:12])}: {reason}. {_USE_TORCH_FORMAT}")
+            problem = f"cannot store {nests.path_text(path[:12])}: {reason}"
+            return with_cure(UnsavableError, problem, _USE_TORCH_FORMAT, keys=(nests.path_text(path),) if path else ())
 
         if len(path) > allowlist.MAX_DEPTH:
             raise refuse(allowlist.TOO_DEEP)
@@ -117,9 +119,9 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
             packing = aliasing.Packing(group)
             if packing.nbytes > _room_for_storages(sum(v.numel() * v.element_size() for v in group)):
                 name = first_names[id(group[0])]
-                raise UnsavableError(
-                    f"cannot store {name}: it overlaps other views in a far larger storage. {_USE_TORCH_FORMAT}"
-                )
+                problem = f"cannot store {name}: it overlaps other views in a far larger storage"
+                keys = tuple(first_names[id(view)] for view in group)
+                raise with_cure(UnsavableError, problem, _USE_TORCH_FORMAT, keys=keys)
             for view in group:
                 place = [len(storages), *packing.placements[id(view)], view.is_conj(), view.is_neg()]
                 notes[first_names[id(view)]]["view"] = place
@@ -136,9 +138,8 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
     header["__metadata__"] = {"format": "pt", _LAYOUT: layout, _CHECKSUM: _header_checksum(layout, header)}
     text = json.dumps(header, separators=(",", ":")).encode()
     if len(text) > _LARGEST_HEADER:
-        raise UnsavableError(
-            f"what is not tensors takes {len(text)} bytes, more than safetensors allows. {_USE_TORCH_FORMAT}"
-        )
+        problem = f"what is not tensors takes {len(text)} bytes, more than safetensors allows"
+        raise with_cure(UnsavableError, problem, _USE_TORCH_FORMAT)
     text += b" " * (-len(text) % 8)
     sink.write(struct.pack("<Q", len(text)) + text)
     for key in order:
@@ -170,9 +171,12 @@ class _Reader:
             require(
                 len(entry["shape"]) <= 64 and all(type(n) is int and n >= 0 for n in entry["shape"]),
                 f"shape for {key!r}",
+                key,
             )
             size = math.prod(entry["shape"]) * rebuild.width_of(self._types[key])
-            require(entry["data_offsets"] == [end - self._start, end - self._start + size], f"position for {key!r}")
+            require(
+                entry["data_offsets"] == [end - self._start, end - self._start + size], f"position for {key!r}", key
+            )
             end += size
         source.require(0, end)
         require(end == source.size, "end: there are bytes after the last tensor")
@@ -182,7 +186,9 @@ class _Reader:
                 raise DamagedCheckpointError("the checksum of its header is wrong")
             self._layout = json.loads(metadata[_LAYOUT])
             if self._layout["version"] > FORMAT_VERSION:
-                raise UnsupportedCheckpointError(f"it has format version {self._layout['version']}. Upgrade torchferry")
+                raise with_cure(
+                    UnsupportedCheckpointError, f"it has format version {self._layout['version']}", "Upgrade torchferry"
+                )
         self._notes = self._layout.get("tensors") or {key: {} for key in self._header}
         self._members: dict[int, list[str]] = collections.defaultdict(list)
         for key, note in self._notes.items():
@@ -209,7 +215,7 @@ class _Reader:
         for key in sorted(self._unread) if verify and self._layout else ():
             start, end = self._header[key]["data_offsets"]
             if self._source.checksum(self._start + start, end - start) != self._notes[key]["crc32"]:
-                raise DamagedCheckpointError(f"the checksum of {key} is wrong")
+                raise DamagedCheckpointError(f"the checksum of {key} is wrong", keys=(key,))
         marks = {"torchferry": self._layout["version"]} if self._layout else {}
         return Contents(obj, "safetensors", marks, bool(self._layout))
 

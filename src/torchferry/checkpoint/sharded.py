@@ -18,7 +18,7 @@ from torchferry.checkpoint import files
 from torchferry.checkpoint.allowlist import AllowedNames
 from torchferry.checkpoint.rebuild import Builder
 from torchferry.checkpoint.unpickler import Unpickler
-from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedError
+from torchferry.errors import CheckpointError, DamagedCheckpointError, TorchferryError, UnsupportedError
 from torchferry.tensors import nests
 
 T = TypeVar("T")
@@ -43,11 +43,14 @@ def together(step: Callable[[], T]) -> T:
     try:
         result = step()
     except Exception as error:
-        gathered((type(error).__name__, str(error)))
+        kind = getattr(errors, type(error).__name__, CheckpointError)
+        attributes = vars(error) if isinstance(error, TorchferryError) else {}
+        gathered((kind, str(error), {name: value for name, value in attributes.items() if hasattr(kind, name)}))
         raise
     for rank, failure in enumerate(gathered(None)):
         if failure is not None:
-            raise getattr(errors, failure[0], CheckpointError)(f"on rank {rank}: {failure[1]}")
+            kind, message, facts = failure
+            raise kind(f"on rank {rank}: {message}", **facts)
     return result
 
 
@@ -97,7 +100,7 @@ def write(folder: Path, shards: dict[str, Any]) -> dict[str, int]:
     try:
         library.save(shards, checkpoint_id=folder)
     except library.CheckpointException as error:  # raised on every rank, and no Exception
-        raise CheckpointError(f"cannot save {folder}: {error}") from error
+        raise CheckpointError(f"cannot save {folder}: {error}", path=str(folder)) from error
     names = together(lambda: _my_share(sorted(path.name for path in folder.iterdir())))
     mine = together(lambda: {name: _checksum(folder / name) for name in names})
     return {name: checksum for part in gathered(mine) for name, checksum in part.items()}
@@ -107,7 +110,9 @@ def verify(folder: Path, checksums: dict[str, int]) -> None:
     for name in _my_share(sorted(checksums)):
         path = folder / Path(name).name
         if not path.exists() or _checksum(path) != checksums[name]:
-            raise DamagedCheckpointError(f"cannot load {path}: it is missing, or its checksum is wrong.")
+            raise DamagedCheckpointError(
+                f"cannot load {path}: it is missing, or its checksum is wrong.", path=str(path)
+            )
 
 
 def _my_share(names: list[str]) -> list[str]:
@@ -168,7 +173,7 @@ class Placer:
             try:
                 library.load(self._wanted, storage_reader=Reader(folder))
             except library.CheckpointException as error:
-                raise CheckpointError(f"cannot load {folder}: {error}") from error
+                raise CheckpointError(f"cannot load {folder}: {error}", path=str(folder)) from error
 
 
 def _no_storage(*args: Any) -> Any:

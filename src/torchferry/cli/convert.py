@@ -48,15 +48,20 @@ def main(options: argparse.Namespace) -> int:
     from torchferry.checkpoint.allowlist import AllowedNames
     from torchferry.tensors.nests import name_some
 
+    class AllowedByFlag(AllowedNames):
+        def option_for(self, name: str) -> str:
+            return f"--allow {name!r}"
+
     dtype = options.dtype and getattr(torch, _SHORT_NAMES.get(options.dtype, options.dtype))
     progress = _Progress(options.source)
     sys.path.append(os.getcwd())  # an allowed class is usually the user's own
     try:
         overflowed = inspection.convert(
-            options.source, options.destination, dtype, AllowedNames(options.allow), progress.advance
+            options.source, options.destination, dtype, AllowedByFlag(options.allow), progress.advance
         )
     except UnsafeCheckpointError as error:
-        raise UnsafeCheckpointError(plain(str(error)).replace("allow=[", "--allow ").replace("].", ".")) from None
+        error.args = (plain(str(error)),)  # it quotes a name from an untrusted file
+        raise
     progress.finish()
     if overflowed:
         print(plain(f"torchferry: some values overflowed {options.dtype} in {name_some(overflowed)}"), file=sys.stderr)

@@ -38,10 +38,12 @@ def device(request: DeviceLike = "auto") -> torch.device:
     try:
         return _prove(request)
     except Exception as error:  # torch raises assertion, import, type and runtime errors here
-        choices = ", ".join(map(str, available()))
+        choices = available_names()
         raise DeviceError(
-            f"device {str(request)!r}{origin} is not available. This machine has: {choices}. "
-            "Name one of them, or 'auto'."
+            f"device {str(request)!r}{origin} is not available. This machine has: {', '.join(choices)}. "
+            "Name one of them, or 'auto'.",
+            requested=str(request),
+            available=choices,
         ) from error
 
 
@@ -60,6 +62,10 @@ def available() -> list[torch.device]:
     return list(_working_devices())
 
 
+def available_names() -> tuple[str, ...]:
+    return tuple(map(str, available()))
+
+
 def capabilities(device: DeviceLike = "auto") -> Capabilities:
     """What a device can do.
 
@@ -72,7 +78,11 @@ def capabilities(device: DeviceLike = "auto") -> Capabilities:
 
 def backend_of(device: torch.device) -> Backend:
     if device.type not in BACKENDS:
-        raise DeviceError(f"torchferry knows nothing about {device.type!r} devices. It knows: {', '.join(BACKENDS)}.")
+        raise DeviceError(
+            f"torchferry knows nothing about {device.type!r} devices. It knows: {', '.join(BACKENDS)}.",
+            requested=str(device),
+            available=available_names(),
+        )
     return BACKENDS[device.type]
 
 

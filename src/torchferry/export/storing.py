@@ -16,7 +16,7 @@ import torch
 
 from torchferry import _torch, devices, tensors
 from torchferry._files import atomic
-from torchferry._files.explaining import explaining
+from torchferry._files.explaining import explaining, with_cure
 from torchferry.errors import DamagedCheckpointError, DeviceError, UnsupportedCheckpointError
 from torchferry.export import moving
 from torchferry.export import program as programs
@@ -81,13 +81,16 @@ def load(
             try:
                 program = torch.export.load(file, extra_files=found, **options)
             except Exception as error:
-                raise UnsupportedCheckpointError(
-                    f"torch {torch.__version__} cannot read the program in it ({type(error).__name__}: {error}). "
-                    "Use the torch that wrote it, and import any library whose operators or classes it uses"
+                raise with_cure(
+                    UnsupportedCheckpointError,
+                    f"torch {torch.__version__} cannot read the program in it ({type(error).__name__}: {error})",
+                    "Use the torch that wrote it, and import any library whose operators or classes it uses",
                 ) from error
         notes = json.loads(found.pop(_NOTES) or "{}")
         if notes.get("version", 0) > FORMAT_VERSION:
-            raise UnsupportedCheckpointError(f"it has format version {notes['version']}. Upgrade torchferry")
+            raise with_cure(
+                UnsupportedCheckpointError, f"it has format version {notes['version']}", "Upgrade torchferry"
+            )
     if extra_files is not None:
         extra_files.update(found)
     for node in programs.all_nodes(program):
@@ -144,7 +147,9 @@ def _verify(file: IO[bytes]) -> None:
     if damaged:
         raise DamagedCheckpointError(f"the checksum of its {damaged} is wrong")
     if not any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
-        raise UnsupportedCheckpointError("it is not an exported program. Open a checkpoint with torchferry.load")
+        raise with_cure(
+            UnsupportedCheckpointError, "it is not an exported program", "Open a checkpoint with torchferry.load"
+        )
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ GradConstants = Literal["detach", "error", "promote"]
 
 _HOW_TO_REGISTER = (
     "To train it, register it as a torch.nn.Parameter, in a ParameterList or ParameterDict if need be. "
-    "Otherwise use register_buffer() or .detach()."
+    "Otherwise use register_buffer() or .detach()"
 )
 
 
@@ -204,11 +204,12 @@ def _settle_gradients(
         [name for tensor in group for name in written_as[id(tensor)]] for group in aliasing.alias_groups(loose.values())
     ]
     if groups and policy == "error":
-        listed = ", ".join(name for group in groups for name in group)
-        raise ExportError(f"these require grad but are not registered Parameters: {listed}. {_HOW_TO_REGISTER}")
+        listed = tuple(name for group in groups for name in group)
+        problem = f"these require grad but are not registered Parameters: {', '.join(listed)}"
+        raise ExportError(f"{problem}. {_HOW_TO_REGISTER}.", names=listed, cure=_HOW_TO_REGISTER)
     for group in groups if policy == "detach" else ():
         problem = "requires grad but is not a registered Parameter, so the program holds it detached"
-        callsite.warn(f"{', '.join(group)} {problem}. {_HOW_TO_REGISTER}", TorchferryWarning)
+        callsite.warn(f"{', '.join(group)} {problem}. {_HOW_TO_REGISTER}.", TorchferryWarning)
     if policy == "detach":
         programs.replace_state(program, {id(tensor): tensor.detach() for tensor in loose.values()})
         for spec, node in programs.lifted_inputs(program):
