@@ -34,15 +34,25 @@ _decide._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def autocast(device: devices.DeviceLike | None = None, precision: str | torch.dtype = "auto") -> Region:
-    """A mixed-precision region, as a context manager or a decorator.
+    """Make a mixed-precision region, for use as a context manager or a decorator. float16 needs a `GradScaler`.
 
-    `precision="auto"` picks the fastest safe type that the hardware really has, which may be float32.
-    "fp32", "bf16" and "fp16" are honoured wherever torch can run them, and otherwise warn.
-    float16 needs a `GradScaler`.
+    Args:
+        device: Where the work runs, as for `torchferry.device`. None means "auto".
+        precision: "auto" takes native bfloat16, then native float16, then float32. "fp32", "bf16" and "fp16", or
+            the same as dtypes, are honoured wherever torch can run them. Otherwise a warning names the type used.
 
-    >>> with autocast("cpu", precision="bf16") as region:
-    ...     (torch.ones(2, 2) @ torch.ones(2, 2)).dtype, region.dtype
-    (torch.bfloat16, torch.bfloat16)
+    Returns:
+        The region. Its `dtype` is the type that was chosen.
+
+    Raises:
+        ValueError: `precision` is none of these.
+        DeviceError: The device is absent, or is not a CUDA, MPS, XPU or CPU device.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> with ferry.autocast("cpu", precision="bf16") as region:
+        ...     (torch.ones(2, 2) @ torch.ones(2, 2)).dtype, region.dtype
+        (torch.bfloat16, torch.bfloat16)
     """
     region = Region(*_decide(device, precision))
     # torch.compile can enter only torch's own.

@@ -31,17 +31,30 @@ OnCpu = Literal["scale", "disable", "error"]
 
 
 class GradScaler(TorchScaler):
-    """`torch.amp.GradScaler` for every device. It binds to the device of the tensors that it scales.
+    """`torch.amp.GradScaler` for every device. It keeps its scale on the device of the tensors that it scales.
 
-    `device` is accepted for compatibility and not needed. `on_cpu` says what to do if the first tensor is on
-    the CPU: "scale", "disable" (warn and pass through) or "error".
+    Args:
+        device: Accepted for compatibility with torch, and not needed.
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` steps in a row without an overflow.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: How many steps in a row must be free of overflow before the scale grows.
+        enabled: With False, nothing is scaled and `step` only calls the optimizer.
+        on_cpu: What to do if the first tensor is on the CPU: "scale", "disable" (warn, then act as with
+            `enabled=False`) or "error".
 
-    >>> weight = torch.nn.Parameter(torch.ones(1))
-    >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.5), GradScaler()
-    >>> scaler.scale(weight.sum()).backward()
-    >>> scaler.step(optimizer); scaler.update()
-    >>> weight.item(), scaler.last_step_skipped
-    (0.5, False)
+    Raises:
+        ValueError: An option is out of range, or a float was passed as `device`.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> weight = torch.nn.Parameter(torch.ones(1))
+        >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ferry.GradScaler()
+        >>> scaler.scale(weight.sum()).backward()
+        >>> scaler.step(optimizer)
+        >>> scaler.update()
+        >>> weight.item()
+        0.5
     """
 
     def __init__(
@@ -80,16 +93,56 @@ class GradScaler(TorchScaler):
 
     @property
     def last_step_skipped(self) -> bool:
-        """Whether any optimizer's latest step was skipped, so that a scheduler can wait."""
+        """Whether any optimizer's latest step was skipped. Use it to skip the learning-rate scheduler's step too.
+
+        With a fused optimizer, reading it synchronises with the device.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> weight = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ferry.GradScaler()
+            >>> scaler.scale(weight.sum() * float("inf")).backward()
+            >>> scaler.step(optimizer)
+            >>> scaler.last_step_skipped, weight.item()
+            (True, 1.0)
+        """
         return self._skipping_now() if self._has_stepped() else bool(self._skips.last)
 
     @property
     def skipped_steps(self) -> int:
-        """In how many iterations since this scaler was built a step was skipped."""
+        """The number of iterations in which a step was skipped, since this scaler was built.
+
+        With a fused optimizer, reading it synchronises with the device.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> weight = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ferry.GradScaler()
+            >>> scaler.scale(weight.sum() * float("inf")).backward()
+            >>> scaler.step(optimizer)
+            >>> scaler.skipped_steps
+            1
+        """
         return self._skips.total + (self._has_stepped() and self._skipping_now())
 
     def scale(self, outputs: Any) -> Any:
-        """Multiply a tensor, or each in an iterable of them, by the scale."""
+        """Multiply a loss by the scale, so that its small gradients do not underflow.
+
+        Args:
+            outputs: A tensor, or an iterable of tensors.
+
+        Returns:
+            The scaled tensor, list or tuple; an iterator for any other iterable. If disabled, `outputs` itself.
+
+        Raises:
+            ValueError: `outputs` holds something other than tensors.
+            DeviceError: The first tensor is on the CPU, and `on_cpu` is "error".
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> ferry.GradScaler(init_scale=8.0).scale(torch.tensor(0.5))
+            tensor(4.)
+        """
         if not self._enabled:
             return outputs
         if isinstance(outputs, torch.Tensor):
@@ -102,7 +155,26 @@ class GradScaler(TorchScaler):
         return getattr(outputs, "_make", type(outputs))(scaled) if isinstance(outputs, list | tuple) else scaled
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """Divide the optimizer's gradients by the scale, for instance before clipping them."""
+        """Divide gradients by the scale in place, for instance before clipping them. `step` does not repeat it.
+
+        Args:
+            optimizer: The optimizer whose parameters hold the gradients.
+
+        Raises:
+            RuntimeError: `scale` has never been called, or this optimizer was unscaled or stepped since `update`.
+            ValueError: A gradient is float16.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> weight = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ferry.GradScaler()
+            >>> scaler.scale(weight.sum()).backward()
+            >>> weight.grad
+            tensor([65536.])
+            >>> scaler.unscale_(optimizer)
+            >>> weight.grad
+            tensor([1.])
+        """
         if not self._enabled:
             return
         scale, _ = self._check_scale_growth_tracker("unscale_")
@@ -121,7 +193,30 @@ class GradScaler(TorchScaler):
         state["stage"] = Stage.UNSCALED
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> float | None:
-        """Unscale if that is still to do, and step the optimizer unless a gradient is not finite."""
+        """Unscale the gradients unless `unscale_` has, and step the optimizer if all of them are finite.
+
+        Args:
+            optimizer: The optimizer to step.
+            *args: Passed to `optimizer.step`.
+            **kwargs: Passed to `optimizer.step`. `closure` is refused unless the scaler is disabled.
+
+        Returns:
+            What `optimizer.step` returned, or None if it was not called.
+
+        Raises:
+            RuntimeError: `scale` has never been called, this optimizer was stepped since `update`, it has no
+                gradients, or `closure` was given.
+            ValueError: A gradient is float16, and the optimizer does not unscale it itself as fused ones do.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> weight = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ferry.GradScaler()
+            >>> scaler.scale(weight.sum()).backward()
+            >>> scaler.step(optimizer)
+            >>> weight.item()
+            0.5
+        """
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
         if "closure" in kwargs:
@@ -150,7 +245,26 @@ class GradScaler(TorchScaler):
         return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
-        """End the iteration: shrink the scale after an overflow, grow it after a clean run, or set it."""
+        """End the iteration. The scale shrinks after an overflow, and grows after `growth_interval` steps without one.
+
+        Args:
+            new_scale: Set the scale to this instead: a positive number, or a tensor of one element.
+
+        Raises:
+            RuntimeError: `scale` has never been called, or there is no `new_scale` and no gradient was checked by
+                `step` or `unscale_` in this iteration.
+            ValueError: `new_scale` is neither of those, or requires grad.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> weight = torch.nn.Parameter(torch.ones(1))
+            >>> optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ferry.GradScaler()
+            >>> scaler.scale(weight.sum() * float("inf")).backward()
+            >>> scaler.step(optimizer)
+            >>> scaler.update()
+            >>> scaler.get_scale()
+            32768.0
+        """
         if not self._enabled:
             return
         scale, tracker = self._check_scale_growth_tracker("update")
@@ -177,12 +291,37 @@ class GradScaler(TorchScaler):
         self._mid_iteration = False
 
     def state_dict(self) -> dict[str, Any]:
-        """torch's layout. A scaler that passes through keeps its state, for a later run on another device."""
+        """The scaler's state, which torch's own scaler can load too.
+
+        Returns:
+            The scale, the growth settings and the count of steps towards the next growth. Empty with `enabled=False`.
+            A scaler that disabled itself, as with `on_cpu="disable"`, keeps its state for a run on another device.
+
+        Examples:
+            >>> import torchferry as ferry
+            >>> ferry.GradScaler(init_scale=8.0).state_dict()["scale"]
+            8.0
+        """
         if not self._passing_through:
             return super().state_dict()
         return {key: getattr(self, attribute) for key, attribute in _STATE_ATTRIBUTES.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the scaler's state. With `enabled=False` this does nothing.
+
+        Args:
+            state_dict: What `state_dict` returned, on this class or on torch's.
+
+        Raises:
+            RuntimeError: An entry is missing, as in the empty state of a disabled scaler.
+
+        Examples:
+            >>> import torchferry as ferry
+            >>> scaler = ferry.GradScaler()
+            >>> scaler.load_state_dict(ferry.GradScaler(init_scale=8.0).state_dict())
+            >>> scaler.get_scale()
+            8.0
+        """
         if not (self._enabled or self._passing_through):
             return
         if missing := [key for key in _STATE_ATTRIBUTES if key not in state_dict]:

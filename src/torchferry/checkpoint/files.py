@@ -21,23 +21,55 @@ File = str | os.PathLike[str] | IO[bytes]
 
 
 def save(obj: Any, path: File, *, allow: Allowed = ()) -> None:
-    """Save from any device to a file that opens on any machine. A failure leaves the old file whole.
+    """Save from any device to a file that opens on any machine. Tied tensors and views are kept.
 
-    The format is torch's own, or safetensors if the name ends so. `allow` names classes beyond plain data
-    that may be stored; `load` will need the same list.
+    Args:
+        obj: Tensors and plain data, in any nest of containers.
+        path: A path, or a file opened in binary mode. A path is replaced atomically, so a failure leaves the old
+            file whole. The format is torch's own, or safetensors if the name ends in `.safetensors`.
+        allow: Other classes and functions that may be stored in torch's format, as objects or dotted names.
+            `load` needs the same list.
 
-    >>> import io, torch
-    >>> save({"weight": torch.ones(2)}, file := io.BytesIO())
-    >>> load(io.BytesIO(file.getvalue()))
-    {'weight': tensor([1., 1.])}
+    Raises:
+        UnsavableError: `obj` holds something that could not be loaded again. The error's `keys` say where.
+        CheckpointIOError: The file cannot be written; a `CheckpointNotFoundError` if its folder is missing.
+        TypeError: `path` or an item of `allow` is of the wrong kind.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.save({"weight": torch.ones(2), "step": 7}, "state.pt")
+        >>> ferry.load("state.pt")
+        {'weight': tensor([1., 1.]), 'step': 7}
     """
     write(obj, path, AllowedNames(allow))
 
 
 def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ()) -> Any:
-    """Load what torchferry, torch or safetensors wrote on any device, and verify its checksums.
+    """Load what torchferry, torch or safetensors wrote on any device, and verify the checksums that it has.
 
-    No code from the file runs, except the classes and functions in `allow`, given as objects or dotted names.
+    Args:
+        path: A path, or a file opened in binary mode. The format is detected from the content.
+        device: Where to put the tensors, as for `torchferry.device`. A type that it lacks is replaced, with a
+            warning. Quantized tensors stay on the CPU.
+        allow: The classes and functions that the file may call, as objects or dotted names. Tensors and plain
+            data need none, and no other code runs.
+
+    Returns:
+        The object that was saved.
+
+    Raises:
+        DamagedCheckpointError: The file is empty, cut short, altered, or not a checkpoint.
+        UnsafeCheckpointError: It names a class or function that is not allowed. The error's `name` says which.
+        UnsupportedCheckpointError: It needs a newer torch or torchferry, or another loader.
+        CheckpointIOError: It cannot be read; a `CheckpointNotFoundError` if it is missing.
+        DeviceError: The device is absent or does not work.
+        TypeError: `path` or an item of `allow` is of the wrong kind.
+
+    Examples:
+        >>> import fractions, torch, torchferry as ferry
+        >>> torch.save({"weight": torch.ones(2), "ratio": fractions.Fraction(1, 3)}, "state.pt")
+        >>> ferry.load("state.pt", allow=[fractions.Fraction])
+        {'weight': tensor([1., 1.]), 'ratio': Fraction(1, 3)}
     """
     return read(path, Builder(devices.resolve(device)), AllowedNames(allow)).obj
 

@@ -24,9 +24,26 @@ from torchferry.findings import callsite
 class Checkpoints:
     """Numbered checkpoints of a training run, in a folder.
 
-    Each keyword names a thing to save: anything with `state_dict` and `load_state_dict`, or a `torch.Generator`.
-    The state of Python's, numpy's and torch's generators is saved too. `keep` is how many checkpoints to keep
-    (default: all), and `allow` is as for `torchferry.load`. Under torch.distributed, every rank makes each call.
+    The state of Python's, numpy's and torch's random generators is saved too. Under torch.distributed, every rank
+    must make each call.
+
+    Args:
+        folder: Where the checkpoints go. The first `save` creates it.
+        keep: How many of the latest checkpoints to keep. None keeps all.
+        allow: As for `torchferry.save` and `torchferry.load`.
+        **stateful: What to save, by name: anything with `state_dict` and `load_state_dict`, or a `torch.Generator`.
+
+    Raises:
+        ValueError: `keep` is neither None nor a whole number, 1 or more.
+        TypeError: A value in `stateful` or an item of `allow` is of the wrong kind.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> checkpoints = ferry.Checkpoints("run", keep=2, model=torch.nn.Linear(2, 1))
+        >>> for step in range(checkpoints.restore(), 3):  # from 0 on a first run
+        ...     path = checkpoints.save(step + 1)
+        >>> sorted(file.name for file in path.parent.iterdir())
+        ['step-00000002.pt', 'step-00000003.pt']
     """
 
     def __init__(
@@ -46,10 +63,28 @@ class Checkpoints:
         self._failure: BaseException | None = None
 
     def save(self, step: int, *, background: bool = False) -> Path:
-        """Save as of `step`, which `restore` will return, and then prune. Returns the checkpoint's path.
+        """Save every object's state, then remove the older checkpoints beyond `keep`.
 
-        With `background`, the state is copied and then written while training goes on. An error is raised by the
-        next call, or by `wait`. Under torch.distributed, saving always blocks.
+        Args:
+            step: The number that `restore` will return for this checkpoint.
+            background: Copy the state, and write it while training goes on. The next `save`, `restore` or `wait`
+                raises any error in writing. With several ranks or sharded state, saving always blocks.
+
+        Returns:
+            The checkpoint's path: a file, or a folder if there are several ranks or sharded state.
+
+        Raises:
+            ValueError: `step` is negative or a bool.
+            TypeError: `step` is not a whole number.
+            UnsavableError: A state holds something that could not be loaded again.
+            CheckpointError: This checkpoint cannot be written, or the previous background save failed.
+            UnsupportedError: The state is sharded, and torch is older than 2.5.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> checkpoints.save(500).name
+            'step-00000500.pt'
         """
         if isinstance(step, bool) or (step := operator.index(step)) < 0:
             raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
@@ -75,7 +110,19 @@ class Checkpoints:
         return path
 
     def wait(self) -> None:
-        """Wait for a background save, and raise its error if it had one."""
+        """Wait for the background save to finish, if there is one.
+
+        Raises:
+            CheckpointIOError: The background save could not write its file.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> path = checkpoints.save(1, background=True)
+            >>> checkpoints.wait()
+            >>> path.exists()
+            True
+        """
         if self._writer is not None:
             self._writer.join()
             self._writer = None
@@ -85,7 +132,26 @@ class Checkpoints:
             raise failure
 
     def restore(self) -> int:
-        """Load the newest checkpoint that is whole, and return its step. With no checkpoint, return 0."""
+        """Load the newest checkpoint into the objects. A damaged one is skipped, with a warning.
+
+        Returns:
+            The checkpoint's step, or 0 if there is no checkpoint.
+
+        Raises:
+            CheckpointMismatchError: The checkpoint does not match the objects. The error's `keys` say where.
+            DamagedCheckpointError: Every checkpoint in the folder is damaged.
+            CheckpointError: Any other error of `torchferry.load`, or the previous background save failed.
+            UnsupportedError: The checkpoint is sharded, and torch is older than 2.5.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> checkpoints.restore()
+            0
+            >>> _ = checkpoints.save(500)
+            >>> checkpoints.restore()
+            500
+        """
         self.wait()
         failures = []
         for saved in sharded.gathered(sharded.together(self._listed))[0]:

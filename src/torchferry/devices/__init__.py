@@ -21,13 +21,25 @@ BACKENDS: dict[str, Backend] = {backend.type: backend for backend in (CUDA(), MP
 
 
 def device(request: DeviceLike = "auto") -> torch.device:
-    """Return a device that has just been shown to work.
+    """Choose a device, and check that it works by allocating on it.
 
-    "auto" takes `TORCHFERRY_DEVICE` if it is set, and otherwise the first of CUDA, MPS, XPU and CPU.
-    The result compares equal to the `.device` of tensors on it.
+    Args:
+        request: A device, or its name or index. "auto" takes `TORCHFERRY_DEVICE` if that is set, and otherwise
+            the first of CUDA, MPS, XPU and CPU that works.
 
-    >>> device("cpu")
-    device(type='cpu')
+    Returns:
+        The device. It compares equal to the `.device` of tensors on it.
+
+    Raises:
+        DeviceError: The device is absent or does not work. The error's `available` lists those that do.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.device("cpu")
+        device(type='cpu')
+        >>> best = ferry.device()
+        >>> torch.ones(1, device=best).device == best
+        True
     """
     origin = ""
     if request == "auto":
@@ -67,10 +79,24 @@ def available_names() -> tuple[str, ...]:
 
 
 def capabilities(device: DeviceLike = "auto") -> Capabilities:
-    """What a device can do.
+    """Report what a device can do.
 
-    >>> capabilities("cpu").float64
-    True
+    Args:
+        device: As for `torchferry.device`.
+
+    Returns:
+        A frozen dataclass. `float64` and `float8` say whether the device can hold those types, `native_float16`
+        and `native_bfloat16` whether it computes in them without emulation, and `pinned_memory` whether it uses
+        pinned host memory. `distributed_backend` is the name of its torch.distributed backend, or None.
+
+    Raises:
+        DeviceError: The device is absent, or is not a CUDA, MPS, XPU or CPU device.
+
+    Examples:
+        >>> import torchferry as ferry
+        >>> cpu = ferry.capabilities("cpu")
+        >>> cpu.float64, cpu.pinned_memory
+        (True, False)
     """
     real = resolve(device)
     return backend_of(real).capabilities(real)

@@ -150,14 +150,27 @@ def _follow_input(node: torch.fx.Node) -> None:
 def to(obj: T, device: devices.DeviceLike) -> T:
     """Move a tensor, module, optimizer, exported program, or any nest of them, to a device.
 
-    The same tensor stays the same tensor, and views stay views of one storage. Modules and optimizers
-    change in place; everything else is returned anew. A type that the device lacks is replaced, with a warning.
+    A tensor that appears twice is still one tensor afterwards, and views still share one storage. A type that the
+    device lacks, such as float64 on MPS, is replaced, with a warning.
 
-    >>> import torch
-    >>> table = torch.zeros(2, 3)
-    >>> moved = to({"table": table, "again": table}, "meta")
-    >>> moved["table"] is moved["again"], moved["table"].device.type
-    (True, 'meta')
+    Args:
+        obj: What to move. Values that hold no tensor pass through.
+        device: As for `torchferry.device`.
+
+    Returns:
+        The same structure on the device. Modules and optimizers are changed in place. Tensors, containers and
+        exported programs are not: the result has new ones wherever something moved.
+
+    Raises:
+        DeviceError: The device is absent or does not work.
+        UnsupportedError: `obj` holds an exported program, and torch is older than 2.9.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> table = torch.zeros(2, 3)
+        >>> moved = ferry.to({"table": table, "again": table}, "meta")
+        >>> moved["table"] is moved["again"], moved["table"].device.type
+        (True, 'meta')
     """
     target = devices.resolve(device)
     program_type = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())

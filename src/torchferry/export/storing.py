@@ -33,7 +33,27 @@ _CPU = torch.device("cpu")
 
 
 def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = None, **options: Any) -> None:
-    """`torch.export.save`, atomically. The file holds the program on the CPU, so it opens on any machine."""
+    """`torch.export.save`, keeping tied tensors and views. The file holds a CPU program, so it opens on any machine.
+
+    Args:
+        ep: The exported program, on any device.
+        f: A path, which is replaced atomically, or a file opened in binary mode.
+        extra_files: Text to store with the program, by name.
+        **options: Passed to `torch.export.save`.
+
+    Raises:
+        TypeError: `ep` is not an `ExportedProgram`.
+        CheckpointIOError: The file cannot be written; a `CheckpointNotFoundError` if its folder is missing.
+        UnsupportedError: torch is older than 2.9.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> program = ferry.export.export(torch.nn.ReLU(), (torch.ones(2),))
+        >>> ferry.export.save(program, "relu.pt2", extra_files={"note": "first try"})
+        >>> _ = ferry.export.load("relu.pt2", extra_files=(extras := {}))
+        >>> extras
+        {'note': 'first try'}
+    """
     programs.require_export()
     if not isinstance(ep, torch.export.ExportedProgram):
         raise TypeError(
@@ -63,9 +83,31 @@ def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = N
 def load(
     f: File, device: devices.DeviceLike | None = None, *, extra_files: dict[str, Any] | None = None, **options: Any
 ) -> ExportedProgram:
-    """`torch.export.load`, onto `device`: by default the one that it was saved from if that is here, else the CPU.
+    """`torch.export.load`, onto any device and with checksums verified. As with torch's, load only files that you trust.
 
-    As with torch's, load only files that you trust.
+    Args:
+        f: A path, or a file opened in binary mode.
+        device: Where to put the program. By default, the device that it was saved from if that is present, and
+            otherwise the CPU.
+        extra_files: A dict to fill with the extra files that were saved with the program.
+        **options: Passed to `torch.export.load`.
+
+    Returns:
+        The `ExportedProgram`, with the tied tensors and views that `torchferry.export.save` recorded.
+
+    Raises:
+        DamagedCheckpointError: The file is empty, cut short, altered, or not a zip archive.
+        UnsupportedCheckpointError: It is not an exported program, or this torch or torchferry cannot read it.
+        CheckpointIOError: It cannot be read; a `CheckpointNotFoundError` if it is missing.
+        DeviceError: `device` is absent or does not work.
+        UnsupportedError: torch is older than 2.9.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> program = ferry.export.export(torch.nn.ReLU(), (torch.ones(2),))
+        >>> ferry.export.save(program, "relu.pt2")
+        >>> ferry.export.load("relu.pt2", device="cpu").module()(torch.tensor([-1.0, 2.0]))
+        tensor([0., 2.])
     """
     programs.require_export()
     target = None if device is None else devices.resolve(device)

@@ -39,10 +39,33 @@ def export(
     grad_constants: GradConstants = "detach",
     **options: Any,
 ) -> ExportedProgram:
-    """`torch.export.export`, keeping aliasing. Neither exporting nor running the program changes `mod`.
+    """`torch.export.export`, keeping tied tensors and views. Neither exporting nor running the program changes `mod`.
 
-    `grad_constants` says what becomes of a tensor that requires grad but is no registered Parameter: it is
-    detached with a warning, is an error, or is promoted to a Parameter of the program.
+    Args:
+        mod: The model.
+        args: Example positional inputs.
+        kwargs: Example keyword inputs.
+        dynamic_shapes: As for `torch.export.export`.
+        strict: Whether to trace with TorchDynamo, as for `torch.export.export`.
+        grad_constants: What to do with a tensor that requires grad but is not a registered Parameter: "detach" it
+            with a warning, raise an "error", or "promote" it to a Parameter of the program.
+        **options: Passed to `torch.export.export`.
+
+    Returns:
+        An `ExportedProgram`. It has copies of the tensors that it writes to, and shares the others with `mod`.
+
+    Raises:
+        ExportError: `grad_constants` is "error", and there is such a tensor. The error's `names` list them.
+        ValueError: `mod` is not a module, or `grad_constants` is none of the three.
+        UnsupportedError: torch is older than 2.9.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> model = torch.nn.BatchNorm1d(2)
+        >>> run = ferry.export.export(model, (torch.ones(4, 2),)).module()
+        >>> _ = run(torch.ones(4, 2))
+        >>> run.num_batches_tracked, model.num_batches_tracked
+        (tensor(1), tensor(0))
     """
     programs.require_export()
     if grad_constants not in ("detach", "error", "promote"):

@@ -18,8 +18,23 @@ _mac: Mac | None = None
 def enable(*, macos: str | None = None, memory: str | int | None = None) -> None:
     """Give this process and its children a simulated `mps` device. Call it before torch is imported.
 
-    `macos` (such as "14.5") and `memory` (such as "8GB") describe the Mac. There is no way back.
-    On a Mac whose MPS works, the real device is used instead.
+    It cannot be undone. On a Mac, the real device is used instead. The first call with each build of torch compiles
+    the simulator, which needs a C++ compiler.
+
+    Args:
+        macos: The simulated macOS version, such as "14.5". The default is 15.6.
+        memory: The simulated Mac's memory, as "8GB" or a number of bytes. The default is 16GB.
+
+    Raises:
+        SimulatorError: torch is imported already, absent or too old; an argument is malformed; the simulator cannot
+            be built; a different Mac is simulated already; or the system is neither Linux nor a Mac with working MPS.
+
+    Examples:
+        >>> from torchferry import simulator
+        >>> simulator.enable(macos="14.5", memory="8GB")
+        >>> import torch
+        >>> torch.ones(2, device="mps").device
+        device(type='mps', index=0)
     """
     if _mac is not None:
         wanted = Mac.parse(macos, memory)
@@ -34,7 +49,19 @@ def enable(*, macos: str | None = None, memory: str | int | None = None) -> None
 
 
 def is_enabled() -> bool:
-    """Whether `mps` in this process is the simulated device rather than hardware."""
+    """Tell whether this process simulates a Mac.
+
+    Returns:
+        True if `mps` is the simulated device. False if it is real hardware, or there is none.
+
+    Examples:
+        >>> from torchferry import simulator
+        >>> simulator.is_enabled()
+        False
+        >>> simulator.enable()  # on Linux
+        >>> simulator.is_enabled()
+        True
+    """
     return _mac is not None
 
 

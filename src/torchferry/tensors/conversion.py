@@ -24,21 +24,38 @@ _MODULE_STORES = ("_parameters", "_buffers", "_modules")
 
 
 def detach(obj: T) -> T:
-    """Detach every tensor in a nest. The results share memory with the originals.
+    """Detach every tensor in a nest from autograd.
 
-    >>> weight = torch.ones(2, requires_grad=True)
-    >>> first, second = detach([weight, weight])
-    >>> first is second, first.requires_grad
-    (True, False)
+    Args:
+        obj: A tensor, or any nest of containers and dataclasses. Other values, modules included, pass through.
+
+    Returns:
+        The same structure. Its tensors share memory with the originals, and one that appeared twice is still one.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> first, second = ferry.detach([weight, weight])
+        >>> first is second, first.requires_grad
+        (True, False)
     """
     return map_tensors(obj, torch.Tensor.detach)
 
 
 def to_numpy(obj: Any) -> Any:
-    """Turn a tensor, or every tensor in a nest, into a numpy array. Types that numpy lacks become float32.
+    """Convert every tensor in a nest to a numpy array, from any device.
 
-    >>> to_numpy(torch.ones(2, dtype=torch.bfloat16, requires_grad=True))
-    array([1., 1.], dtype=float32)
+    Args:
+        obj: A tensor, or any nest of containers and dataclasses. Other values, modules included, pass through.
+
+    Returns:
+        The same structure, holding arrays. bfloat16 and float8 become float32, complex32 becomes complex64, and
+        sparse tensors become dense. A CPU tensor that needs no conversion shares its memory with its array.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.to_numpy({"loss": torch.ones(2, dtype=torch.bfloat16, requires_grad=True), "step": 7})
+        {'loss': array([1., 1.], dtype=float32), 'step': 7}
     """
     retype: Retype = dict.fromkeys([torch.bfloat16, *WIDENED], torch.float32) | {torch.complex32: torch.complex64}
     plain = detach(obj)
