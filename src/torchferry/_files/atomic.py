@@ -19,7 +19,7 @@ _PARTIAL = re.compile(r"\..*\.[0-9a-f]{12}\.ferry-partial", re.DOTALL)
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Write beside, flush to the disk, rename, and flush the folder."""
+    """Write a temporary file in the same folder, flush it to the disk, rename it, and flush the folder."""
     target = os.path.realpath(path)
     try:
         mode = os.stat(path).st_mode
@@ -52,7 +52,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def sync_folder(folder: str) -> None:
-    """Make a rename durable. Some file systems cannot, and have nothing better to offer."""
+    """Make a rename durable. Errors are ignored, since some file systems cannot sync a folder."""
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -62,7 +62,7 @@ def sync_folder(folder: str) -> None:
 
 
 def clear_leftovers(folder: str) -> None:
-    """Remove what killed writers left. A writer that lives holds a lock on its file."""
+    """Remove the temporary files of killed writers. A running writer's file is locked, and so is kept."""
     with contextlib.suppress(OSError):
         for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):
             with contextlib.suppress(OSError):
@@ -79,9 +79,9 @@ def _create_beside(folder: str, name: str) -> tuple[BinaryIO, str]:
         partial = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.ferry-partial")
         file = open(partial, "xb")  # noqa: SIM115
         if sys.platform != "win32":
-            with contextlib.suppress(OSError):  # where there are no locks, nobody clears leftovers either
+            with contextlib.suppress(OSError):  # without locks, clear_leftovers removes nothing, so this is safe
                 fcntl.flock(file, fcntl.LOCK_EX)
-        if os.path.exists(partial):  # not taken for a leftover in the moment before the lock
+        if os.path.exists(partial):  # another writer may have cleared it as a leftover before it was locked
             return file, partial
         file.close()
 

@@ -1,4 +1,4 @@
-"""Unscaling and the scale's update: torch's fused kernels, and a portable path with the same bits."""
+"""Unscaling and the scale's update: torch's fused kernels, and a portable path with bit-identical results."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def has_fused(device_type: str) -> bool:
 
 
 def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Only copies between CUDA devices are safe to leave in flight."""
+    """Copy to a device. The copy blocks, since only one between CUDA devices is safe to make asynchronously."""
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=tensor.device.type == device.type == "cuda")
@@ -33,7 +33,7 @@ def unscale(
     """Multiply in place by `inverse`. Returns a flag per device: 1 if any value there is not finite."""
     if not gradients:
         return {}
-    # Reading two attributes per tensor is most of a small step's cost, so the common case stops there.
+    # Reading two attributes per tensor is most of a small step's cost, so the common case reads no more.
     kinds = {(gradient.device, gradient.dtype) for gradient in gradients}
     if not allow_float16 and any(dtype is torch.float16 for _, dtype in kinds):
         raise ValueError(
@@ -77,7 +77,7 @@ def combine(flags: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor
 def next_scale(
     scale: float, clean_steps: int, overflowed: bool, growth: float, backoff: float, interval: int
 ) -> tuple[float, int]:
-    """torch's rule. It multiplies in double precision and then rounds, which Python's floats reproduce."""
+    """The next scale and count of clean steps. Like torch, multiply in double precision and round to float32."""
     if overflowed:
         return ctypes.c_float(scale * backoff).value, 0
     if clean_steps + 1 != interval:

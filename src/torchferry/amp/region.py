@@ -29,7 +29,8 @@ def _decide(device: devices.DeviceLike | None, precision: str | torch.dtype) -> 
     return real.type, choice.dtype, bool(devices.backend_of(real).autocast_types(real))
 
 
-# What torch.compiler.assume_constant_result sets, without its slow import: the tracer calls this, not traces it.
+# Make torch.compile call `_decide` instead of tracing it. torch.compiler.assume_constant_result sets the same
+# attribute, but is slow to import.
 _decide._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
@@ -55,12 +56,12 @@ def autocast(device: devices.DeviceLike | None = None, precision: str | torch.dt
         (torch.bfloat16, torch.bfloat16)
     """
     region = Region(*_decide(device, precision))
-    # torch.compile can enter only torch's own.
+    # torch.compile can enter only torch's own autocast, not a Region.
     return region._new_region() if _torch.VERSION >= (2, 3) and torch.compiler.is_dynamo_compiling() else region
 
 
 class Region:
-    """Unlike torch's, it can be entered again while it is open. `dtype` is the type that was picked."""
+    """An autocast region that, unlike torch's, can be entered again while open. `dtype` is the type chosen."""
 
     def __init__(self, device_type: str, dtype: torch.dtype, has_autocast: bool) -> None:
         self._device_type, self.dtype, self._has_autocast = device_type, dtype, has_autocast

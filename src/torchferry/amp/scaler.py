@@ -188,7 +188,7 @@ class GradScaler(TorchScaler):
             raise RuntimeError(
                 "unscale_() is being called after step(). Call it before step(), or call update() first."
             )
-        # In float32 this equals torch's detour through float64 for every positive finite scale.
+        # In float32 the reciprocal equals torch's, which is computed in float64, for every positive finite scale.
         self._check_gradients(optimizer, scale.reciprocal(), allow_float16=False)
         state["stage"] = Stage.UNSCALED
 
@@ -237,7 +237,7 @@ class GradScaler(TorchScaler):
             flag = self._flag_of([state], scale.device)
             if fused:
                 state["skipped"] = bool(flag.item())
-            else:  # the one wait of the step also fetches what update() will need
+            else:  # synchronise only once a step: fetch what update() needs along with the flag
                 skipped, *state["on_host"] = torch.stack([flag, scale, tracker.float()]).tolist()
                 state["skipped"] = bool(skipped)
             result = None if state["skipped"] else optimizer.step(*args, **kwargs)
@@ -398,7 +398,7 @@ class GradScaler(TorchScaler):
     def _let_optimizer_unscale(
         self, optimizer: Any, state: dict[str, Any], scale: torch.Tensor, args: Any, kwargs: dict[str, Any]
     ) -> float | None:
-        """A fused optimizer unscales and skips on the device, so the host never waits."""
+        """A fused optimizer unscales and skips on the device, so there is no need to synchronise."""
         if "grad_scaler" in inspect.signature(optimizer.step).parameters:
             return optimizer.step(*args, **kwargs, grad_scaler=self)
         own_scale = getattr(optimizer, "grad_scale", None)
@@ -448,7 +448,7 @@ def _require(condition: bool, rule: str, given: object) -> None:
 
 def _sparse_values(parameter: Any) -> torch.Tensor:
     if parameter.grad.dtype is torch.float16:
-        parameter.grad = parameter.grad.coalesce()  # duplicates can overflow only once they are summed
+        parameter.grad = parameter.grad.coalesce()  # finite duplicate entries can overflow when summed
     return parameter.grad._values()
 
 

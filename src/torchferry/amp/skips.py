@@ -13,24 +13,29 @@ from torchferry.errors import TorchferryWarning
 from torchferry.findings import callsite
 from torchferry.tensors import nests
 
-# Overflow at a scale of 1 is not the scale's doing. The streak covers scalers that back off slowly.
-_FEWEST_SKIPS = 3
-_LONGEST_STREAK = 32
-# Steps between looks at a count that only the device knows.
-_LOOK_EVERY = 4
+# Warn after this many skips once the scale is down to 1, where it cannot be what causes the overflow.
+_SKIPS_TO_WARN = 3
+# Also warn after this many skips in a row, since a scaler that backs off slowly takes long to reach 1.
+_STREAK_TO_WARN = 32
+# Steps between asynchronous reads of a fused optimizer's overflow flag.
+_POLL_EVERY = 4
 
 
 class Skips:
-    """An outcome is a bool where the host knows it, and a flag on the device where a fused optimizer took it."""
+    """Counts skipped steps.
+
+    A step's outcome is a bool or, after a fused optimizer, a flag that is still on the device.
+    A pickled GradScaler holds one of these, so the attributes' names must stay as they are.
+    """
 
     def __init__(self) -> None:
         self.last: bool | torch.Tensor = False
         self._seen_on_host = 0
-        self._unseen: torch.Tensor | None = None
+        self._unseen: torch.Tensor | None = None  # the sum of the flags that stayed on the device
         self._streak = 0
         self._steps_since_look = 0
-        self._in_flight: tuple[torch.Tensor, Any] | None = None
-        self._suspicious = False
+        self._in_flight: tuple[torch.Tensor, Any] | None = None  # a flag being copied to the host, and its event
+        self._suspicious = False  # an overflow was seen, so synchronise at every step until one is clean
         self._warned = False
 
     @property
@@ -38,31 +43,31 @@ class Skips:
         return self._seen_on_host + (0 if self._unseen is None else int(self._unseen.item()))
 
     def record(self, outcome: bool | torch.Tensor, scale: torch.Tensor, optimizers: Iterable[Any]) -> None:
-        """Take one step's outcome, while its gradients can still be examined."""
+        """Record one step's outcome. Call it before the gradients are cleared, since the warning examines them."""
         if isinstance(outcome, torch.Tensor) and (outcome.device.type == "cpu" or self._suspicious):
             outcome = bool(outcome.tolist())
         self.last = outcome
         if isinstance(outcome, torch.Tensor):
-            self._watch(outcome)
+            self._poll(outcome)
             return
         self._seen_on_host += outcome
         self._streak = self._streak + 1 if outcome else 0
         self._suspicious &= outcome
         if outcome and not self._warned:
             now = scale.item()
-            if self._streak >= _LONGEST_STREAK or (now <= 1 and self.total >= _FEWEST_SKIPS):
+            if self._streak >= _STREAK_TO_WARN or (now <= 1 and self.total >= _SKIPS_TO_WARN):
                 self._warned = True
                 callsite.warn(_collapse_message(now, self.total, optimizers), TorchferryWarning)
 
-    def _watch(self, flag: torch.Tensor) -> None:
-        """Now and then send a flag home, and read it once it has arrived. Only bad news leads to waiting."""
+    def _poll(self, flag: torch.Tensor) -> None:
+        """Copy a flag to the host asynchronously every few steps. Synchronise only after one shows an overflow."""
         self._unseen = flag.clone() if self._unseen is None else self._unseen.to(flag.device).add_(flag)
         self._steps_since_look += 1
         if self._in_flight is not None:
             copy, arrived = self._in_flight
             if arrived.query():
                 self._suspicious, self._in_flight = bool(copy.tolist()), None
-        elif self._steps_since_look >= _LOOK_EVERY and not self._warned:
+        elif self._steps_since_look >= _POLL_EVERY and not self._warned:
             event_type = getattr(getattr(torch, flag.device.type, None), "Event", None)
             if event_type is not None:
                 self._in_flight = flag.to("cpu", non_blocking=True), event_type()

@@ -1,4 +1,4 @@
-"""The names that a checkpoint may use without the caller's allowed, and what it may do with each.
+"""The names that a checkpoint may use even if the caller does not pass `allow=`, and what it may do with each.
 
 Naming a thing, calling it and setting its state are separate permissions. Every call is checked, so that none can
 be made to take much more memory or time than the file's size accounts for.
@@ -26,7 +26,7 @@ from torchferry.errors import DamagedCheckpointError, UnsafeCheckpointError
 Allowed = Iterable[str | type | Callable[..., Any]]
 
 MAX_DEPTH = 100
-_MOST_KEY_PARTS = 10_000
+_MAX_KEY_PARTS = 10_000
 _SCALARS = (int, float, str, bytes, bool, type(None))
 
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
@@ -38,10 +38,13 @@ def require(condition: object, what: str, *keys: str) -> None:
 
 
 def check_keys(keys: Iterable[Any]) -> None:
-    """Hashing a tuple recurses in C with no limit, and visits a shared part once for each time that it appears."""
+    """Refuse tuple keys that are too deep or too large to hash.
+
+    Hashing a tuple recurses in C with no limit, and visits a shared part once for each time that it appears.
+    """
     for key in keys:
         if isinstance(key, tuple):
-            level, budget = [key], _MOST_KEY_PARTS
+            level, budget = [key], _MAX_KEY_PARTS
             for _ in range(MAX_DEPTH):
                 budget -= sum(map(len, level))
                 require(budget > 0, "key")
@@ -168,7 +171,7 @@ class AllowedNames:
         return found
 
     def substitute(self, name: str) -> Any:
-        """What a file gets for a name that nobody allowed."""
+        """Refuse a name that is not allowed. A subclass may return a placeholder instead."""
         problem = f"it names {name!r}, and loading that could run code"
         cure = f"If you trust the file, pass {self.option_for(name)}"
         raise with_cure(UnsafeCheckpointError, problem, cure, name=name)

@@ -22,22 +22,22 @@ _CENTRAL = struct.Struct("<4sHHHHHHIIIHHHHHII")
 _END = struct.Struct("<4sHHHHIIH")
 _END_64 = struct.Struct("<4sQHHIIQQQQ")
 _LOCATOR_64 = struct.Struct("<4sIQI")
-_FULL = 0xFFFFFFFF  # a field that holds this is found in the zip64 record
+_IN_ZIP64 = 0xFFFFFFFF  # in a size or offset field, this means that the value is in the zip64 record
 _DATE = 0x21  # 1980-01-01, so that equal contents give equal files
 _ALIGNMENT = 64  # for torch.load(mmap=True)
 _FOLDER = "archive/"
 _PLAIN_FILE = 0o100644 << 16
-# Real weights hardly compress, though a tensor of zeros does by a thousand to one.
-_MOST_INFLATION = 1100
+# The largest believable compression ratio. Real weights hardly compress, but zeros do by a thousand to one.
+_MAX_COMPRESSION_RATIO = 1100
 
 
 def write(sink: Sink, entries: Iterable[tuple[str, bytes | memoryview, bytes]], marks: dict[str, Any]) -> None:
-    """`entries` yields a name, the data and a comment. Each piece of data is needed only until the next."""
+    """`entries` yields a name, the data and a comment. Its data may be freed once the next entry is asked for."""
     directory, count, structure = bytearray(), 0, 0
     for short_name, data, comment in entries:
         name, offset, size, checksum = (_FOLDER + short_name).encode(), sink.position, len(data), crc32(data)
-        is_large = size >= _FULL or offset >= _FULL
-        version, small_size = (45, _FULL) if is_large else (20, size)
+        is_large = size >= _IN_ZIP64 or offset >= _IN_ZIP64
+        version, small_size = (45, _IN_ZIP64) if is_large else (20, size)
         extra = struct.pack("<HHQQ", 1, 16, size, size) if is_large else b""
         padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
         extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
@@ -48,24 +48,26 @@ def write(sink: Sink, entries: Iterable[tuple[str, bytes | memoryview, bytes]], 
         del data
         structure = crc32(header, structure)
         extra = struct.pack("<HHQQQ", 1, 24, size, size, offset) if is_large else b""
-        place = (len(extra), len(comment), 0, 0, _PLAIN_FILE, _FULL if is_large else offset)
+        place = (len(extra), len(comment), 0, 0, _PLAIN_FILE, _IN_ZIP64 if is_large else offset)
         directory += _CENTRAL.pack(b"PK\x01\x02", 0x300 | version, *common, *place) + name + extra + comment
         count += 1
     start, length = sink.position, len(directory)
-    if start + length >= _FULL or count >= 0xFFFF:
+    if start + length >= _IN_ZIP64 or count >= 0xFFFF:
         directory += _END_64.pack(b"PK\x06\x06", _END_64.size - 12, 45, 45, 0, 0, count, count, length, start)
         directory += _LOCATOR_64.pack(b"PK\x06\x07", 0, start + length, 1)
     mark = {"torchferry": FORMAT_VERSION, **marks, "structure": "0" * 8}
     comment = json.dumps(mark).encode()
-    fits = min(count, 0xFFFF)
-    directory += _END.pack(b"PK\x05\x06", 0, 0, fits, fits, min(length, _FULL), min(start, _FULL), len(comment))
+    short_count = min(count, 0xFFFF)
+    directory += _END.pack(
+        b"PK\x05\x06", 0, 0, short_count, short_count, min(length, _IN_ZIP64), min(start, _IN_ZIP64), len(comment)
+    )
     directory += comment[:-10]
     sink.write(bytes(directory) + b'%08x"}' % crc32(directory, structure))
     sink.flush()
 
 
 class Archive:
-    """A zip that torch or torchferry wrote, by its entries' names within their folder."""
+    """Reads a zip that torch or torchferry wrote. Entries are named without the zip's top-level folder."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -112,7 +114,7 @@ class Archive:
         return bytes(data)
 
     def read_into(self, name: str, memory: memoryview) -> bool:
-        """Returns whether the checksum holds, or there is none."""
+        """Read an entry into `memory`. Returns False if it is damaged."""
         info = self._entries[name]
         if info.compress_type == zipfile.ZIP_STORED:
             return self._source.read_into(self._starts[name], memory) == info.CRC or not self.has_checksums
@@ -129,7 +131,7 @@ class Archive:
         return not self.has_checksums or self._source.checksum(self._starts[name], info.file_size) == info.CRC
 
     def _read_marks(self) -> dict[str, Any]:
-        """Either word shows that the comment is ours, so that one flipped byte cannot disown it."""
+        """Parse our zip comment. Either of two keys identifies it, so one flipped byte cannot turn the checks off."""
         comment = self._zip.comment
         if not (b'{"torchferry"' in comment or b'"structure": "' in comment):
             tail = self._source.read_at(max(self._source.size - 256, 0), min(self._source.size, 256))
@@ -156,7 +158,7 @@ class Archive:
             length = _LOCAL.size + sum(struct.unpack_from("<HH", header, _LOCAL.size - 4))
             structure = crc32(header[:length], structure)
             self._starts[name], end = offset + length, offset + length + info.compress_size
-            room = info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else _MOST_INFLATION)
+            room = info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else _MAX_COMPRESSION_RATIO)
             if info.file_size > room or end > self._source.size:
                 raise DamagedCheckpointError(f"its {name} claims {info.file_size} bytes, which the file cannot hold")
         if self.marks:

@@ -71,7 +71,7 @@ class Arrays:
                 model = np.dtype(
                     target.str[1:3] if unit == b"generic" else f"{target.str[1:3]}[{count:d}{unit.decode()}]"
                 )
-            own: Any = model.__reduce__()[2]  # numpy's own idea of the state, not the file's
+            own: Any = model.__reduce__()[2]  # use numpy's own state; take only the byte order from the file
             type(model).__setstate__(target, (own[0], state[1], *own[2:]))
             return
         require(self._unfilled.pop(id(target), None) is target, "numpy array")
@@ -81,7 +81,7 @@ class Arrays:
             "numpy array",
         )
         if dtype.hasobject:
-            # numpy frees arrays within arrays by unbounded recursion.
+            # Refuse nested object arrays: numpy frees them by unbounded recursion, which can overflow the stack.
             nests = (
                 isinstance(item, np.ndarray) and (item.dtype.hasobject or id(item) in self._unfilled) for item in data
             )

@@ -131,7 +131,7 @@ def _is_path(path: Any, method: str) -> bool:
 
 
 def _reader_for(source: raw.Source) -> Callable[[raw.Source, Builder, AllowedNames, bool], Contents]:
-    """The format is told by content, and so are the usual things that stand where a checkpoint should."""
+    """Detect the format from the first bytes. Recognise common mistakes too, such as a Git LFS pointer."""
     start = source.read_at(0, min(source.size, 512))
     if start.startswith(archive.MAGIC):
         return torch_format.read_zip

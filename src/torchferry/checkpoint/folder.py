@@ -17,7 +17,7 @@ from torchferry.errors import CheckpointError
 # In the zip comment of each file that `Checkpoints` writes.
 MARKS = {"checkpoints": 1}
 
-# A folder cannot be replaced atomically, so one that repeats a step gets a number of its own.
+# A folder cannot be replaced atomically, so saving a step again makes a new folder with a numeric suffix.
 _NAME = re.compile(r"step-(\d{8,})(?:\.pt|\.(\d+))?")
 _UNFINISHED = re.compile(r"\.step-\d{8,}(\.\d+)?\.(unfinished|pruned)")
 
@@ -60,7 +60,7 @@ def commit(unfinished: Path, final: Path) -> None:
 
 
 def prune(newest: Path, step: int, keep: int | None, damaged: Collection[Path]) -> None:
-    """Later steps are left alone, and a checkpoint known to be damaged does not count as one that is kept."""
+    """Remove our checkpoints beyond `keep`. Later steps stay, and damaged ones do not count towards `keep`."""
     kept = {step}
     for saved in listed(newest.parent):
         if saved.path == newest or saved.step > step:
@@ -82,9 +82,10 @@ def _is_ours(saved: Saved) -> bool:
 
 
 def _remove(path: Path) -> None:
-    with contextlib.suppress(OSError):  # the new checkpoint is safe, which is what matters
+    with contextlib.suppress(OSError):  # a failure to prune must not fail the save
         if path.is_dir():
-            shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))  # never half a checkpoint under its name
+            # Rename it first, so that a half-deleted folder is never taken for a checkpoint.
+            shutil.rmtree(path.rename(path.with_name(f".{path.name}.pruned")))
         else:
             path.unlink()
 

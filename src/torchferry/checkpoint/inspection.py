@@ -14,10 +14,10 @@ from torchferry.checkpoint.rebuild import CPU, Builder, Origin
 from torchferry.tensors import nests
 
 
-class _Inert(dict[Any, Any]):
-    """Stands for an instance of a class that the file names, so that a file which cannot be loaded can be shown."""
+class _Placeholder(dict[Any, Any]):
+    """Replaces an instance of a class that is not allowed, so that the file can be shown without running code."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> _Inert:
+    def __new__(cls, *args: Any, **kwargs: Any) -> _Placeholder:
         return super().__new__(cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -33,17 +33,17 @@ class _Inert(dict[Any, Any]):
         self.update(enumerate(items, len(self)))
 
 
-class _NothingRuns(AllowedNames):
+class _PlaceholderNames(AllowedNames):
     def __init__(self) -> None:
         super().__init__(())
         self.unknown: dict[str, type] = {}
 
     def substitute(self, name: str) -> Any:
-        return self.unknown.setdefault(name, type(name.rpartition(".")[2], (_Inert,), {}))
+        return self.unknown.setdefault(name, type(name.rpartition(".")[2], (_Placeholder,), {}))
 
 
 def describe(path: str, verify: bool) -> dict[str, Any]:
-    builder, allowed = Builder(None), _NothingRuns()
+    builder, allowed = Builder(None), _PlaceholderNames()
     contents = files.read(path, builder, allowed, verify)
     rows: list[dict[str, Any]] = []
     same: dict[int, str] = {}
@@ -111,12 +111,12 @@ def _mac_problems(rows: list[dict[str, Any]]) -> list[str]:
 def convert(
     source: str, destination: str, dtype: torch.dtype | None, allowed: AllowedNames, progress: raw.Progress
 ) -> list[str]:
-    """Returns the keys of the tensors that overflowed."""
+    """Rewrite a checkpoint. Returns the keys of the tensors that overflowed `dtype`."""
     obj = files.read(source, Builder(CPU), allowed, progress=progress).obj
     overflowed = []
     if dtype is not None:
         named = [(path, tensor) for path, tensor in tensors.named_tensors(obj) if tensor.is_floating_point()]
-        # Adam's step count is a float, and 16 bits cannot count far.
+        # Adam's step count is a float, and 16 bits would soon round it, so it is not converted.
         named = [(path, tensor) for path, tensor in named if not (path[-1:] == ("step",) and tensor.dim() == 0)]
         retype = {tensor.dtype: dtype for _, tensor in named if tensor.dtype is not dtype}
         twins = tensors.convert((tensor for _, tensor in named), None, retype)

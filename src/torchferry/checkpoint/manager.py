@@ -93,14 +93,14 @@ class Checkpoints:
         about = {name: restoring.describe(obj) for name, obj in self._stateful.items()}
         contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
         if shards or sharded.rank_and_size()[1] > 1:
-            return self._save_together(step, contents, shards)
+            return self._save_distributed(step, contents, shards)
         path = folder.file_for(self._folder, step)
         with explaining("save", path):
             pickled = pickler.pickle_object(contents, self._allowed)
         if background:
             # Not a daemon, so Python waits for it before it exits.
             self._writer = threading.Thread(
-                target=self._write_later, args=(torch_format.snapshot(pickled), path, step), daemon=False
+                target=self._write_in_background, args=(torch_format.snapshot(pickled), path, step), daemon=False
             )
             self._writer.start()
             atexit.register(self._report_at_exit)
@@ -188,7 +188,7 @@ class Checkpoints:
         self._damaged.discard(newest)
         folder.prune(newest, step, self._keep, self._damaged)
 
-    def _write_later(self, pickled: pickler.Pickled, path: Path, step: int) -> None:
+    def _write_in_background(self, pickled: pickler.Pickled, path: Path, step: int) -> None:
         try:
             self._write(pickled, path)
             self._prune(path, step)
@@ -199,7 +199,7 @@ class Checkpoints:
         if self._failure is not None:
             print(f"torchferry: the last background save failed: {self._failure}", file=sys.stderr)
 
-    def _save_together(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
+    def _save_distributed(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
         rank, size = sharded.rank_and_size()
 
         def prepare() -> Path:
@@ -258,7 +258,7 @@ class Checkpoints:
             if size == contents["ranks"]:
                 contents["state"].update(own["state"])
         elif rank:
-            contents["random"] = None  # another rank's would make the two draw the same numbers
+            contents["random"] = None  # a new rank: with rank 0's state it would draw the same numbers
         return contents
 
     def _load(self, saved: Saved, contents: dict[str, Any]) -> None:

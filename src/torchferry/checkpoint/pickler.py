@@ -27,7 +27,7 @@ _utils = _torch.TORCH._utils
 
 
 class Entry(NamedTuple):
-    """One `data/N`. `gather` gives something with `data_ptr` and `cpu`, which is made only when its turn comes."""
+    """One `data/N`. `gather` returns its storage or tensor, and is called late to hold only one copy at a time."""
 
     nbytes: int
     gather: Callable[[], Any]
@@ -62,7 +62,7 @@ def pickle_object(obj: Any, allowed: allowlist.AllowedNames) -> Pickled:
     try:
         return _pickle(obj, allowed)
     except _FAILURES as error:
-        path, cause = _blame(obj, allowed, error)
+        path, cause = _locate_failure(obj, allowed, error)
         reason, cure = str(cause), cause.cure if isinstance(cause, CheckpointError) else ""
         if isinstance(cause, UnsafeCheckpointError) and cause.name:
             cure = f"Store plain data or a state dict, or pass allow=[{cause.name!r}] to both save and load"
@@ -82,10 +82,10 @@ def _pickle(obj: Any, allowed: allowlist.AllowedNames) -> Pickled:
     data = pickler.run(obj)
     if pickler.needs_packing:  # which tensors share a storage is known only now
         slots, entries = _pack(pickler.dense)
-        pickler = _Pickler(slots, entries, pickler.made)
+        pickler = _Pickler(slots, entries, pickler.reductions)
         data = pickler.run(obj)
     if pickler.has_other_objects:
-        # The loader alone decides what can be loaded, so ask it.
+        # Load the pickle without its tensor data, so that saving refuses whatever loading would.
         def stand_in(key: str, dtype: torch.dtype, count: int, tag: str) -> Stored:
             return Stored(dtype, count * rebuild.width_of(dtype), tag, lambda memory: True)
 
@@ -93,8 +93,8 @@ def _pickle(obj: Any, allowed: allowlist.AllowedNames) -> Pickled:
     return Pickled(data, pickler.entries)
 
 
-def _blame(obj: Any, allowed: allowlist.AllowedNames, error: Exception) -> tuple[nests.Path, Exception]:
-    """Descend to the smallest part that fails by itself."""
+def _locate_failure(obj: Any, allowed: allowlist.AllowedNames, error: Exception) -> tuple[nests.Path, Exception]:
+    """Find the innermost value that cannot be pickled by itself. Returns its path and its error."""
     path: nests.Path = ()
     seen = {id(obj)}
     while len(path) < 12:
@@ -130,7 +130,8 @@ def _pack(dense: list[torch.Tensor]) -> tuple[dict[int, _Slot], list[Entry]]:
             if plain and view.dtype is plain[0].dtype and not (view.is_conj() or view.is_neg()):
                 slots[id(view)] = _Slot(shared, *packing.placements[id(view)])
                 continue
-            # Older torch has no sign bits, and no storage of two types. It gets a copy, and we a note of the truth.
+            # Older torch cannot load conj or neg views, or one storage under two types. Write a plain copy for it,
+            # and a note from which our loader rebuilds the view.
             note = {}
             if len(group) > 1:
                 offset, stride = packing.placements[id(view)]
@@ -163,13 +164,13 @@ def _integers(values: Any) -> bytes:
 class _Pickler(_PythonPickler):  # type: ignore[misc]
     """Dense tensors are written as ready-made instructions, which is several times faster than reducing each."""
 
-    def __init__(self, slots: dict[int, _Slot], entries: list[Entry], made: dict[int, Any] | None = None) -> None:
+    def __init__(self, slots: dict[int, _Slot], entries: list[Entry], reductions: dict[int, Any] | None = None) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=2)
         self.entries = entries
         self.dense: list[torch.Tensor] = []
         # Reductions make new tensors each time, so a second pass reuses the first's.
-        self.made = {} if made is None else made
+        self.reductions = {} if reductions is None else reductions
         self.needs_packing = self.has_other_objects = False
         self._slots = slots
         self._whole: dict[int, tuple[int, torch.dtype]] = {}
@@ -185,19 +186,21 @@ class _Pickler(_PythonPickler):  # type: ignore[misc]
             self.write(self._storage_reference(self._slot_of(obj.integers).entry, obj.dtype))
         elif type(obj) is _DenseArguments:
             self.write(self._dense_arguments(obj.tensor))
-        elif type(obj) is bytes and not obj:  # pickle's own spelling is one that torch's safe loader rejects
+        elif type(obj) is bytes and not obj:  # torch's weights_only loader rejects pickle's encoding of b""
             self.save_reduce(codecs.encode, ("", "latin1"))
         elif not isinstance(obj, torch.Tensor) or id(obj) in self.memo:
             super().save(obj, save_persistent_id)
         elif type(obj) is torch.Tensor and not obj.__dict__ and aliasing.is_dense(obj):
-            function = self._name(b"ctorch._utils\n_rebuild_tensor_v%d\n" % (2 if obj.dtype in _STORAGE_NAMES else 3))
+            function = self._memoized(
+                b"ctorch._utils\n_rebuild_tensor_v%d\n" % (2 if obj.dtype in _STORAGE_NAMES else 3)
+            )
             self.write(function + self._dense_arguments(obj) + pickle.REDUCE)
             self.memoize(obj)
         else:
-            if id(obj) not in self.made:
-                self.made[id(obj)] = obj, _reduce_tensor(obj)
+            if id(obj) not in self.reductions:
+                self.reductions[id(obj)] = obj, _reduce_tensor(obj)
             self.has_other_objects |= type(obj) not in (torch.Tensor, torch.nn.Parameter)
-            self.save_reduce(*self.made[id(obj)][1], obj=obj)
+            self.save_reduce(*self.reductions[id(obj)][1], obj=obj)
 
     def save_global(self, obj: Any, name: str | None = None) -> None:
         is_ours = obj is collections.OrderedDict or obj is _utils._rebuild_parameter
@@ -206,8 +209,8 @@ class _Pickler(_PythonPickler):  # type: ignore[misc]
 
     dispatch = {**_PythonPickler.dispatch, type(pickle_object): save_global}  # noqa: RUF012
 
-    def _name(self, instructions: bytes) -> bytes:
-        """Spell something out the first time, and refer to it afterwards."""
+    def _memoized(self, instructions: bytes) -> bytes:
+        """Return the instructions the first time, and a reference to pickle's memo afterwards."""
         if instructions in self._names:
             return self._names[instructions]
         number = len(self.memo)
@@ -233,7 +236,7 @@ class _Pickler(_PythonPickler):  # type: ignore[misc]
         name = _STORAGE_NAMES.get(dtype)
         kind = b"ctorch\n%s\n" % name.encode() if name else b"ctorch.storage\nUntypedStorage\n"
         count = self.entries[entry].nbytes // (rebuild.width_of(dtype) if name else 1)
-        parts = self._name(_STORAGE), self._name(kind), _text(str(entry)), self._name(_CPU), _integer(count)
+        parts = self._memoized(_STORAGE), self._memoized(kind), _text(str(entry)), self._memoized(_CPU), _integer(count)
         return pickle.MARK + b"".join(parts) + pickle.TUPLE + pickle.BINPERSID
 
     def _dense_arguments(self, tensor: torch.Tensor) -> bytes:
@@ -244,8 +247,8 @@ class _Pickler(_PythonPickler):  # type: ignore[misc]
         if shape not in self._tails:
             flag = pickle.NEWTRUE if tensor.requires_grad else pickle.NEWFALSE
             self._tails[shape] = _integer(slot.offset) + _integers(tensor.shape) + _integers(slot.stride) + flag
-        hooks = self._name(b"ccollections\nOrderedDict\n") + pickle.EMPTY_TUPLE + pickle.REDUCE
-        named_type = b"" if is_classic else self._name(b"ctorch\n%s\n" % _torch.dtype_name(dtype).encode())
+        hooks = self._memoized(b"ccollections\nOrderedDict\n") + pickle.EMPTY_TUPLE + pickle.REDUCE
+        named_type = b"" if is_classic else self._memoized(b"ctorch\n%s\n" % _torch.dtype_name(dtype).encode())
         return head + self._tails[shape] + hooks + named_type + pickle.TUPLE
 
 
@@ -253,7 +256,7 @@ _STORAGE, _CPU = _text("storage"), _text("cpu")
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
-    """Anything but a plain dense tensor, in terms of plain dense tensors."""
+    """The function and arguments that rebuild any other kind of tensor from plain dense ones."""
     kind, state = type(tensor), dict(vars(tensor))
     if _torch.is_dtensor(tensor):
         raise with_cure(

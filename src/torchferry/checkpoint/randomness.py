@@ -25,7 +25,7 @@ def _device_generators(in_use_only: bool) -> dict[str, torch.Generator]:
 
 
 def capture() -> dict[str, Any]:
-    """In tensors and plain containers, so that `torch.load` opens it with `weights_only=True`."""
+    """The generators' states, as tensors and plain containers so that `weights_only=True` can load them."""
     state: Any = np.random.get_state(legacy=False)
     inner = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in state["state"].items()}
     return {

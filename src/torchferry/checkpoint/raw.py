@@ -15,9 +15,9 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from torchferry.errors import DamagedCheckpointError
 
-Progress = Callable[[int], object]  # told how many more bytes are done
+Progress = Callable[[int], object]  # called with the number of bytes done since the last call
 
-_CACHED_BYTES = 1 << 20  # summed while they are still in the processor's cache
+_CACHED_BYTES = 1 << 20  # checksum this much at a time, while it is still in the processor's cache
 _PARALLEL_BYTES = 1 << 21
 _WRITTEN_AT_ONCE = 1 << 23
 _FLUSHED_AT_ONCE = 1 << 25
@@ -26,20 +26,20 @@ _READERS = min(os.cpu_count() or 1, 4)
 
 
 def memory_at(address: int, count: int) -> memoryview:
-    """The caller must keep the memory's owner alive."""
+    """A view of raw memory. The caller must keep the memory's owner alive."""
     return memoryview((ctypes.c_char * count).from_address(address)).cast("B") if count else memoryview(bytearray())
 
 
 def _prefer_huge_pages(memory: memoryview) -> None:
-    """Fresh memory costs a fault for every page, which takes longer than the read. numpy gives the same advice."""
+    """Ask for huge pages, as numpy does: the page faults of fresh memory take longer than the read itself."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         skipped = -start % mmap.PAGESIZE
         _LIBC.madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(memory) - skipped), mmap.MADV_HUGEPAGE)
 
 
-def give_back(freed_bytes: int) -> None:
-    """glibc cannot reuse a freed aligned block for the next of the same size, so a run of copies would pile up."""
+def release_freed_memory(freed_bytes: int) -> None:
+    """Return freed memory to the system. glibc does not reuse a freed aligned block, so copies would pile up."""
     if freed_bytes >= _PARALLEL_BYTES and hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
 
@@ -50,9 +50,9 @@ class Sink:
     def __init__(self, file: BinaryIO, is_ours: bool, progress: Progress | None = None) -> None:
         self.position = 0
         self._file, self._progress = file, progress
-        self._can_hurry = is_ours and hasattr(os, "posix_fadvise")
+        self._can_start_writeback = is_ours and hasattr(os, "posix_fadvise")
         self._pending = bytearray()
-        self._written = self._hurried = 0
+        self._written = self._written_back = 0
 
     def write(self, data: bytes | memoryview) -> None:
         self.position += len(data)
@@ -77,17 +77,19 @@ class Sink:
         if self._progress:
             self._progress(count)
         self._written += count
-        # Whole blocks only: to add to a page that is on its way to the disk means waiting for it.
+        # Whole blocks only: appending to a page that is being written to the disk would block.
         ready = self._written - self._written % _FLUSHED_AT_ONCE
-        if self._can_hurry and ready > self._hurried:
+        if self._can_start_writeback and ready > self._written_back:
             # This starts the disk's work now, so that the final fsync has little left to wait for.
             with contextlib.suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), self._hurried, ready - self._hurried, os.POSIX_FADV_DONTNEED)
-            self._hurried = ready
+                os.posix_fadvise(
+                    self._file.fileno(), self._written_back, ready - self._written_back, os.POSIX_FADV_DONTNEED
+                )
+            self._written_back = ready
 
 
 class Source(io.RawIOBase):
-    """The rest of a file from where it stands. It never reads, or sets memory aside for, more than is there."""
+    """Reads a file from its current position on. It never reads or allocates more bytes than the file has."""
 
     def __init__(self, file: Any, is_ours: bool, progress: Progress | None = None) -> None:
         self._file = file if getattr(file, "seekable", bool)() else io.BytesIO(file.read())
@@ -176,7 +178,7 @@ class Source(io.RawIOBase):
         return checksum
 
     def _fill_in_parallel(self, offset: int, memory: memoryview) -> int:
-        """Most of a read is the kernel's work on fresh pages, which cores can share."""
+        """Read in several threads: most of the time goes on page faults, which cores can handle in parallel."""
         share = -(-len(memory) // _READERS)
         parts = [memory[start : start + share] for start in range(0, len(memory), share)]
         outcomes: list[Any] = [None] * len(parts)

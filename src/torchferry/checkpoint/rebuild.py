@@ -54,7 +54,7 @@ def needs_torch(what: str, version: str) -> UnsupportedCheckpointError:
 
 
 def dtype_named(name: str) -> torch.dtype | None:
-    """None if the name is no type of any torch."""
+    """The dtype with this name, or None if no torch has one. Raises if it needs a newer torch."""
     if isinstance(dtype := vars(torch).get(name), torch.dtype):
         return dtype
     introduced = {"float4_": "2.8", "float8_e8m0": "2.7", "float8_e4m3fnuz": "2.2", "float8_e5m2fnuz": "2.2"}
@@ -67,7 +67,7 @@ def dtype_named(name: str) -> torch.dtype | None:
 class Stored:
     """One run of bytes in a file. `fill` writes it to memory, and says whether its checksum holds."""
 
-    # For a copy that is there for plain torch.load alone: the storage that it is really a view of, and how.
+    # Set on a copy that was written only for plain torch.load: the real storage, the placement, conj and neg.
     view_of: tuple[Stored, aliasing.Placement, bool, bool] | None = None
     # Before torch 0.4 a storage could be a part of another, starting so many bytes in.
     part_of: tuple[Stored, int] | None = None
@@ -80,7 +80,7 @@ class Stored:
 
 @dataclass
 class Origin:
-    """How a tensor was in the file."""
+    """A loaded tensor, with the storage, type, device tag and layout that it had in the file."""
 
     tensor: torch.Tensor
     stored: Stored | None
@@ -91,7 +91,7 @@ class Origin:
 
 
 class Builder:
-    """With `device=None` nothing is read, and the tensors are on the meta device."""
+    """Builds a file's tensors on a device. With `device=None` no data is read, and they are meta tensors."""
 
     def __init__(self, device: torch.device | None) -> None:
         self.device = device
@@ -135,8 +135,8 @@ class Builder:
         return tensor
 
     def from_host(self, host: torch.Tensor, dtype: torch.dtype, tag: str, requires_grad: bool) -> torch.Tensor:
-        """What torch wrote for a device whose storages it could not save, as MPS in 1.12."""
-        if not host.is_meta and _repeats_itself(host):
+        """Rebuild a tensor that torch saved as a host copy, as 1.12 does for MPS, whose storages it cannot save."""
+        if not host.is_meta and _is_hugely_expanded(host):
             raise DamagedCheckpointError("a tensor claims more entries than the file holds")
         target = self.retype.get(dtype, dtype)
         tensor = host.to(target, copy=True).to(self.device or "meta").requires_grad_(requires_grad)
@@ -149,7 +149,7 @@ class Builder:
         if self.device is None:
             return self.derived(values, torch.empty(size, dtype=values.dtype, device="meta"), layout=name)
         parts = [part.detach().cpu() for part in (*indices, values)]
-        if any(map(_repeats_itself, parts)):
+        if any(map(_is_hugely_expanded, parts)):
             raise DamagedCheckpointError("a sparse tensor claims more entries than the file holds")
         checked: dict[str, Any] = {"check_invariants": True} if _torch.VERSION >= (2, 0) else {}
         if is_coo:
@@ -160,7 +160,7 @@ class Builder:
         return self.derived(values, tensor.to(self.device), layout=name)
 
     def quantized(self, stored: Stored, offset: int, size: Any, stride: Any, scheme: tuple[Any, ...]) -> torch.Tensor:
-        """Left on the CPU, the one device that has quantized tensors everywhere."""
+        """Rebuild a quantized tensor. It stays on the CPU, the only device that always supports them."""
         integers = self.tensor(stored, QUANTIZED_AS[stored.dtype], offset, size, stride)
         if self.device is None:
             return self.derived(integers, integers, dtype=stored.dtype)
@@ -196,7 +196,7 @@ class Builder:
         return stored.placed[real]
 
 
-def _repeats_itself(tensor: torch.Tensor) -> bool:
+def _is_hugely_expanded(tensor: torch.Tensor) -> bool:
     """Whether a copy of an expanded tensor would be far larger than its storage."""
     return tensor.numel() > _torch.untyped_storage(tensor).size() + 2**20
 

@@ -1,4 +1,4 @@
-"""Fitting saved state to the live objects: finding every mismatch first, then loading all of it or none."""
+"""Restoring saved state into live objects: find every mismatch first, then load all of it or none."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def state_of(obj: Any) -> Any:
 
 
 def describe(obj: Any) -> dict[str, Any]:
-    """What a state dict leaves out, and a mismatch is told by."""
+    """What is needed to detect a mismatch but is not in a state dict: the class, and an optimizer's shapes."""
     about: dict[str, Any] = {"class": type(obj).__name__}
     if isinstance(obj, torch.optim.Optimizer):
         about["shapes"] = [[list(parameter.shape) for parameter in group["params"]] for group in obj.param_groups]
@@ -35,6 +35,8 @@ def describe(obj: Any) -> dict[str, Any]:
 
 
 class Restoration:
+    """Building one checks the saved states against the live objects. Only `load` changes them."""
+
     def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
         self._live, self._place = live, place
         self._problems: list[str] = []
@@ -51,7 +53,7 @@ class Restoration:
             raise CheckpointMismatchError(message, keys=tuple(self._mismatched_keys))
 
     def load(self) -> None:
-        """Modules go last: they were checked in full, and are too large to keep a copy of."""
+        """Load, and roll back on failure. Modules go last: they were fully checked, and are too large to back up."""
         for name in sorted(self._prepared, key=lambda name: name not in self._before):
             try:
                 _load(name, self._live[name], self._prepared[name])
@@ -132,7 +134,7 @@ class Restoration:
         self._before[name] = copy.deepcopy(tensors.detach(live))
         if isinstance(obj, torch.Generator):
             return saved
-        # Either side is empty where a scaler is disabled.
+        # Do not compare the keys if either state is empty, as a disabled scaler's is.
         if (
             about["class"] != type(obj).__name__
             and isinstance(live, dict)

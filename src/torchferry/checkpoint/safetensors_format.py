@@ -46,8 +46,8 @@ _LAYOUT, _CHECKSUM = "torchferry", "checksum_by_ferry"
 _USE_TORCH_FORMAT = "Save under a name that does not end in .safetensors"
 
 
-def _room_for_storages(data_bytes: int) -> int:
-    """Shared storages are rebuilt with their gaps, which must not let a small file claim any amount of memory."""
+def _max_storage_bytes(data_bytes: int) -> int:
+    """The size limit for shared storages. They are rebuilt with their gaps, so a small file could claim any size."""
     return 64 * data_bytes + 4096
 
 
@@ -57,7 +57,7 @@ def _header_checksum(layout: str, header: dict[str, Any]) -> str:
 
 
 class Flattened:
-    """An object as named tensors and a JSON tree. Everything that can be refused is refused here."""
+    """An object as named tensors and a JSON tree. It refuses unsavable values before a file is opened."""
 
     def __init__(self, obj: Any) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
@@ -99,7 +99,7 @@ def _with_bytes(tensor: torch.Tensor, use: Callable[[memoryview], Any]) -> Any:
     count, is_copy = values.numel() * values.element_size(), values.data_ptr() != tensor.data_ptr()
     result = use(raw.memory_at(values.data_ptr(), count))
     del values
-    raw.give_back(count * is_copy)
+    raw.release_freed_memory(count * is_copy)
     return result
 
 
@@ -117,7 +117,7 @@ def write(sink: raw.Sink, flattened: Flattened) -> None:
     for group in aliasing.alias_groups(named.values()):
         if len(group) > 1:
             packing = aliasing.Packing(group)
-            if packing.nbytes > _room_for_storages(sum(v.numel() * v.element_size() for v in group)):
+            if packing.nbytes > _max_storage_bytes(sum(v.numel() * v.element_size() for v in group)):
                 name = first_names[id(group[0])]
                 problem = f"cannot store {name}: it overlaps other views in a far larger storage"
                 keys = tuple(first_names[id(view)] for view in group)
@@ -196,7 +196,7 @@ class _Reader:
                 self._members[note["view"][0]].append(key)
         sizes = self._layout.get("storages", [])
         require(
-            sum(sizes) <= _room_for_storages(source.size) + _room_for_storages(0) * len(sizes),
+            sum(sizes) <= _max_storage_bytes(source.size) + _max_storage_bytes(0) * len(sizes),
             "size of a shared storage",
         )
         self._shared = [

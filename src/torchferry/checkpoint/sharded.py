@@ -62,7 +62,7 @@ class Shard:
 
 
 def take_out(states: Any) -> tuple[Any, dict[str, Any]]:
-    """The states with a plain note in place of each DTensor, and the DTensors by the notes' keys."""
+    """Replace each DTensor with a plain note. Returns the new states, and the DTensors by their notes' keys."""
     shards: dict[str, Any] = {}
     paths = {id(tensor): path for path, tensor in tensors.named_tensors(states)}
 
@@ -95,11 +95,11 @@ def _library() -> Any:
 
 
 def write(folder: Path, shards: dict[str, Any]) -> dict[str, int]:
-    """Returns the checksum of every file, by name."""
+    """Write the shards. Returns the checksum of every file, by name."""
     library = _library()
     try:
         library.save(shards, checkpoint_id=folder)
-    except library.CheckpointException as error:  # raised on every rank, and no Exception
+    except library.CheckpointException as error:  # raised on every rank; not a subclass of Exception
         raise CheckpointError(f"cannot save {folder}: {error}", path=str(folder)) from error
     names = together(lambda: _my_share(sorted(path.name for path in folder.iterdir())))
     mine = together(lambda: {name: _checksum(folder / name) for name in names})
@@ -142,7 +142,7 @@ class Placer:
                     else torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
                 )
             return self._wanted[saved.key]
-        if is_sharded:  # every rank has all of it, so each only keeps its part
+        if is_sharded:  # it was saved whole, so each rank keeps its own part without communicating
             module = _torch.TORCH.distributed.tensor
             everywhere = [module.Replicate()] * live.device_mesh.ndim
             whole = module.DTensor.from_local(
@@ -159,7 +159,7 @@ class Placer:
 
         class Reader(library.FileSystemReader):  # type: ignore[misc, name-defined]
             def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-                # torch would hand this file to plain pickle.
+                # torch would read this file with plain pickle, which can run code.
                 modules = (library.metadata, library.filesystem)
                 classes = [
                     item for module in modules for item in vars(module).values() if dataclasses.is_dataclass(item)

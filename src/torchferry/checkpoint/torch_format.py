@@ -34,7 +34,7 @@ def write(sink: raw.Sink, pickled: Pickled, marks: dict[str, Any]) -> None:
 
 
 def snapshot(pickled: Pickled) -> Pickled:
-    """The same, with copies of the data, for writing while training goes on."""
+    """Copy the tensor data to the host, so that it can be written while training goes on."""
 
     def copied(entry: Entry) -> Entry:
         data = entry.gather()
@@ -54,7 +54,7 @@ def _entries(pickled: Pickled) -> Iterator[tuple[str, bytes | memoryview, bytes]
         data = raw.memory_at(host.data_ptr(), count)
         yield f"data/{number}", data if count == entry.nbytes else bytes(data).ljust(entry.nbytes, b"\0"), entry.comment
         del gathered, host, data
-        raw.give_back(count * is_copy)
+        raw.release_freed_memory(count * is_copy)
     yield "version", b"3\n", b""
 
 
@@ -91,7 +91,7 @@ def read_zip(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
 
 
 def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:
-    """Five pickles, then the storages. Where those lie is known only after a first, dry pass."""
+    """Read the format before torch 1.6: five pickles, then the storages. A first pass finds their positions."""
     sizes: dict[str, tuple[int, int]] = {}
     starts: dict[str, int] = {}
     found: dict[str, Stored] = {}
@@ -135,7 +135,7 @@ def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
 
 
 class _Buffered(io.BufferedReader):
-    """A plain buffered reader would set aside as many bytes as a pickle asked for."""
+    """Caps each read at the file's size. A plain buffered reader allocates as much as a pickle asks for."""
 
     def __init__(self, source: raw.Source) -> None:
         source.seek(0)

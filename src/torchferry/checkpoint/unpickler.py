@@ -28,7 +28,7 @@ _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections
 
 
 class _Function:
-    """What a file gets for a function's name, so that the real one never reaches the result."""
+    """Wraps a function that a file names, so that the loaded object can never hold the callable itself."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self.call = call
@@ -87,7 +87,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         return result
 
     def load(self) -> Any:
-        """The standard loop reads through a layer for frames, which doubles its time. Frames are only a hint."""
+        """pickle's main loop without its frame buffering, which doubles the time. Frames are safe to ignore."""
         self.read, self.readline = self._file_read, self._file_readline
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
@@ -198,7 +198,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             and (kind in (torch.Tensor, torch.nn.Parameter) or id(kind) in self._trusted),
             "tensor",
         )
-        if not issubclass(kind, torch.Tensor):  # a substitute
+        if not issubclass(kind, torch.Tensor):  # a placeholder for a class that is not allowed
             return tensor
         if type(tensor) is not kind:
             tensor = self._builder.derived(tensor, torch.Tensor._make_subclass(kind, tensor, tensor.requires_grad))
@@ -212,7 +212,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def _set_attributes(self, target: Any, state: Any) -> None:
         require(isinstance(state, dict) and all(isinstance(name, str) for name in state), "set of attributes")
-        # An attribute that hid a method would be called in its place.
+        # Refuse an attribute that shadows a method, since it would be called in the method's place.
         require(not any(callable(getattr(type(target), name, None)) for name in state), "set of attributes")
         if isinstance(target, torch.nn.Module):
             target.__setstate__(state)
@@ -274,7 +274,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def _extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        # A chain of deques is freed by unbounded recursion.
+        # Refuse nested deques: Python frees them by unbounded recursion, which can overflow the stack.
         is_deque = type(target) is collections.deque and not any(type(item) is collections.deque for item in items)
         require(type(target) is list or is_deque or self._is_trusted(target), "list")
         target.extend(items)
@@ -306,7 +306,7 @@ def _meta_tensor(dtype: torch.dtype, size: Any, stride: Any, requires_grad: bool
 
 
 def check_depth(root: Any) -> None:
-    """Later code recurses, as printing and deep copies do."""
+    """Refuse deep nesting, which would overflow the stack in recursive code such as printing and deepcopy."""
     level, seen = [root], set()
     for _ in range(allowlist.MAX_DEPTH + 1):
         below: list[Any] = []

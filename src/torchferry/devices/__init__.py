@@ -48,7 +48,7 @@ def device(request: DeviceLike = "auto") -> torch.device:
     if request == "auto":
         return next(_working_devices())
     try:
-        return _prove(request)
+        return _allocate_on(request)
     except Exception as error:  # torch raises assertion, import, type and runtime errors here
         choices = available_names()
         raise DeviceError(
@@ -120,11 +120,11 @@ def _working_devices() -> Iterator[torch.device]:
     for backend in BACKENDS.values():
         for index in range(backend.count()):
             try:
-                yield _prove(torch.device(backend.type, index))
+                yield _allocate_on(torch.device(backend.type, index))
             except Exception:
                 continue
 
 
-def _prove(request: DeviceLike) -> torch.device:
-    """Hosted Macs have reported an MPS device on which the first allocation fails."""
+def _allocate_on(request: DeviceLike) -> torch.device:
+    """Allocate on a device to check it. Hosted Macs have reported an MPS device on which the first allocation fails."""
     return torch.ones(1, dtype=torch.float32, device=request).device

@@ -55,7 +55,7 @@ class CPU(Backend):
         return (torch.bfloat16, torch.float16) if _torch.VERSION >= (2, 2) else (torch.bfloat16,)
 
     def synchronize(self, device: torch.device) -> None:
-        """The CPU has nothing in flight."""
+        """CPU operators are synchronous, so there is nothing to wait for."""
 
     def generator(self, device: torch.device) -> torch.Generator:
         return torch.default_generator

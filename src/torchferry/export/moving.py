@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Marks a node that the model kept on the CPU on purpose, which could not be told once the rest is there too.
-# It lies in the part of a node's metadata that torch saves.
+# Marks a node that the model kept on the CPU on purpose, to tell it apart once the whole program is on the CPU.
+# It is stored in the part of a node's metadata that torch saves.
 _STAYS_ON_CPU = "torchferry_stays_on_cpu"
 
 
@@ -38,7 +38,7 @@ def home_of(program: ExportedProgram) -> torch.device:
 
 
 def move_program(program: ExportedProgram, device: torch.device) -> ExportedProgram:
-    """A new program. It shares the tensors that did not have to move."""
+    """A copy of the program on a device. It shares the tensors that did not have to move."""
     programs.require_export()
     state, retype = programs.state(program), tensors.retype_for(device)
     is_from_accelerator = home_of(program).type != "cpu"
@@ -68,7 +68,7 @@ def move_program(program: ExportedProgram, device: torch.device) -> ExportedProg
         elif _retarget(node, device, retype, fakes):
             retyped.append(node.name)
     for node in programs.all_nodes(moved):
-        _follow_input(node)
+        _update_assertion(node)
     if retyped:
         lacking = " or ".join(sorted({_torch.dtype_name(dtype) for dtype in retype if "float8" not in str(dtype)}))
         message = f"{device.type} has no {lacking}, so these operations now compute in a type that it has"
@@ -97,7 +97,7 @@ def _devices_of(node: torch.fx.Node) -> list[torch.device]:
 def _retarget(
     node: torch.fx.Node, device: torch.device, retype: tensors.Retype, fakes: dict[int, torch.Tensor]
 ) -> bool:
-    """Returns whether a type that the node asks for was replaced."""
+    """Rewrite a node's devices and types. Returns whether a type among its arguments was replaced."""
     replaced = []
 
     def argument(value: Any) -> Any:
@@ -137,8 +137,8 @@ def _retarget_autocast(node: torch.fx.Node, device: torch.device) -> None:
         node.args = (device.type, dtype or torch.get_autocast_dtype(str(old_type)), *rest)
 
 
-def _follow_input(node: torch.fx.Node) -> None:
-    """torch asserts a tensor's device and type before each conversion of it."""
+def _update_assertion(node: torch.fx.Node) -> None:
+    """Make the assertion that torch puts before each conversion expect its input's new device and type."""
     value = node.all_input_nodes[0].meta.get("val") if _is_assertion(node) else None
     if value is not None:
         node.kwargs = {

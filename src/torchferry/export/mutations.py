@@ -23,14 +23,14 @@ def written_targets(program: ExportedProgram) -> set[str]:
     written = {
         spec.target for spec in program.graph_signature.output_specs if "MUTATION" in spec.kind.name and spec.target
     }
-    _follow(
+    _trace_writes(
         program.graph_module, [frozenset([spec.target or ""]) for spec, _ in programs.lifted_inputs(program)], written
     )
     return written
 
 
-def _follow(module: torch.fx.GraphModule, inputs: list[Roots], written: set[str]) -> Roots:
-    """Returns the inputs that the graph's results may be views of."""
+def _trace_writes(module: torch.fx.GraphModule, inputs: list[Roots], written: set[str]) -> Roots:
+    """Add the inputs that a graph modifies to `written`. Returns the inputs that its results may be views of."""
     roots: dict[torch.fx.Node, Roots] = {}
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     roots.update(zip(reversed(placeholders), reversed(inputs), strict=False))
@@ -52,7 +52,7 @@ def _follow(module: torch.fx.GraphModule, inputs: list[Roots], written: set[str]
             given = [
                 roots_of(arg) for arg in torch.utils._pytree.tree_leaves(node.args) if isinstance(arg, torch.fx.Node)
             ]
-            results = [_follow(body, given, written) for body in bodies if isinstance(body, torch.fx.GraphModule)]
+            results = [_trace_writes(body, given, written) for body in bodies if isinstance(body, torch.fx.GraphModule)]
             roots[node] = frozenset().union(*(results or given))
             continue
         arguments = {

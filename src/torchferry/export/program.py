@@ -73,7 +73,7 @@ def duplicate(program: ExportedProgram, memo: dict[int, Any]) -> ExportedProgram
 
 
 def keep_aliasing_in_copies(program: ExportedProgram) -> ExportedProgram:
-    """A Parameter's own `__deepcopy__` leaves its storage's other views behind."""
+    """Make `copy.deepcopy` keep shared storage. A Parameter's own `__deepcopy__` separates it from its views."""
 
     def deep_copy(memo: dict[int, Any]) -> ExportedProgram:
         originals = [tensor for tensor in state(program).values() if id(tensor) not in memo]

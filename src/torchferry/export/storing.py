@@ -69,12 +69,12 @@ def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = N
         ],
         "groups": _describe_aliasing(program),
     }
-    _separate_odd_views(program)
+    _copy_unsavable_views(program)
     with (
         explaining("save", f),
         atomic.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file,
     ):
-        output = _Output(file)
+        output = _ErrorDeferringFile(file)
         torch.export.save(program, output, extra_files={**(extra_files or {}), _NOTES: json.dumps(notes)}, **options)  # type: ignore[arg-type]
         if output.failure:
             raise output.failure
@@ -83,10 +83,10 @@ def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = N
 def load(
     f: File, device: devices.DeviceLike | None = None, *, extra_files: dict[str, Any] | None = None, **options: Any
 ) -> ExportedProgram:
-    """`torch.export.load`, onto any device and with checksums verified. As with torch's, load only files that you trust.
+    """`torch.export.load`, onto any device. As with torch's, load only files that you trust.
 
     Args:
-        f: A path, or a file opened in binary mode.
+        f: A path, or a file opened in binary mode. Its checksums are verified.
         device: Where to put the program. By default, the device that it was saved from if that is present, and
             otherwise the CPU.
         extra_files: A dict to fill with the extra files that were saved with the program.
@@ -152,7 +152,7 @@ def _if_present(device: devices.DeviceLike) -> torch.device | None:
         return None
 
 
-class _Output(io.RawIOBase):
+class _ErrorDeferringFile(io.RawIOBase):
     """torch's archive writer can abort the process when a write raises, so the error is kept for afterwards."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -178,7 +178,7 @@ class _Output(io.RawIOBase):
 
 
 def _verify(file: IO[bytes]) -> None:
-    """torch does not check the checksums that it writes."""
+    """Verify the zip's checksums, which torch writes but never checks."""
     try:
         with zipfile.ZipFile(file) as archive:
             names = archive.namelist()
@@ -196,7 +196,7 @@ def _verify(file: IO[bytes]) -> None:
 
 @contextlib.contextmanager
 def _absent_devices_as_cpu() -> Iterator[set[str]]:
-    """For a file that plain torch saved on a device that is not here. Yields the types that were replaced."""
+    """Make torch's loader use the CPU in place of absent devices. Yields the device types that were replaced."""
     from torch._export.serde import serialize
     from torch.export.pt2_archive import _package
 
@@ -257,8 +257,8 @@ def _describe_aliasing(program: ExportedProgram) -> list[dict[str, Any]]:
     return groups
 
 
-def _separate_odd_views(program: ExportedProgram) -> None:
-    """torch saves a storage under one type and without sign bits, so such views would load with wrong values."""
+def _copy_unsavable_views(program: ExportedProgram) -> None:
+    """Copy conj and neg views, and views under a second type. torch would save them with wrong values."""
     copies = {}
     originals = list(programs.state(program).values())
     for group in aliasing.alias_groups(originals):
@@ -270,7 +270,7 @@ def _separate_odd_views(program: ExportedProgram) -> None:
 
 def _restore_aliasing(program: ExportedProgram, groups: list[dict[str, Any]]) -> None:
     state = programs.state(program)
-    # torch loads a buffer as a view that needs no gradient, or as one with a history, depending on its neighbours.
+    # Detach buffers: torch may load one with an autograd history, depending on what shares its storage.
     replacements = {id(t): t.detach() for t in state.values() if not isinstance(t, torch.nn.Parameter)}
     for group in groups:
         replacements.update(

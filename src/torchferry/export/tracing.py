@@ -1,4 +1,4 @@
-"""`torchferry.export.export`: torch traces a model whose constants are scratch copies, and the result is mended."""
+"""`torchferry.export.export`: trace the model with scratch copies of its constants, then restore the aliasing."""
 
 from __future__ import annotations
 
@@ -82,22 +82,23 @@ def export(
     constants = [tensor for key, tensor in found.items() if key not in registered]
     # Non-strict export runs in-place operators on the real constants.
     scratch = tensors.convert(constants, None, {}, copy=True, whole=True)
-    with _wearing(mod, scratch):
+    with _using_scratch(mod, scratch):
         program = torch.export.export(mod, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict, **options)
-    # torch lifts a Parameter that it meets in a container as its `.data`. The user's own aliases are all scratch.
-    parameters = {_window(parameter): parameter for parameter in mod.parameters()}
+    # torch lifts a Parameter that it finds in a container as its `.data`, so match those by their memory.
+    # The user's own aliases of a Parameter cannot match, since they were replaced by scratch copies.
+    parameters = {_view_key(parameter): parameter for parameter in mod.parameters()}
     lifted = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
-    programs.replace_state(program, {id(value): parameters.get(_window(value), value) for value in lifted})
+    programs.replace_state(program, {id(value): parameters.get(_view_key(value), value) for value in lifted})
     programs.replace_state(program, {id(twin): found[key] for key, twin in scratch.items()})
     _merge_registered(program, mod, registered)
-    _settle_gradients(program, {id(parameter) for parameter in mod.parameters()}, names, grad_constants)
+    _apply_grad_constants(program, {id(parameter) for parameter in mod.parameters()}, names, grad_constants)
     _copy_written(program)
     programs.recompile(program)
     program.validate()
     return programs.keep_aliasing_in_copies(program)
 
 
-def _window(tensor: torch.Tensor) -> Any:
+def _view_key(tensor: torch.Tensor) -> Any:
     if not aliasing.is_dense(tensor):
         return id(tensor)
     return aliasing.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -108,7 +109,7 @@ def _is_plain_object(node: Any) -> bool:
 
 
 def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """As for moving, and also the attributes of helper objects, which forward can reach just as well."""
+    """Like `tensors.contents`, but also enter plain helper objects, since `forward` can reach their tensors too."""
     items = tensors.contents(node)
     if (
         items is None
@@ -120,7 +121,7 @@ def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def _as_written(root: Any, path: nests.Path) -> str:
-    """`blocks.0.gains[1]`, `table['key']`"""
+    """A path as the model's author would name it: `blocks.0.gains[1]` or `table['key']`."""
     text, node = "", root
     for step in path:
         is_attribute = isinstance(node, torch.nn.Module) or isinstance(step, nests.Attribute)
@@ -130,8 +131,11 @@ def _as_written(root: Any, path: nests.Path) -> str:
 
 
 @contextlib.contextmanager
-def _wearing(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterator[None]:
-    """Swap tensors in place, so that closures and hooks see them too. Then undo that, and all that forward did."""
+def _using_scratch(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterator[None]:
+    """Put the scratch tensors in the model. On exit, undo that and every assignment that `forward` made.
+
+    Containers are edited in place, so that closures and hooks see the scratch tensors too.
+    """
     stores: dict[int, Any] = {}
 
     def enter(node: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -171,7 +175,7 @@ def _wearing(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterat
 
 
 def _merge_registered(program: ExportedProgram, model: torch.nn.Module, registered: dict[int, str]) -> None:
-    """A Parameter or buffer that forward reached through a list or dict was lifted a second time, as a constant."""
+    """Merge duplicate inputs: torch lifts a Parameter or buffer again if `forward` reaches it through a container."""
     from torch.export.graph_signature import InputKind
 
     state, inputs = programs.state(program), programs.lifted_inputs(program)
@@ -200,7 +204,7 @@ def _merge_registered(program: ExportedProgram, model: torch.nn.Module, register
 
 
 def _register(program: ExportedProgram, spec: Any, node: torch.fx.Node, name: str, tensor: torch.Tensor) -> None:
-    """Turn a constant's input into a Parameter's or a buffer's, which come first."""
+    """Turn a constant's input into a Parameter's or a buffer's, and move it ahead of the constants."""
     from torch.export.graph_signature import InputKind
 
     is_parameter = isinstance(tensor, torch.nn.Parameter)
@@ -217,14 +221,17 @@ def _register(program: ExportedProgram, spec: Any, node: torch.fx.Node, name: st
     )
 
 
-def _settle_gradients(
+def _apply_grad_constants(
     program: ExportedProgram, parameters: set[int], names: dict[int, list[str]], policy: GradConstants
 ) -> None:
     state = programs.state(program)
-    loose = {name: tensor for name, tensor in state.items() if tensor.requires_grad and id(tensor) not in parameters}
-    written_as = {id(tensor): names.get(id(tensor), [name]) for name, tensor in loose.items()}
+    unregistered = {
+        name: tensor for name, tensor in state.items() if tensor.requires_grad and id(tensor) not in parameters
+    }
+    written_as = {id(tensor): names.get(id(tensor), [name]) for name, tensor in unregistered.items()}
     groups = [
-        [name for tensor in group for name in written_as[id(tensor)]] for group in aliasing.alias_groups(loose.values())
+        [name for tensor in group for name in written_as[id(tensor)]]
+        for group in aliasing.alias_groups(unregistered.values())
     ]
     if groups and policy == "error":
         listed = tuple(name for group in groups for name in group)
@@ -234,14 +241,14 @@ def _settle_gradients(
         problem = "requires grad but is not a registered Parameter, so the program holds it detached"
         callsite.warn(f"{', '.join(group)} {problem}. {_HOW_TO_REGISTER}.", TorchferryWarning)
     if policy == "detach":
-        programs.replace_state(program, {id(tensor): tensor.detach() for tensor in loose.values()})
+        programs.replace_state(program, {id(tensor): tensor.detach() for tensor in unregistered.values()})
         for spec, node in programs.lifted_inputs(program):
-            if spec.target in loose:
+            if spec.target in unregistered:
                 node.meta["val"] = node.meta["val"].detach()
         return
-    promoted = {id(tensor): torch.nn.Parameter(tensor.detach()) for tensor in loose.values()}
+    promoted = {id(tensor): torch.nn.Parameter(tensor.detach()) for tensor in unregistered.values()}
     by_target = {spec.target: (spec, node) for spec, node in programs.lifted_inputs(program)}
-    for target, tensor in loose.items():
+    for target, tensor in unregistered.items():
         program.constants.pop(target, None)
         is_own_name = target in written_as[id(tensor)]
         name = target if is_own_name else re.sub(r"\W*\[\W*(.*?)\W*\]", r"_\1", written_as[id(tensor)][0])

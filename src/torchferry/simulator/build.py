@@ -54,7 +54,7 @@ def built_core(folder: Path) -> Path:
 
 
 def _is_whole(library: Path) -> bool:
-    """Loading a cut library would crash. An ELF file ends with its section table, whose place its header gives."""
+    """Detect a truncated library, which would crash on loading: its ELF section table, which is last, must exist."""
     try:
         with library.open("rb") as file:
             header = file.read(64)
@@ -64,7 +64,7 @@ def _is_whole(library: Path) -> bool:
 
 
 def _build_once(folder: Path, library: Path) -> None:
-    """The kernel frees the lock of a builder that is killed, and the library appears only when it is whole."""
+    """Build under a file lock, which a killed builder releases, and rename the library into place when complete."""
     import fcntl
     import subprocess
     import time

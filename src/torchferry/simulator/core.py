@@ -36,7 +36,7 @@ class Mode(enum.IntEnum):
 
 class Core:
     def __init__(self, library: Path, torch_folder: Path) -> None:
-        """Load the core. This must precede `import torch`, which settles for good what accelerator there is."""
+        """Load the core. This must precede `import torch`, which chooses the accelerator once and for all."""
         try:
             ctypes.CDLL(str(torch_folder / "lib" / "libtorch_global_deps.so"), mode=ctypes.RTLD_GLOBAL)
             ctypes.CDLL(str(torch_folder / "lib" / "libtorch.so"))

@@ -31,7 +31,7 @@ _UNREACHABLE = """_copy_from _copy_from_and_resize max_pool2d max_pool2d_backwar
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "convolution", "convolution_backward")
 
-_libraries: list[Any] = []  # registrations last as long as these do
+_libraries: list[Any] = []  # kept alive, since freeing one removes its registrations
 
 
 def install(core: Core, mac: Mac, falls_back: bool) -> None:

@@ -14,7 +14,7 @@ struct Operator {
     }
   }
   std::string name;
-  int64_t watched_types;  // a call with a tensor of one of these types is put to the operator's limits
+  int64_t watched_types;  // a call with a tensor of one of these types is checked against the operator's limits
   std::vector<bool> is_written, is_generator;
 };
 
@@ -65,7 +65,7 @@ Tensor same_view_on(Storage storage, DispatchKey key, const Tensor& model) {
   return view;
 }
 
-// Shows the device's tensors to a CPU kernel without copying them, and takes its results the same way.
+// Presents the device's tensors to a CPU kernel as CPU tensors, and its results as the device's, without copying.
 class HostCall {
  public:
   Tensor to_host(const Tensor& tensor, bool is_written) {

@@ -41,7 +41,7 @@ def install(library: Any, core: Core, refusals: Refusals) -> list[str]:
 
 
 def _divert_decompositions(library: Any, attention: Any) -> None:
-    """Export and vmap call torch's own attention directly, past the device's kernel."""
+    """Send export and vmap to our attention. They call torch's decomposition, bypassing the device's kernel."""
     operator, keys = aten.scaled_dot_product_attention.default, _torch.C.DispatchKey
 
     def decompose(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ def _linear_backward(input: torch.Tensor, gradient: torch.Tensor, weight: torch.
 
 
 def _dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The CPU's kernel takes no generator, and so would draw from the CPU's."""
+    """Dropout that draws from the device's generator. The CPU's kernel would always use the CPU's generator."""
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
     kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
@@ -77,7 +77,7 @@ def _dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.T
 
 
 def _svd(refusals: Refusals, matrix: torch.Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
-    """Autograd knows only the operator beneath this one, which the Mac's detour through the CPU passes over."""
+    """SVD through explicit copies, since a Mac's CPU fallback skips the inner operator that autograd knows."""
     refusals.consult("limits", "aten::linalg_svd", [matrix, full_matrices, driver])
     return tuple(part.to(matrix.device) for part in aten.linalg_svd(matrix.cpu(), full_matrices, driver=driver))
 
@@ -94,7 +94,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """torch's own choice of kernel asserts on an MPS tensor in a Linux build. This makes the CPU's choice."""
+    """Choose the attention kernel as for the CPU. In a Linux build, torch's choice asserts on an MPS tensor."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     refusals.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
     is_flash = False

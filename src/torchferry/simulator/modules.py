@@ -30,7 +30,7 @@ def install(patches: Patches, core: Core, mac: Mac) -> None:
     patches.when_imported(
         "torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile)
     )
-    patches.set(platform, "processor", lambda: "arm")  # Lightning asks before it will use MPS
+    patches.set(platform, "processor", lambda: "arm")  # Lightning uses MPS only if this says arm
     if torch.version.cuda or torch.version.hip:
         _hide_cuda(patches)
 
@@ -76,7 +76,7 @@ def _memory_bindings(core: Core, mac: Mac) -> dict[str, Any]:
 
 
 def _event_bindings() -> dict[str, Any]:
-    """Work is done by the time a call returns, so an event is only a reading of the clock."""
+    """Simulated operators are synchronous, so an event only records the time."""
     numbers = itertools.count(1)
     timed: dict[int, float | None] = {}
 
@@ -165,7 +165,7 @@ def _make_storage_new(original: Any) -> Any:
 
 
 def _make_compile(original: Any) -> Any:
-    """Inductor would write Metal. A graph that touches the device is traced in full, then run operator by operator."""
+    """Trace graphs that use the device in full, but run them eagerly, since Inductor would generate Metal code."""
 
     def compile_graph(wrapper: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
@@ -177,7 +177,7 @@ def _make_compile(original: Any) -> Any:
 
 
 def _hide_cuda(patches: Patches) -> None:
-    """A Mac's torch is built without CUDA, whatever this machine has. torch.cuda tells by this one name."""
+    """A Mac's torch is built without CUDA, whatever this machine has. torch.cuda checks this one name."""
     patches.set(_torch.C, "_has_cuda", False)
     patches.set(_torch.C, "_has_cudnn", False)
     patches.set(torch.version, "cuda", None)

@@ -1,4 +1,4 @@
-"""What a Mac says when the core asks: missing types and kernels, mixed devices, limits and memory.
+"""The errors that a Mac raises, for the core to consult: missing types and kernels, mixed devices, limits and memory.
 
 Paths are under aten/src/ATen in PyTorch's source. The messages are those in its macOS wheels.
 """
@@ -104,7 +104,7 @@ class Refusals:
                 raise limit.error(limit.message)
 
     def _on_mixed(self, operator: str, arguments: list[Any]) -> None:
-        """A call has a CPU tensor that is no mere scalar, or a CPU generator."""
+        """Check a call that has a non-scalar CPU tensor or a CPU generator."""
         name, named = operator.removeprefix("aten::"), _by_name(operator, arguments)
         generator = named.get("generator")
         if generator is not None and generator.device.type != "mps":

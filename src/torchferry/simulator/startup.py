@@ -84,7 +84,7 @@ def prepare(macos: str | None, memory: str | int | None, in_this_process: bool =
 
 
 def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = lambda step: step()) -> None:
-    """`guard` runs each step, and decides what becomes of its errors."""
+    """Start the simulator when torch is imported. `guard` runs each step, and handles its errors."""
     global _mac
     if sys.platform == "darwin":
         imports.after_import("torch", lambda _: guard(_require_real_mps))

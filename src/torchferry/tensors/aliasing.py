@@ -11,13 +11,13 @@ import torch
 
 from torchferry import _torch
 
-# Unused bytes up to this many are carried along, which keeps small views' offsets as they were.
+# Gaps of up to this many bytes are copied too, so that small views keep their offsets.
 _SLACK_BYTES = 1024
 _HAS_NESTED = hasattr(torch.Tensor, "is_nested")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is one plain window on one real storage."""
+    """Whether the tensor is an ordinary strided view of one storage that holds data."""
     return (
         tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_meta or (_HAS_NESTED and tensor.is_nested))
@@ -39,7 +39,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def alias_groups(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Distinct tensors, grouped by storage. Any that is not dense stands alone."""
+    """Distinct tensors, grouped by storage. Each that is not dense gets its own group."""
     groups: dict[Any, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(storage_id(tensor) if is_dense(tensor) else ("alone", id(tensor)), {})[id(tensor)] = tensor
@@ -210,6 +210,6 @@ def copy_group(
 
 
 def write_through(view: torch.Tensor, values: torch.Tensor) -> None:
-    """`view.copy_(values)`, also where an expanded axis makes the view repeat itself."""
+    """`view.copy_(values)`, also where an expanded axis makes elements share memory."""
     once = tuple(slice(None) if step else slice(1) for step in view.stride())
     view[once].copy_(values[once])

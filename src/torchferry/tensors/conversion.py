@@ -17,7 +17,7 @@ T = TypeVar("T")
 Retype = dict[torch.dtype, torch.dtype]
 
 NARROWED: Retype = {torch.float64: torch.float32, torch.complex128: torch.complex64}
-# float16 holds every value of the float8 types but the one that is all exponent.
+# float16 holds every value of each float8 type except e8m0, whose range needs float32.
 WIDENED: Retype = {dtype: torch.float32 if "e8m0" in str(dtype) else torch.float16 for dtype in _torch.FLOAT8_TYPES}
 
 _MODULE_STORES = ("_parameters", "_buffers", "_modules")
@@ -98,7 +98,7 @@ def retype_for(device: torch.device) -> Retype:
 
 
 def warn_of_retyping(named: Iterable[tuple[nests.Path, torch.dtype, bool]], device: torch.device) -> None:
-    """Takes each tensor's path, its type before the move, and whether it overflows."""
+    """Warn once for each replaced type. `named` has each tensor's path, its old type, and whether it overflows."""
     retype = retype_for(device)
     by_type: dict[torch.dtype, list[str]] = {}
     for path, dtype, overflowed in named:
@@ -126,9 +126,9 @@ def convert(
     copy: bool = False,
     whole: bool = False,
 ) -> dict[int, torch.Tensor]:
-    """Detached twins, by id, of the tensors that must change. `device=None` leaves each where it is.
+    """Detached copies (twins) of the tensors that must change, by the original's id. `device=None` moves none.
 
-    With `whole`, a view brings all of its storage along, and keeps its offset and strides.
+    With `whole`, a view's entire storage is copied, so it keeps its offset and strides.
     """
     twins: dict[int, torch.Tensor] = {}
     for group in aliasing.alias_groups(tensors):
@@ -148,7 +148,7 @@ def convert(
 
 
 def _convertible_together(group: Sequence[torch.Tensor], retype: Retype) -> Iterable[list[torch.Tensor]]:
-    """A view that reads a retyped tensor's bits as another type cannot go on sharing them."""
+    """Split views by type: one that reads a retyped tensor's bits as another type cannot share them any longer."""
     parts: dict[Any, list[torch.Tensor]] = {}
     for view in group:
         family = str(view.dtype).replace("complex128", "float64").replace("complex64", "float32")
@@ -167,7 +167,7 @@ def restore_role(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
 
 
 def substitute(obj: Any, twins: dict[int, torch.Tensor]) -> Any:
-    """Put each twin in its original's place and role. Modules change in place; containers are rebuilt."""
+    """Replace tensors with their twins, through `restore_role`. Modules change in place; containers are rebuilt."""
 
     def replace(leaf: Any) -> Any:
         if isinstance(leaf, torch.nn.Module):

@@ -23,7 +23,7 @@ from torchferry.tensors.conversion import (
 T = TypeVar("T")
 
 
-class _Connect(torch.autograd.Function):
+class _LinkToOriginal(torch.autograd.Function):
     """Gives a moved twin the autograd history that `original.to(device)` would have."""
 
     @staticmethod
@@ -71,7 +71,7 @@ class _Move:
             leaf.grad = gradient
             return leaf
         if leaf.requires_grad and not isinstance(leaf, torch.nn.Parameter):
-            return _Connect.apply(leaf, [twin])
+            return _LinkToOriginal.apply(leaf, [twin])
         return restore_role(leaf, twin)
 
     def update_owners(self) -> None:

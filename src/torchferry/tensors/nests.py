@@ -58,7 +58,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
 def leaves(
     root: Any, inside: Callable[[Any], Iterable[tuple[Any, Any]] | None] = children
 ) -> Iterator[tuple[Path, Any]]:
-    """Each leaf that is no plain number or string, with its path. A shared container is entered once."""
+    """Each leaf other than a number or string, with its path. A shared container is entered once."""
     entered: dict[int, Any] = {}
     pending: list[tuple[Path, Any]] = [((), root)]
     while pending:
@@ -74,7 +74,7 @@ def leaves(
 
 
 class Rebuilder:
-    """Copies nests with their leaves replaced. What was one object stays one, and the original is not changed."""
+    """Copies nests with their leaves replaced. Shared objects stay shared, and the original is not changed."""
 
     def __init__(self, replace_leaf: Callable[[Any], Any]) -> None:
         self._replace_leaf = replace_leaf
