@@ -28,3 +28,15 @@ def test_version_1_run():
     optimizer = torch.optim.Adam(model.parameters())
     assert ferry.Checkpoints(STORED / "v1-run", model=model, optimizer=optimizer).restore() == 1
     assert model.weight[0].tolist() == pytest.approx([0.999, 0.999]) and optimizer.state[model.weight]["step"] == 1
+
+
+@pytest.mark.torch_from(2, 13)  # the torch that wrote it
+def test_version_1_program():
+    """Its forward adds 1 to `counts`, then returns `x * tail * gain + tied`. `tail` is `counts[2:]`."""
+    program = ferry.export.load(STORED / "v1.pt2")
+    state = {**program.state_dict, **program.constants}
+    assert state["gain"] is state["tied"] and state["gain"].tolist() == [2, 3] and state["gain"].requires_grad
+    run = program.module()
+    assert [run(torch.ones(2)).tolist() for _ in range(2)] == [[4, 6], [6, 9]]
+    state["counts"].copy_(torch.arange(4))
+    assert state["tail"].tolist() == [2, 3]
