@@ -51,21 +51,46 @@ def test_doctor_lists_devices_and_fixes(shell):
     assert "save-requires-grad" in shell.ferry("doctor").stdout
 
 
-def test_importing_changes_nothing_and_help_needs_no_torch(shell):
-    shell.python(
-        shell.write("""
-        import os, sys, torchferry
-        from torchferry import cli
-        try:
-            cli.main(["run", "--help"])
-        except SystemExit:
-            assert "torch" not in sys.modules
-        import torch
-        def look():
-            return dict(os.environ), torch.get_rng_state().tolist(), torch.zeros, torch.Tensor.to, sys.meta_path[:]
-        before = look()
+def test_importing_changes_nothing(shell):
+    script = shell.write("""
+        import os, pickle, random, sys, warnings
+        import numpy, torch
+
+        def snapshot():
+            values = {
+                "environment": dict(os.environ),
+                "sys.meta_path": sys.meta_path[:],
+                "sys.path": sys.path[:],
+                "sys.excepthook": sys.excepthook,
+                "os._exit": os._exit,
+                "warnings.filters": warnings.filters[:],
+                "Python's RNG": random.getstate(),
+                "numpy's RNG": pickle.dumps(numpy.random.get_state()),
+                "torch's RNG": torch.get_rng_state().tolist(),
+            }
+            # By identity, since a wrapper compares equal to what it wraps. Holding each value keeps its id unique.
+            for owner in (torch, torch.cuda, torch.Tensor, torch.nn.Module):
+                values.update({f"{owner.__name__}.{name}": (id(value), [value]) for name, value in vars(owner).items()})
+            return values
+
+        assert "torchferry" not in sys.modules
+        before = snapshot()
+        import torchferry
         for name in dir(torchferry):
-            getattr(torchferry, name)
-        assert look() == before and torch.zeros is before[2]
+            value = getattr(torchferry, name)
+            for inner in getattr(value, "__all__", ()):
+                getattr(value, inner)
+        after = snapshot()
+        # Importing one of torch's submodules adds it to torch's namespace, which is no change of behaviour.
+        added = [name for name in after if name not in before and name not in sys.modules]
+        changed = [name for name in before if name not in after or after[name] != before[name]]
+        assert added + changed == [], added + changed
         """)
-    )
+    shell.python(script)
+
+
+def test_importing_and_help_need_no_torch(shell):
+    for command in (["-c", "import torchferry"], ["-m", "torchferry", "run", "--help"]):
+        lines = shell.python("-X", "importtime", *command).stderr.splitlines()
+        imported = {line.rpartition("|")[2].strip() for line in lines}
+        assert "torchferry" in imported and "torch" not in imported
