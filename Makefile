@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
 
 .PHONY: demo test lint matrix benchmarks
 
@@ -23,8 +24,19 @@ matrix: $(VENV)/.development
 benchmarks: $(VENV)/.development
 	$(BIN)/python benchmarks/all.py
 
-$(VENV)/.runtime: pyproject.toml requirements/torch.txt
-	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+# If creation fails or is interrupted, remove the folder, so that the next run starts afresh.
+$(VENV):
+	@$(PYTHON) $(IS_NEW_ENOUGH) || { \
+		echo "torchferry needs Python 3.10 or newer, and $(PYTHON) is older or missing." \
+			"Choose another with: make $(or $(MAKECMDGOALS),demo) PYTHON=python3.12" >&2; exit 1; }
+	@echo "$(PYTHON) -m venv $@"
+	@trap 'rm -rf $@; exit 1' HUP INT TERM; $(PYTHON) -m venv $@ || { rm -rf $@; exit 1; }
+
+# An unusable environment is named rather than deleted, since it may hold the user's own packages.
+$(VENV)/.runtime: pyproject.toml requirements/torch.txt | $(VENV)
+	@{ $(BIN)/python $(IS_NEW_ENOUGH) && $(BIN)/pip --version; } >/dev/null 2>&1 || { \
+		echo "$(VENV) is incomplete, or its Python is not 3.10 or newer. Remove it with: rm -rf $(VENV)" >&2; \
+		echo "Then run make again. PYTHON=python3.12 chooses the Python." >&2; exit 1; }
 	$(BIN)/pip install --quiet -r requirements/torch.txt -e .
 	touch $@
 
