@@ -74,6 +74,7 @@ def test_importing_changes_nothing(shell):
             return values
 
         assert "torchferry" not in sys.modules
+        os.environ.clear()  # inherited from pytest, which has imported torchferry already
         before = snapshot()
         import torchferry
         for name in dir(torchferry):
