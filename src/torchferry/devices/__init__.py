@@ -21,13 +21,25 @@ BACKENDS: dict[str, Backend] = {backend.type: backend for backend in (CUDA(), MP
 
 
 def device(request: DeviceLike = "auto") -> torch.device:
-    """Return a device that has just been shown to work.
+    """Choose a device, and check that it works by allocating on it.
 
-    "auto" takes `TORCHFERRY_DEVICE` if it is set, and otherwise the first of CUDA, MPS, XPU and CPU.
-    The result compares equal to the `.device` of tensors on it.
+    Args:
+        request: A device, or its name or index. "auto" takes `TORCHFERRY_DEVICE` if that is set, and otherwise
+            the first of CUDA, MPS, XPU and CPU that works.
 
-    >>> device("cpu")
-    device(type='cpu')
+    Returns:
+        The device. It compares equal to the `.device` of tensors on it.
+
+    Raises:
+        DeviceError: The device is absent or does not work. The error's `available` lists those that do.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> ferry.device("cpu")
+        device(type='cpu')
+        >>> best = ferry.device()
+        >>> torch.ones(1, device=best).device == best
+        True
     """
     origin = ""
     if request == "auto":
@@ -36,12 +48,14 @@ def device(request: DeviceLike = "auto") -> torch.device:
     if request == "auto":
         return next(_working_devices())
     try:
-        return _prove(request)
+        return _allocate_on(request)
     except Exception as error:  # torch raises assertion, import, type and runtime errors here
-        choices = ", ".join(map(str, available()))
+        choices = available_names()
         raise DeviceError(
-            f"device {str(request)!r}{origin} is not available. This machine has: {choices}. "
-            "Name one of them, or 'auto'."
+            f"device {str(request)!r}{origin} is not available. This machine has: {', '.join(choices)}. "
+            "Name one of them, or 'auto'.",
+            requested=str(request),
+            available=choices,
         ) from error
 
 
@@ -60,11 +74,29 @@ def available() -> list[torch.device]:
     return list(_working_devices())
 
 
-def capabilities(device: DeviceLike = "auto") -> Capabilities:
-    """What a device can do.
+def available_names() -> tuple[str, ...]:
+    return tuple(map(str, available()))
 
-    >>> capabilities("cpu").float64
-    True
+
+def capabilities(device: DeviceLike = "auto") -> Capabilities:
+    """Report what a device can do.
+
+    Args:
+        device: As for `torchferry.device`.
+
+    Returns:
+        A frozen dataclass. `float64` and `float8` say whether the device can hold those types, `native_float16`
+        and `native_bfloat16` whether it computes in them without emulation, and `pinned_memory` whether it uses
+        pinned host memory. `distributed_backend` is the name of its torch.distributed backend, or None.
+
+    Raises:
+        DeviceError: The device is absent, or is not a CUDA, MPS, XPU or CPU device.
+
+    Examples:
+        >>> import torchferry as ferry
+        >>> cpu = ferry.capabilities("cpu")
+        >>> cpu.float64, cpu.pinned_memory
+        (True, False)
     """
     real = resolve(device)
     return backend_of(real).capabilities(real)
@@ -72,7 +104,11 @@ def capabilities(device: DeviceLike = "auto") -> Capabilities:
 
 def backend_of(device: torch.device) -> Backend:
     if device.type not in BACKENDS:
-        raise DeviceError(f"torchferry knows nothing about {device.type!r} devices. It knows: {', '.join(BACKENDS)}.")
+        raise DeviceError(
+            f"torchferry knows nothing about {device.type!r} devices. It knows: {', '.join(BACKENDS)}.",
+            requested=str(device),
+            available=available_names(),
+        )
     return BACKENDS[device.type]
 
 
@@ -84,11 +120,11 @@ def _working_devices() -> Iterator[torch.device]:
     for backend in BACKENDS.values():
         for index in range(backend.count()):
             try:
-                yield _prove(torch.device(backend.type, index))
+                yield _allocate_on(torch.device(backend.type, index))
             except Exception:
                 continue
 
 
-def _prove(request: DeviceLike) -> torch.device:
-    """Hosted Macs have reported an MPS device on which the first allocation fails."""
+def _allocate_on(request: DeviceLike) -> torch.device:
+    """Allocate on a device to check it. Hosted Macs have reported an MPS device on which the first allocation fails."""
     return torch.ones(1, dtype=torch.float32, device=request).device

@@ -16,7 +16,7 @@ import torch
 
 from torchferry import _torch, devices, tensors
 from torchferry._files import atomic
-from torchferry._files.explaining import explaining
+from torchferry._files.explaining import explaining, with_cure
 from torchferry.errors import DamagedCheckpointError, DeviceError, UnsupportedCheckpointError
 from torchferry.export import moving
 from torchferry.export import program as programs
@@ -33,7 +33,27 @@ _CPU = torch.device("cpu")
 
 
 def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = None, **options: Any) -> None:
-    """`torch.export.save`, atomically. The file holds the program on the CPU, so it opens on any machine."""
+    """`torch.export.save`, keeping tied tensors and views. The file holds a CPU program, so it opens on any machine.
+
+    Args:
+        ep: The exported program, on any device.
+        f: A path, which is replaced atomically, or a file opened in binary mode.
+        extra_files: Text to store with the program, by name.
+        **options: Passed to `torch.export.save`.
+
+    Raises:
+        TypeError: `ep` is not an `ExportedProgram`.
+        CheckpointIOError: The file cannot be written; a `CheckpointNotFoundError` if its folder is missing.
+        UnsupportedError: torch is older than 2.9.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> program = ferry.export.export(torch.nn.ReLU(), (torch.ones(2),))
+        >>> ferry.export.save(program, "relu.pt2", extra_files={"note": "first try"})
+        >>> _ = ferry.export.load("relu.pt2", extra_files=(extras := {}))
+        >>> extras
+        {'note': 'first try'}
+    """
     programs.require_export()
     if not isinstance(ep, torch.export.ExportedProgram):
         raise TypeError(
@@ -49,12 +69,12 @@ def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = N
         ],
         "groups": _describe_aliasing(program),
     }
-    _separate_odd_views(program)
+    _copy_unsavable_views(program)
     with (
         explaining("save", f),
         atomic.replacing(f) if isinstance(f, str | os.PathLike) else contextlib.nullcontext(f) as file,
     ):
-        output = _Output(file)
+        output = _ErrorDeferringFile(file)
         torch.export.save(program, output, extra_files={**(extra_files or {}), _NOTES: json.dumps(notes)}, **options)  # type: ignore[arg-type]
         if output.failure:
             raise output.failure
@@ -63,9 +83,31 @@ def save(ep: ExportedProgram, f: File, *, extra_files: dict[str, Any] | None = N
 def load(
     f: File, device: devices.DeviceLike | None = None, *, extra_files: dict[str, Any] | None = None, **options: Any
 ) -> ExportedProgram:
-    """`torch.export.load`, onto `device`: by default the one that it was saved from if that is here, else the CPU.
+    """`torch.export.load`, onto any device. As with torch's, load only files that you trust.
 
-    As with torch's, load only files that you trust.
+    Args:
+        f: A path, or a file opened in binary mode. Its checksums are verified.
+        device: Where to put the program. By default, the device that it was saved from if that is present, and
+            otherwise the CPU.
+        extra_files: A dict to fill with the extra files that were saved with the program.
+        **options: Passed to `torch.export.load`.
+
+    Returns:
+        The `ExportedProgram`, with the tied tensors and views that `torchferry.export.save` recorded.
+
+    Raises:
+        DamagedCheckpointError: The file is empty, cut short, altered, or not a zip archive.
+        UnsupportedCheckpointError: It is not an exported program, or this torch or torchferry cannot read it.
+        CheckpointIOError: It cannot be read; a `CheckpointNotFoundError` if it is missing.
+        DeviceError: `device` is absent or does not work.
+        UnsupportedError: torch is older than 2.9.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> program = ferry.export.export(torch.nn.ReLU(), (torch.ones(2),))
+        >>> ferry.export.save(program, "relu.pt2")
+        >>> ferry.export.load("relu.pt2", device="cpu").module()(torch.tensor([-1.0, 2.0]))
+        tensor([0., 2.])
     """
     programs.require_export()
     target = None if device is None else devices.resolve(device)
@@ -81,13 +123,16 @@ def load(
             try:
                 program = torch.export.load(file, extra_files=found, **options)
             except Exception as error:
-                raise UnsupportedCheckpointError(
-                    f"torch {torch.__version__} cannot read the program in it ({type(error).__name__}: {error}). "
-                    "Use the torch that wrote it, and import any library whose operators or classes it uses"
+                raise with_cure(
+                    UnsupportedCheckpointError,
+                    f"torch {torch.__version__} cannot read the program in it ({type(error).__name__}: {error})",
+                    "Use the torch that wrote it, and import any library whose operators or classes it uses",
                 ) from error
         notes = json.loads(found.pop(_NOTES) or "{}")
         if notes.get("version", 0) > FORMAT_VERSION:
-            raise UnsupportedCheckpointError(f"it has format version {notes['version']}. Upgrade torchferry")
+            raise with_cure(
+                UnsupportedCheckpointError, f"it has format version {notes['version']}", "Upgrade torchferry"
+            )
     if extra_files is not None:
         extra_files.update(found)
     for node in programs.all_nodes(program):
@@ -107,7 +152,7 @@ def _if_present(device: devices.DeviceLike) -> torch.device | None:
         return None
 
 
-class _Output(io.RawIOBase):
+class _ErrorDeferringFile(io.RawIOBase):
     """torch's archive writer can abort the process when a write raises, so the error is kept for afterwards."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -133,7 +178,7 @@ class _Output(io.RawIOBase):
 
 
 def _verify(file: IO[bytes]) -> None:
-    """torch does not check the checksums that it writes."""
+    """Verify the zip's checksums, which torch writes but never checks."""
     try:
         with zipfile.ZipFile(file) as archive:
             names = archive.namelist()
@@ -144,12 +189,14 @@ def _verify(file: IO[bytes]) -> None:
     if damaged:
         raise DamagedCheckpointError(f"the checksum of its {damaged} is wrong")
     if not any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
-        raise UnsupportedCheckpointError("it is not an exported program. Open a checkpoint with torchferry.load")
+        raise with_cure(
+            UnsupportedCheckpointError, "it is not an exported program", "Open a checkpoint with torchferry.load"
+        )
 
 
 @contextlib.contextmanager
 def _absent_devices_as_cpu() -> Iterator[set[str]]:
-    """For a file that plain torch saved on a device that is not here. Yields the types that were replaced."""
+    """Make torch's loader use the CPU in place of absent devices. Yields the device types that were replaced."""
     from torch._export.serde import serialize
     from torch.export.pt2_archive import _package
 
@@ -210,8 +257,8 @@ def _describe_aliasing(program: ExportedProgram) -> list[dict[str, Any]]:
     return groups
 
 
-def _separate_odd_views(program: ExportedProgram) -> None:
-    """torch saves a storage under one type and without sign bits, so such views would load with wrong values."""
+def _copy_unsavable_views(program: ExportedProgram) -> None:
+    """Copy conj and neg views, and views under a second type. torch would save them with wrong values."""
     copies = {}
     originals = list(programs.state(program).values())
     for group in aliasing.alias_groups(originals):
@@ -223,7 +270,7 @@ def _separate_odd_views(program: ExportedProgram) -> None:
 
 def _restore_aliasing(program: ExportedProgram, groups: list[dict[str, Any]]) -> None:
     state = programs.state(program)
-    # torch loads a buffer as a view that needs no gradient, or as one with a history, depending on its neighbours.
+    # Detach buffers: torch may load one with an autograd history, depending on what shares its storage.
     replacements = {id(t): t.detach() for t in state.values() if not isinstance(t, torch.nn.Parameter)}
     for group in groups:
         replacements.update(
