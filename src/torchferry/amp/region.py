@@ -29,28 +29,39 @@ def _decide(device: devices.DeviceLike | None, precision: str | torch.dtype) -> 
     return real.type, choice.dtype, bool(devices.backend_of(real).autocast_types(real))
 
 
-# What torch.compiler.assume_constant_result sets, without its slow import: the tracer calls this, not traces it.
+# Make torch.compile call `_decide` instead of tracing it. torch.compiler.assume_constant_result sets the same
+# attribute, but is slow to import.
 _decide._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def autocast(device: devices.DeviceLike | None = None, precision: str | torch.dtype = "auto") -> Region:
-    """A mixed-precision region, as a context manager or a decorator.
+    """Make a mixed-precision region, for use as a context manager or a decorator. float16 needs a `GradScaler`.
 
-    `precision="auto"` picks the fastest safe type that the hardware really has, which may be float32.
-    "fp32", "bf16" and "fp16" are honoured wherever torch can run them, and otherwise warn.
-    float16 needs a `GradScaler`.
+    Args:
+        device: Where the work runs, as for `torchferry.device`. None means "auto".
+        precision: "auto" takes native bfloat16, then native float16, then float32. "fp32", "bf16" and "fp16", or
+            the same as dtypes, are honoured wherever torch can run them. Otherwise a warning names the type used.
 
-    >>> with autocast("cpu", precision="bf16") as region:
-    ...     (torch.ones(2, 2) @ torch.ones(2, 2)).dtype, region.dtype
-    (torch.bfloat16, torch.bfloat16)
+    Returns:
+        The region. Its `dtype` is the type that was chosen.
+
+    Raises:
+        ValueError: `precision` is none of these.
+        DeviceError: The device is absent, or is not a CUDA, MPS, XPU or CPU device.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> with ferry.autocast("cpu", precision="bf16") as region:
+        ...     (torch.ones(2, 2) @ torch.ones(2, 2)).dtype, region.dtype
+        (torch.bfloat16, torch.bfloat16)
     """
     region = Region(*_decide(device, precision))
-    # torch.compile can enter only torch's own.
+    # torch.compile can enter only torch's own autocast, not a Region.
     return region._new_region() if _torch.VERSION >= (2, 3) and torch.compiler.is_dynamo_compiling() else region
 
 
 class Region:
-    """Unlike torch's, it can be entered again while it is open. `dtype` is the type that was picked."""
+    """An autocast region that, unlike torch's, can be entered again while open. `dtype` is the type chosen."""
 
     def __init__(self, device_type: str, dtype: torch.dtype, has_autocast: bool) -> None:
         self._device_type, self.dtype, self._has_autocast = device_type, dtype, has_autocast

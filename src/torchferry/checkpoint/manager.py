@@ -24,9 +24,26 @@ from torchferry.findings import callsite
 class Checkpoints:
     """Numbered checkpoints of a training run, in a folder.
 
-    Each keyword names a thing to save: anything with `state_dict` and `load_state_dict`, or a `torch.Generator`.
-    The state of Python's, numpy's and torch's generators is saved too. `keep` is how many checkpoints to keep
-    (default: all), and `allow` is as for `torchferry.load`. Under torch.distributed, every rank makes each call.
+    The state of Python's, numpy's and torch's random generators is saved too. Under torch.distributed, every rank
+    must make each call.
+
+    Args:
+        folder: Where the checkpoints go. The first `save` creates it.
+        keep: How many of the latest checkpoints to keep. None keeps all.
+        allow: As for `torchferry.save` and `torchferry.load`.
+        **stateful: What to save, by name: anything with `state_dict` and `load_state_dict`, or a `torch.Generator`.
+
+    Raises:
+        ValueError: `keep` is neither None nor a whole number, 1 or more.
+        TypeError: A value in `stateful` or an item of `allow` is of the wrong kind.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> checkpoints = ferry.Checkpoints("run", keep=2, model=torch.nn.Linear(2, 1))
+        >>> for step in range(checkpoints.restore(), 3):  # from 0 on a first run
+        ...     path = checkpoints.save(step + 1)
+        >>> sorted(file.name for file in path.parent.iterdir())
+        ['step-00000002.pt', 'step-00000003.pt']
     """
 
     def __init__(
@@ -46,10 +63,28 @@ class Checkpoints:
         self._failure: BaseException | None = None
 
     def save(self, step: int, *, background: bool = False) -> Path:
-        """Save as of `step`, which `restore` will return, and then prune. Returns the checkpoint's path.
+        """Save every object's state, then remove the older checkpoints beyond `keep`.
 
-        With `background`, the state is copied and then written while training goes on. An error is raised by the
-        next call, or by `wait`. Under torch.distributed, saving always blocks.
+        Args:
+            step: The number that `restore` will return for this checkpoint.
+            background: Copy the state, and write it while training goes on. The next `save`, `restore` or `wait`
+                raises any error in writing. With several ranks or sharded state, saving always blocks.
+
+        Returns:
+            The checkpoint's path: a file, or a folder if there are several ranks or sharded state.
+
+        Raises:
+            ValueError: `step` is negative or a bool.
+            TypeError: `step` is not a whole number.
+            UnsavableError: A state holds something that could not be loaded again.
+            CheckpointError: This checkpoint cannot be written, or the previous background save failed.
+            UnsupportedError: The state is sharded, and torch is older than 2.5.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> checkpoints.save(500).name
+            'step-00000500.pt'
         """
         if isinstance(step, bool) or (step := operator.index(step)) < 0:
             raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
@@ -58,14 +93,14 @@ class Checkpoints:
         about = {name: restoring.describe(obj) for name, obj in self._stateful.items()}
         contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
         if shards or sharded.rank_and_size()[1] > 1:
-            return self._save_together(step, contents, shards)
+            return self._save_distributed(step, contents, shards)
         path = folder.file_for(self._folder, step)
         with explaining("save", path):
             pickled = pickler.pickle_object(contents, self._allowed)
         if background:
             # Not a daemon, so Python waits for it before it exits.
             self._writer = threading.Thread(
-                target=self._write_later, args=(torch_format.snapshot(pickled), path, step), daemon=False
+                target=self._write_in_background, args=(torch_format.snapshot(pickled), path, step), daemon=False
             )
             self._writer.start()
             atexit.register(self._report_at_exit)
@@ -75,7 +110,19 @@ class Checkpoints:
         return path
 
     def wait(self) -> None:
-        """Wait for a background save, and raise its error if it had one."""
+        """Wait for the background save to finish, if there is one.
+
+        Raises:
+            CheckpointIOError: The background save could not write its file.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> path = checkpoints.save(1, background=True)
+            >>> checkpoints.wait()
+            >>> path.exists()
+            True
+        """
         if self._writer is not None:
             self._writer.join()
             self._writer = None
@@ -85,7 +132,26 @@ class Checkpoints:
             raise failure
 
     def restore(self) -> int:
-        """Load the newest checkpoint that is whole, and return its step. With no checkpoint, return 0."""
+        """Load the newest checkpoint into the objects. A damaged one is skipped, with a warning.
+
+        Returns:
+            The checkpoint's step, or 0 if there is no checkpoint.
+
+        Raises:
+            CheckpointMismatchError: The checkpoint does not match the objects. The error's `keys` say where.
+            DamagedCheckpointError: Every checkpoint in the folder is damaged.
+            CheckpointError: Any other error of `torchferry.load`, or the previous background save failed.
+            UnsupportedError: The checkpoint is sharded, and torch is older than 2.5.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> checkpoints.restore()
+            0
+            >>> _ = checkpoints.save(500)
+            >>> checkpoints.restore()
+            500
+        """
         self.wait()
         failures = []
         for saved in sharded.gathered(sharded.together(self._listed))[0]:
@@ -102,7 +168,9 @@ class Checkpoints:
         if failures:
             raise DamagedCheckpointError(
                 f"every checkpoint in {self._folder} is damaged; to start afresh, move them away. "
-                f"The newest: {failures[0]}"
+                f"The newest: {failures[0]}",
+                path=str(self._folder),
+                cure="To start afresh, move them away",
             )
         return 0
 
@@ -120,7 +188,7 @@ class Checkpoints:
         self._damaged.discard(newest)
         folder.prune(newest, step, self._keep, self._damaged)
 
-    def _write_later(self, pickled: pickler.Pickled, path: Path, step: int) -> None:
+    def _write_in_background(self, pickled: pickler.Pickled, path: Path, step: int) -> None:
         try:
             self._write(pickled, path)
             self._prune(path, step)
@@ -131,7 +199,7 @@ class Checkpoints:
         if self._failure is not None:
             print(f"torchferry: the last background save failed: {self._failure}", file=sys.stderr)
 
-    def _save_together(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
+    def _save_distributed(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
         rank, size = sharded.rank_and_size()
 
         def prepare() -> Path:
@@ -168,13 +236,16 @@ class Checkpoints:
     def _read(self, saved: Saved) -> dict[str, Any]:
         def read(path: Path) -> dict[str, Any]:
             if not path.exists():
-                raise DamagedCheckpointError(f"cannot load {path}: it is missing.")
+                raise DamagedCheckpointError(f"cannot load {path}: it is missing.", path=str(path))
             found = files.read(path, Builder(CPU), self._allowed)
             if "checkpoints" not in found.marks:
-                raise DamagedCheckpointError(f"cannot load {path}: it was not written by torchferry.Checkpoints.")
+                raise DamagedCheckpointError(
+                    f"cannot load {path}: it was not written by torchferry.Checkpoints.", path=str(path)
+                )
             if found.marks["checkpoints"] > folder.MARKS["checkpoints"]:
+                cure = "Upgrade torchferry"
                 raise UnsupportedCheckpointError(
-                    f"cannot load {path}: a newer torchferry wrote it. Upgrade torchferry."
+                    f"cannot load {path}: a newer torchferry wrote it. {cure}.", path=str(path), cure=cure
                 )
             return found.obj
 
@@ -187,22 +258,22 @@ class Checkpoints:
             if size == contents["ranks"]:
                 contents["state"].update(own["state"])
         elif rank:
-            contents["random"] = None  # another rank's would make the two draw the same numbers
+            contents["random"] = None  # a new rank: with rank 0's state it would draw the same numbers
         return contents
 
     def _load(self, saved: Saved, contents: dict[str, Any]) -> None:
         random_before, placer = randomness.capture(), sharded.Placer()
         states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
 
-        def fit() -> restoring.Restoration:
+        def prepare() -> restoring.Restoration:
             with explaining("restore", saved.path):
                 return restoring.Restoration(self._stateful, states, contents["about"], placer)
 
         try:
-            fitted = sharded.together(fit)
+            restoration = sharded.together(prepare)
             placer.fill(saved.path / "shards")
             with explaining("restore", saved.path):
-                fitted.load()
+                restoration.load()
         except BaseException:
             randomness.restore(random_before)
             raise

@@ -18,7 +18,7 @@ from torchferry.checkpoint import files
 from torchferry.checkpoint.allowlist import AllowedNames
 from torchferry.checkpoint.rebuild import Builder
 from torchferry.checkpoint.unpickler import Unpickler
-from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedError
+from torchferry.errors import CheckpointError, DamagedCheckpointError, TorchferryError, UnsupportedError
 from torchferry.tensors import nests
 
 T = TypeVar("T")
@@ -43,11 +43,14 @@ def together(step: Callable[[], T]) -> T:
     try:
         result = step()
     except Exception as error:
-        gathered((type(error).__name__, str(error)))
+        kind = getattr(errors, type(error).__name__, CheckpointError)
+        attributes = vars(error) if isinstance(error, TorchferryError) else {}
+        gathered((kind, str(error), {name: value for name, value in attributes.items() if hasattr(kind, name)}))
         raise
     for rank, failure in enumerate(gathered(None)):
         if failure is not None:
-            raise getattr(errors, failure[0], CheckpointError)(f"on rank {rank}: {failure[1]}")
+            kind, message, facts = failure
+            raise kind(f"on rank {rank}: {message}", **facts)
     return result
 
 
@@ -59,7 +62,7 @@ class Shard:
 
 
 def take_out(states: Any) -> tuple[Any, dict[str, Any]]:
-    """The states with a plain note in place of each DTensor, and the DTensors by the notes' keys."""
+    """Replace each DTensor with a plain note. Returns the new states, and the DTensors by their notes' keys."""
     shards: dict[str, Any] = {}
     paths = {id(tensor): path for path, tensor in tensors.named_tensors(states)}
 
@@ -92,12 +95,12 @@ def _library() -> Any:
 
 
 def write(folder: Path, shards: dict[str, Any]) -> dict[str, int]:
-    """Returns the checksum of every file, by name."""
+    """Write the shards. Returns the checksum of every file, by name."""
     library = _library()
     try:
         library.save(shards, checkpoint_id=folder)
-    except library.CheckpointException as error:  # raised on every rank, and no Exception
-        raise CheckpointError(f"cannot save {folder}: {error}") from error
+    except library.CheckpointException as error:  # raised on every rank; not a subclass of Exception
+        raise CheckpointError(f"cannot save {folder}: {error}", path=str(folder)) from error
     names = together(lambda: _my_share(sorted(path.name for path in folder.iterdir())))
     mine = together(lambda: {name: _checksum(folder / name) for name in names})
     return {name: checksum for part in gathered(mine) for name, checksum in part.items()}
@@ -107,7 +110,9 @@ def verify(folder: Path, checksums: dict[str, int]) -> None:
     for name in _my_share(sorted(checksums)):
         path = folder / Path(name).name
         if not path.exists() or _checksum(path) != checksums[name]:
-            raise DamagedCheckpointError(f"cannot load {path}: it is missing, or its checksum is wrong.")
+            raise DamagedCheckpointError(
+                f"cannot load {path}: it is missing, or its checksum is wrong.", path=str(path)
+            )
 
 
 def _my_share(names: list[str]) -> list[str]:
@@ -137,7 +142,7 @@ class Placer:
                     else torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
                 )
             return self._wanted[saved.key]
-        if is_sharded:  # every rank has all of it, so each only keeps its part
+        if is_sharded:  # it was saved whole, so each rank keeps its own part without communicating
             module = _torch.TORCH.distributed.tensor
             everywhere = [module.Replicate()] * live.device_mesh.ndim
             whole = module.DTensor.from_local(
@@ -154,7 +159,7 @@ class Placer:
 
         class Reader(library.FileSystemReader):  # type: ignore[misc, name-defined]
             def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-                # torch would hand this file to plain pickle.
+                # torch would read this file with plain pickle, which can run code.
                 modules = (library.metadata, library.filesystem)
                 classes = [
                     item for module in modules for item in vars(module).values() if dataclasses.is_dataclass(item)
@@ -168,7 +173,7 @@ class Placer:
             try:
                 library.load(self._wanted, storage_reader=Reader(folder))
             except library.CheckpointException as error:
-                raise CheckpointError(f"cannot load {folder}: {error}") from error
+                raise CheckpointError(f"cannot load {folder}: {error}", path=str(folder)) from error
 
 
 def _no_storage(*args: Any) -> Any:

@@ -55,10 +55,21 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     return None
 
 
+def operands(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments, which nest only one list deep. Much faster than `leaves`."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
 def leaves(
     root: Any, inside: Callable[[Any], Iterable[tuple[Any, Any]] | None] = children
 ) -> Iterator[tuple[Path, Any]]:
-    """Each leaf that is no plain number or string, with its path. A shared container is entered once."""
+    """Each leaf other than a number or string, with its path. A shared container is entered once."""
     entered: dict[int, Any] = {}
     pending: list[tuple[Path, Any]] = [((), root)]
     while pending:
@@ -74,7 +85,7 @@ def leaves(
 
 
 class Rebuilder:
-    """Copies nests with their leaves replaced. What was one object stays one, and the original is not changed."""
+    """Copies nests with their leaves replaced. Shared objects stay shared, and the original is not changed."""
 
     def __init__(self, replace_leaf: Callable[[Any], Any]) -> None:
         self._replace_leaf = replace_leaf
