@@ -90,8 +90,9 @@ DEVICE_MAPS = """
 
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
     diffusers.DDPMPipeline(diffusers.UNet2DModel(8, **blocks), diffusers.DDPMScheduler()).save_pretrained("pipe")
-    unet = diffusers.UNet2DModel.from_pretrained("pipe/unet", device_map="auto", max_memory={0: "1GB"})
-    assert unet.device.type == expected
+    diffusers.AutoencoderKL().save_pretrained("coder")
+    coder = diffusers.AutoencoderKL.from_pretrained("coder", device_map="auto", max_memory={0: "1GB"})
+    assert coder.device.type == expected
     for options in ({"device_map": "cuda"}, {"device_map": "balanced", "max_memory": {0: "1GB"}}):
         assert diffusers.DDPMPipeline.from_pretrained("pipe", **options).unet.device.type == expected
     """
@@ -122,10 +123,11 @@ def test_the_cpu_of_a_mac_is_kept_to_while_it_is_chosen(shell):
             return {device.type for device in chosen() + lightnings()} | {"mps" if yes else "cpu" for yes in asked}
 
         assert types() == {"mps"}
-        with torchferry.activate("cpu") as active:
+        with torchferry.activate("cpu"):
             assert types() == {"cpu"}
-            assert all(device is active.device for device in chosen() + lightnings())
-            assert not any(device is active.device for device in chosen(use_cpu=True) + lightnings(accelerator="cpu"))
+            gpu = torch.ones(1).cuda().device  # only its identity tells it from the host
+            assert all(device is gpu for device in chosen() + lightnings())
+            assert not any(device is gpu for device in chosen(use_cpu=True) + lightnings(accelerator="cpu"))
             branch = torch.compile(lambda x: x + torch.backends.mps.is_available(), backend="eager", fullgraph=True)
             assert branch(torch.zeros(())) == 0
             with torchferry.activate("mps"):

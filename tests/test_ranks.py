@@ -21,8 +21,8 @@ def passes_on_both_ranks(shell, device, launcher, *checks):
 
 
 @pytest.mark.parametrize("device", ["cpu", MPS])
-def test_collectives_have_futures_and_fsdp1_trains(shell, device):
-    assert passes_on_both_ranks(shell, device, shell.torchrun(2), "collectives", "fsdp1")
+def test_collectives_and_torchs_own_wrappers(shell, device):
+    assert passes_on_both_ranks(shell, device, shell.torchrun(2), "collectives", "inputs_are_moved", "fsdp1")
 
 
 @pytest.mark.parametrize("device", ["cpu", MPS])

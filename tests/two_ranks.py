@@ -43,7 +43,7 @@ def is_sharded(model):
 
 def join():
     if not dist.is_initialized():
-        dist.init_process_group("nccl")
+        dist.init_process_group(os.environ.get("BACKEND", "nccl") or None)
     return dist.get_rank()
 
 
@@ -71,6 +71,18 @@ def collectives():
     assert received.wait()[0][0] == 10 * (1 - rank)
 
 
+def inputs_are_moved():
+    def double_in_place(module, inputs):
+        inputs[0].mul_(2)
+
+    rank, batch = join(), INPUTS.clone()
+    model = Net().cuda()
+    model.register_forward_pre_hook(double_in_place)
+    nn.parallel.DistributedDataParallel(model, device_ids=[rank])(batch)
+    nn.DataParallel(model)(batch)
+    assert batch.equal(INPUTS)
+
+
 def fsdp1():
     from torch.distributed import fsdp
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -78,7 +90,7 @@ def fsdp1():
 
     rank = join()
     for options in (
-        {},
+        {"ignored_parameters": None},
         {"use_orig_params": True, "sync_module_states": True},
         {"sharding_strategy": fsdp.ShardingStrategy.SHARD_GRAD_OP},
         {"cpu_offload": fsdp.CPUOffload(True)},

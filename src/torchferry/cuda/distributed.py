@@ -111,7 +111,10 @@ def _patch_meshes(patches: Patches, target: Target, module: Any) -> None:
 def _patch_fsdp1(patches: Patches, target: Target, module: Any) -> None:
     def make(original: Function) -> Function:
         def init(*args: Any, **kwargs: Any) -> None:
-            bound = inspect.signature(original).bind(*args, **kwargs)
+            signature = inspect.signature(original)
+            if "ignored_parameters" in kwargs and "ignored_parameters" not in signature.parameters:
+                kwargs["ignored_states"] = kwargs.pop("ignored_parameters")  # as older Accelerate still calls it
+            bound = signature.bind(*args, **kwargs)
             bound.arguments["device_id"] = target.device
             target.log.record(FSDP_DEVICE, "FullyShardedDataParallel", f"shards on {target.device}")
             original(*bound.args, **bound.kwargs)

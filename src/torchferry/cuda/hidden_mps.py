@@ -26,15 +26,17 @@ def install(patches: Patches, target: Target) -> None:
         return
     _forget_cached_answers()
     patches.on_undo(_forget_cached_answers)
-    _answer(patches, torch.backends.mps, "is_available", False)
-    _answer(patches, torch.backends.mps, "is_built", False)
+    _answer(patches, target, torch.backends.mps, "is_available", False)
+    _answer(patches, target, torch.backends.mps, "is_built", False)
     if hasattr(torch, "mps"):  # torch.accelerator asks these
-        _answer(patches, torch.mps, "is_available", False)
-        _answer(patches, torch.mps, "device_count", 0)
+        _answer(patches, target, torch.mps, "is_available", False)
+        _answer(patches, target, torch.mps, "device_count", 0)
 
 
-def _answer(patches: Patches, owner: Any, name: str, absent: object) -> None:
+def _answer(patches: Patches, target: Target, owner: Any, name: str, absent: object) -> None:
     def make(original: Function) -> Function:
+        target.answers[original] = lambda: absent
+
         def ask() -> Any:
             # torchferry needs the truth, since a nested activation may choose MPS.
             frame = callsite.caller()

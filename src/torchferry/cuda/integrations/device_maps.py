@@ -99,7 +99,7 @@ def _make_prepare(target: Target, original: Function) -> Function:
 
     def prepare_model(accelerator: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         places = getattr(model, "hf_device_map", None) or {}
-        on_target = [name for name, place in places.items() if isinstance(place, torch.device) and place.type == "cpu"]
+        on_target = [name for name, place in places.items() if place is target.device]
         places.update(dict.fromkeys(on_target, 0))
         try:
             return original(accelerator, model, *args, **kwargs)

@@ -8,8 +8,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
-
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.integrations import hooks
@@ -32,9 +30,6 @@ def install(patches: Patches, target: Target) -> None:
     for connector in connectors:
         hooks.wrap(patches, f"{connector}.__init__", functools.partial(_make_connector, target))
         hooks.edit_arguments(patches, f"{connector}.__init__", _ask_for_cuda)
-    for package in _FABRICS:
-        mixin = f"{package}.utilities.device_dtype_mixin:_DeviceDtypeModuleMixin"
-        hooks.wrap(patches, f"{mixin}.to", functools.partial(_make_to, target))
 
 
 def _patch_accelerators(patches: Patches, target: Target, package: str) -> None:
@@ -102,17 +97,3 @@ def _place(target: Target, strategy: Any) -> None:
         strategy.parallel_devices = [device] * len(strategy.parallel_devices)
     elif hasattr(strategy, "_root_device"):
         strategy._root_device = device
-
-
-def _make_to(target: Target, original: Function) -> Function:
-    """Lightning keeps a copy of the device as `self.device`, and on the CPU a copy would mean the host."""
-
-    def to(root: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = original(root, *args, **kwargs)
-        if target.redirect(args[0] if args else kwargs.get("device"), "Module.to") is target.device:
-            for module in root.modules():
-                if isinstance(vars(module).get("_device"), torch.device):
-                    vars(module)["_device"] = target.device
-        return result
-
-    return to
