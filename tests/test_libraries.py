@@ -119,7 +119,8 @@ def test_the_cpu_of_a_mac_is_kept_to_while_it_is_chosen(shell):
             return lightning.Trainer(logger=False, **options).strategy.root_device, lightning.Fabric(**options).device
 
         def types():
-            asked = torch.backends.mps.is_available(), torch.mps.is_available(), transformers.utils.is_torch_mps_available()
+            asked = torch.backends.mps.is_available(), torch.mps.is_available()
+            asked += (transformers.utils.is_torch_mps_available(),)
             return {device.type for device in chosen() + lightnings()} | {"mps" if yes else "cpu" for yes in asked}
 
         assert types() == {"mps"}
@@ -134,7 +135,8 @@ def test_the_cpu_of_a_mac_is_kept_to_while_it_is_chosen(shell):
                 assert types() == {"mps"}
         assert types() == {"mps"}
 
-        with torchferry.activate("cpu", gpus=2, strict=True), pytest.raises(torchferry.errors.StrictError, match="batch"):
+        torchferry.activate("cpu", gpus=2, strict=True)
+        with pytest.raises(torchferry.errors.StrictError, match="batch"):
             chosen()
         """
     shell.ferry("simulate", shell.write(script))

@@ -36,9 +36,7 @@ def assert_trained_together(state, tolerance=1e-5):
 
 
 def is_sharded(model):
-    return any(
-        type(module).__name__.startswith(("FullyShardedDataParallel", "FSDP")) for module in model.modules()
-    )
+    return any(type(module).__name__.startswith(("FullyShardedDataParallel", "FSDP")) for module in model.modules())
 
 
 def join():

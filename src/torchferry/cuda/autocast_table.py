@@ -13,6 +13,7 @@ from torchferry._patch.interceptor import Function
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
+from torchferry.cuda.target import Target
 from torchferry.tensors import nests
 
 # From aten/src/ATen/autocast_mode.h. A name counts in the overloads that this torch autocasts on CUDA.
@@ -51,8 +52,9 @@ ChooseType = Callable[[list[torch.dtype]], torch.dtype]
 class CudaTable:
     """`in_host_region` tells whether the innermost region is one that the script opened for the CPU itself."""
 
-    def __init__(self, patches: Patches, device_type: str, in_host_region: Callable[[], bool]) -> None:
-        self._patches, self._kind, self._in_host_region = patches, device_type, in_host_region
+    def __init__(self, patches: Patches, target: Target, in_host_region: Callable[[], bool]) -> None:
+        self._patches, self._target, self._in_host_region = patches, target, in_host_region
+        self._kind = device_type = target.device.type
         self._key = f"Autocast{device_type.upper()}"
         self._on_cuda, self._on_device = _torch.operators_with("AutocastCUDA"), _torch.operators_with(self._key)
         self._spares_the_host = False
@@ -110,7 +112,12 @@ class CudaTable:
     def _is_cast(self, tensor: torch.Tensor) -> bool:
         if tensor.dtype not in _CAST_TYPES:
             return False
-        return tensor.is_cpu and sides.of(tensor) is not sides.HOST if self._kind == "cpu" else not tensor.is_cpu
+        if self._kind != "cpu":
+            return not tensor.is_cpu
+        is_on_host = sides.of(tensor) is sides.HOST
+        if is_on_host and self._target.guesses and (self._spares_the_host or tensor.dtype is not torch.float32):
+            self._target.guesses.follower.never_pause()  # what it computes must not be cast later either
+        return tensor.is_cpu and not is_on_host
 
     def _cast(self, dtype: torch.dtype, value: Any) -> Any:
         if isinstance(value, list | tuple):

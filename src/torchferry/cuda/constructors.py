@@ -39,7 +39,7 @@ def wrap_constructor(patches: Patches, kind: type, build: Callable[..., Any]) ->
     """`build` is given the original constructor, and then the call's arguments."""
     slot = _slot_of(kind)
     members = gc.get_referents(vars(kind))[0]
-    old_pointer, old_member = slot.value, members["__new__"]
+    old_pointer, old_member = slot.value, members.get("__new__")
     construct = _NewFunction(old_pointer or 0)
 
     @callsite.entry_point
@@ -48,6 +48,8 @@ def wrap_constructor(patches: Patches, kind: type, build: Callable[..., Any]) ->
 
     def point_at(pointer: int | None, member: Any) -> None:
         members["__new__"], slot.value = member, pointer
+        if member is None:  # it was inherited
+            del members["__new__"]
         _type_modified(kind)
 
     point_at(_get_slot(_CallsDunderNew, _TP_NEW), staticmethod(new))

@@ -1,7 +1,7 @@
 """Following new code operator by operator, to learn which side each computed tensor is on.
 
 That costs a few microseconds an operator, so it pauses once the script only repeats itself, as in its training loop.
-It resumes when the script reaches a move that it has not made before.
+It resumes when the script reaches a move or a factory that it has not called before.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Follower(TorchFunctionMode):
         self._is_possible = _torch.VERSION >= (2, 3)
         self._thread = threading.current_thread()  # each thread has its own stack of modes
         self._seen: dict[tuple[int, int], object] = {}
-        self._repeats = 0
+        self._repeats, self._may_pause = 0, True
         patches.on_undo(self._stop)
         if self._is_possible:
             wrap_method(patches, torch.overrides, "has_torch_function", self._make_has_torch_function)
@@ -41,9 +41,16 @@ class Follower(TorchFunctionMode):
 
     def resume(self) -> None:
         self._repeats = 0
+        if not self._thread.is_alive():  # as in a process that another thread forked
+            self._thread, self.is_on = threading.current_thread(), False
         if self._is_possible and not self.is_on and self._may_join_the_stack():
             _torch.C._push_on_torch_function_stack(self)
             self.is_on = True
+
+    def never_pause(self) -> None:
+        """For a script whose loop turns out to depend on sides that only following can tell."""
+        self._may_pause = False
+        self.resume()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
@@ -65,7 +72,7 @@ class Follower(TorchFunctionMode):
             self._seen[place] = frame.f_code  # holding the code keeps its id unique
             self._repeats = 0
         self._repeats += 1
-        if self._repeats > _REPEATS_BEFORE_PAUSING and sys.getprofile() is None:
+        if self._repeats > _REPEATS_BEFORE_PAUSING and self._may_pause and sys.getprofile() is None:
             # torch has taken this mode off the stack for the call, and puts it back afterwards. Leave it then.
             sys.setprofile(self._pause_once_returned)
 

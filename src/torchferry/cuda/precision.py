@@ -162,7 +162,7 @@ class _Regions:
         self._gpu_types.add(dtype)
         # Under `check` the region is only repaired, and a Mac's own table is the one to check against.
         if self._target.pretend and _torch.VERSION >= (2, 2):
-            self._table = self._table or CudaTable(self._patches, self._kind, self._in_host_region)
+            self._table = self._table or CudaTable(self._patches, self._target, self._in_host_region)
             if dtype is not torch.float32:
                 self._table.spare_the_host()
 

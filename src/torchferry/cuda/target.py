@@ -12,6 +12,7 @@ import torch
 
 from torchferry import devices
 from torchferry.cuda import sides
+from torchferry.cuda.guesses import Guesses
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite
 from torchferry.findings.log import Log
@@ -72,6 +73,7 @@ class Target:
         self.was_used = False
         self.on_first_use: list[Callable[[], object]] = []
         self.on_new_call: Callable[[], object] = lambda: None  # a call in the script names CUDA for the first time
+        self.guesses: Guesses | None = None  # only on the CPU
         self.types_named: set[torch.dtype] = set()  # the 16-bit types that tensors were given outside autocast
         # What a function tells the script's own code, for a compiler that must ask ahead of time.
         self.answers: dict[Any, Callable[..., Any]] = {}
@@ -95,7 +97,9 @@ class Target:
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor would be on CUDA. On the CPU, one whose side is unknown most likely would."""
         if self.device is sides.GPU:
-            return self.was_used and tensor.device == self.device and sides.of(tensor) is not sides.HOST
+            if not (self.guesses and self.was_used and tensor.device == self.device):
+                return False
+            return self.guesses.recall("on", sides.of(tensor)) is not sides.HOST
         return self.cuda_was_mentioned and tensor.device == self.device
 
     def with_side(self, request: Any) -> Any:

@@ -4,35 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
-import weakref
 from typing import Any
 
 import torch
 
 from torchferry import _torch
 from torchferry._patch import factories, moves
-from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
+from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
-from torchferry.cuda.following import Follower
+from torchferry.cuda.guesses import Guesses
 from torchferry.cuda.sides import GPU, HOST, UNKNOWN
 from torchferry.cuda.target import Target
-from torchferry.findings import callsite, sites
-from torchferry.findings.rules import Rule
-
-ASSUMED_TRANSFER = Rule(
-    "assumed-transfer",
-    "substitute",
-    "A tensor was computed where torchferry could not follow it, so a move of it was taken to be between host and GPU. "
-    "The copy was then written to, which on a GPU would also change the original if it was there already.",
-    "If the original is meant to change, write to it directly.",
-    "made a copy, not knowing if the tensor was there already; writes to the copy did not reach the original",
-)
+from torchferry.findings import callsite
 
 # These can return their argument's memory.
 _ALIASING_FACTORIES = ("as_tensor", "asarray", "from_dlpack", "sparse_")
 _NOTE_AS = {id(side): functools.partial(sides.note, side) for side in (HOST, GPU, UNKNOWN)}
-_CALLERS_IN_A_PLACE = 4
 _clone = _torch.C._TensorBase.clone
 
 
@@ -42,7 +30,6 @@ def install(patches: Patches, target: Target) -> None:
         transfers = _Transfers(patches, target)
         moves.add_handler(patches, transfers.on_move, Stage.REPAIR, ["cpu", "type", "type_as"])
         factories.add_handler(patches, transfers.on_creation, Stage.REPAIR)
-        wrap_function(patches, torch, "from_numpy", lambda rest: lambda array: sides.note(HOST, rest(array)))
         wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
         # A copied model's `self.device` must go on naming its side.
         copiers = copy._deepcopy_dispatch  # type: ignore[attr-defined]
@@ -73,9 +60,8 @@ def _side_named(target: Target, request: Any) -> torch.device | None:
 class _Transfers:
     def __init__(self, patches: Patches, target: Target) -> None:
         self._target = target
-        self._follower = Follower(patches)
-        # Where the tensors came from at each move that was followed, for when it runs again unfollowed.
-        self._usual_source: dict[tuple[Any, ...], torch.device] = {}
+        self._guesses = target.guesses = Guesses(patches, target.log)
+        self._follower = self._guesses.follower
         target.on_first_use += [sides.note_all_as_host, self._follower.resume]
         target.on_new_call = self._follower.resume
 
@@ -95,28 +81,28 @@ class _Transfers:
         if destination is None:
             return False
         noted = source = sides.of(tensor)
-        if source is UNKNOWN or self._follower.is_on:
-            source = self._recall(source, destination)
+        if source is UNKNOWN or destination is UNKNOWN or self._follower.is_on:
+            source, destination = self._guesses.recall("from", source), self._guesses.recall("to", destination)
+        elif destination is HOST:
+            self._guesses.follow_if_new()
+        is_guess = source is UNKNOWN or destination is UNKNOWN
+        is_doubted = is_guess and self._follower.is_on and self._target.caller_sees_cuda()
         if not _crosses(source, destination, move.device):
             if move.dtype is not None and move.dtype is not tensor.dtype:
                 move.afterwards = _NOTE_AS[id(source)]
+            elif is_doubted and not move.options.get("copy"):
+                self._guesses.doubt(move.operator, tensor, tensor)
             # A function mode sends the call through here again, and it must then stay where it is too.
             move.device = noted if _is_on_cpu(tensor) else request
             return move.device is not request
         move.device = destination
-        if (
-            source is not UNKNOWN
-            and move.dtype is None
-            and not move.options
-            and type(tensor) is torch.Tensor
-            and _is_on_cpu(tensor)
-        ):
+        if not (is_guess or move.dtype or move.options) and type(tensor) is torch.Tensor and _is_on_cpu(tensor):
             move.tensor = sides.note(destination, _clone(tensor))  # the usual case, and faster than `to`
             return True
-        move.options["copy"] = True
         move.afterwards = _NOTE_AS[id(destination)]
-        if source is UNKNOWN and self._follower.is_on and self._target.caller_sees_cuda():
-            move.afterwards = functools.partial(self._watch, move.operator, tensor, destination)
+        if is_doubted and not move.options.get("copy"):
+            move.afterwards = functools.partial(self._doubt, move.operator, tensor, destination)
+        move.options["copy"] = True
         return True
 
     def on_creation(self, call: factories.Creation) -> None:
@@ -125,52 +111,44 @@ class _Transfers:
         side = side_of_creation(self._target, call) if self._target.was_used else None
         if side is None or call.kwargs.get("out") is not None:
             return
+        if side is HOST:
+            self._guesses.follow_if_new()
+            if call.kwargs.get("device") is not None:
+                call.kwargs["device"] = HOST  # a function mode sends the call through here again
         data = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
         if call.name.startswith(_ALIASING_FACTORIES) and not isinstance(data, list | tuple | int | float):
-            source = sides.of(data) if isinstance(data, torch.Tensor) else HOST
-            if _crosses(source, side, call.kwargs.get("device") or side):
-                call.afterwards += (_independent,)
-            elif isinstance(data, torch.Tensor):
-                side = source
+            side = self._alias_or_copy(call, data, side)
+        else:
+            side = self._guesses.recall("to", side)
         call.afterwards += (_NOTE_AS[id(side)],)
+
+    def _alias_or_copy(self, call: factories.Creation, data: Any, side: torch.device) -> torch.device:
+        """Returns the result's side."""
+        is_tensor, request = isinstance(data, torch.Tensor), call.kwargs.get("device")
+        if is_tensor and request is None and call.source is not None:
+            return sides.of(data)
+        source = self._guesses.recall("from", sides.of(data)) if is_tensor else HOST
+        side = self._guesses.recall("to", side)
+        crosses = _crosses(source, side, request or side)
+        if crosses:
+            call.afterwards += (_independent,)
+        if (
+            is_tensor
+            and (source is UNKNOWN or side is UNKNOWN)
+            and self._follower.is_on
+            and self._target.caller_sees_cuda()
+        ):
+            call.afterwards += (functools.partial(self._doubt, call.operator, data, side if crosses else source),)
+        return side if crosses or not is_tensor else source
 
     def _destination(self, move: moves.Move) -> torch.device | None:
         if move.operator == "Tensor.type" and move.device == "cpu":
             move.device = sides.of_type_name(move.type_name)
         return HOST if move.operator == "Tensor.cpu" else _side_named(self._target, move.device)
 
-    def _recall(self, source: torch.device, destination: torch.device) -> torch.device:
-        """Learn a followed move's source, or give an unfollowed one the source that it has always had."""
-        frame = callsite.caller()
-        place: list[tuple[str, int, int]] = []
-        while frame is not None and len(place) < _CALLERS_IN_A_PLACE:
-            place.append((frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti))
-            frame = frame.f_back
-        key = tuple(place)
-        if source is not UNKNOWN:
-            if self._usual_source.setdefault(key, source) is not source:
-                self._usual_source[key] = UNKNOWN
-            return source
-        if key not in self._usual_source and destination is not UNKNOWN:
-            self._usual_source[key] = UNKNOWN
-            self._follower.resume()
-        return self._usual_source.get(key, UNKNOWN)
-
-    def _watch(self, operator: str, tensor: torch.Tensor, side: torch.device, moved: torch.Tensor) -> torch.Tensor:
-        """Whether the move should have copied matters only if the copy is written to while the original lives."""
-        if moved.layout is torch.strided and moved.dtype is tensor.dtype and not moved.is_inference():
-            original = weakref.ref(tensor if tensor._base is None else tensor._base)
-            watched, version, site = weakref.ref(moved), moved._version, sites.of_frame(callsite.caller())
-
-            def is_settled() -> bool:
-                if (written := watched()) is None or original() is None:
-                    return True
-                if written._version != version:
-                    self._target.log.record(ASSUMED_TRANSFER, operator, site=site)
-                return written._version != version
-
-            self._follower.watchers.append(is_settled)
-        return sides.note(side, moved)
+    def _doubt(self, operator: str, tensor: torch.Tensor, side: torch.device, moved: torch.Tensor) -> torch.Tensor:
+        self._guesses.doubt(operator, tensor, sides.note(side, moved))
+        return moved
 
 
 def _crosses(source: torch.device, destination: torch.device, request: Any) -> bool:

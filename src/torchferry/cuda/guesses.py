@@ -1,0 +1,110 @@
+"""The side of a tensor that was computed while following was paused: recalled where possible, and else doubted."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.ledger import Patches
+from torchferry.cuda.following import Follower
+from torchferry.cuda.sides import UNKNOWN
+from torchferry.findings import callsite, sites
+from torchferry.findings.log import Log
+from torchferry.findings.rules import Rule
+
+ASSUMED_TRANSFER = Rule(
+    "assumed-transfer",
+    "substitute",
+    "On the CPU, torchferry could not tell whether a move was between host and GPU, and so whether it copies. "
+    "The tensor was then written to. A computed tensor is taken to be on the other side from the one that it is sent "
+    "to, and its own `.device` to be the GPU.",
+    "Add `.clone()` where a copy is meant, and leave the move out where none is.",
+    "guessed whether this move copies, and the tensor was then written to",
+)
+
+_CALLERS_IN_A_PLACE = 4
+_SMALL = 2**16  # bytes; comparing values also notices writes through numpy and `.data`
+_OPERATORS_TO_WATCH = 1000
+_VARIES = torch.device("cpu")
+
+
+class Guesses:
+    def __init__(self, patches: Patches, log: Log) -> None:
+        self.follower, self._log = Follower(patches), log
+        self._usual: dict[tuple[Any, ...], torch.device] = {}
+        self._doubted: set[sites.Site] = set()
+        self._visited: set[tuple[Any, ...]] = set()
+
+    def follow_if_new(self) -> None:
+        """The script has left its loop if the running entry point was never called from here before."""
+        if (frame := callsite.caller()) is not None:
+            place = frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+            if place not in self._visited:
+                self._visited.add(place)
+                self.follower.resume()
+
+    def recall(self, role: str, side: torch.device) -> torch.device:
+        """Learn a side at the running call, or give an unknown one the side that it has always had there."""
+        if side is not UNKNOWN and not self.follower.is_on:
+            return side
+        frame = callsite.caller()
+        place: list[object] = [role]
+        while frame is not None and len(place) <= _CALLERS_IN_A_PLACE:
+            place.append((frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti))
+            frame = frame.f_back
+        usual = self._usual.get(key := tuple(place))
+        if side is not UNKNOWN:
+            self._usual[key] = side if usual is None or usual is UNKNOWN or usual is side else _VARIES
+            return side
+        if usual is None:
+            self._usual[key] = UNKNOWN
+            self.follower.resume()
+        elif usual is _VARIES:
+            self.follower.never_pause()
+        else:
+            return usual
+        return UNKNOWN
+
+    def doubt(self, operator: str, original: torch.Tensor, moved: torch.Tensor) -> None:
+        """Whether a move should have copied matters only if either tensor is written to while both are alive."""
+        if moved.layout is not torch.strided or moved.dtype is not original.dtype or not original.is_cpu:
+            return
+        if (site := sites.of_frame(callsite.caller())) in self._doubted:
+            return
+        self._doubted.add(site)
+        watches, storage = [_watch(original), _watch(moved)], weakref.ref(original.untyped_storage())
+        operators = itertools.count()
+
+        def is_settled() -> bool:
+            if storage() is None or next(operators) > _OPERATORS_TO_WATCH:
+                return True
+            if is_written := any(was_written() for was_written in watches):
+                self._log.record(ASSUMED_TRANSFER, operator, site=site)
+            return is_written
+
+        self.follower.watchers.append(is_settled)
+
+
+def _watch(tensor: torch.Tensor) -> Callable[[], bool]:
+    """Returns a function that tells whether the tensor's memory has been written to since."""
+    reference = weakref.ref(tensor if tensor._base is None else tensor._base)
+    version = None if tensor.is_inference() else tensor._version
+    memory = weakref.ref(storage := tensor.untyped_storage())
+    before = _bytes_of(storage).clone() if storage.nbytes() <= _SMALL else None
+
+    def was_written() -> bool:
+        now, storage = reference(), memory()
+        if now is not None and version is not None and now._version != version:
+            return True
+        return storage is not None and before is not None and not torch.equal(_bytes_of(storage), before)
+
+    return was_written
+
+
+def _bytes_of(storage: Any) -> torch.Tensor:
+    return _torch.C._VariableFunctions.empty(0, dtype=torch.uint8, device="cpu").set_(storage)

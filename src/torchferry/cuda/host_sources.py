@@ -1,0 +1,68 @@
+"""On the CPU, noting as the host's the tensors that come from numpy, from files and from the legacy constructors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.cuda import constructors, sides
+from torchferry.cuda.legacy_types import TYPE_NAMES
+from torchferry.cuda.target import Target
+
+
+def install(patches: Patches, target: Target) -> None:
+    if target.device is not sides.GPU:
+        return
+
+    def on_host(tensor: torch.Tensor) -> torch.Tensor:
+        if target.was_used and target.guesses:
+            target.guesses.follow_if_new()
+            sides.inherit(tensor, [])
+        return tensor
+
+    def make_reader(original: Function) -> Function:
+        return lambda *args, **kwargs: on_host(original(*args, **kwargs))
+
+    def make_init(original: Function) -> Function:
+        def init(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+            if type(tensor) is torch.Tensor and not (args and isinstance(args[0], torch.Tensor)):
+                on_host(tensor)
+            original(tensor)
+
+        return init
+
+    def build(construct: Function, *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor = construct(*args, **kwargs)
+        return tensor if args and isinstance(args[0], torch.Tensor) else on_host(tensor)
+
+    def patch_constructors() -> None:
+        wrap_method(patches, torch.Tensor, "__init__", make_init)
+        for name in TYPE_NAMES:
+            constructors.wrap_constructor(patches, getattr(torch, name), build)
+
+    for name in ("from_numpy", "frombuffer"):
+        wrap_function(patches, torch, name, make_reader)
+    wrap_function(patches, torch.serialization, "_get_restore_location", _make_restoring)
+    target.on_first_use.append(patch_constructors)
+
+
+def _make_restoring(original: Function) -> Function:
+    """Without a `map_location` the side stays unknown, since a file names the CPU for both."""
+
+    def get_restore_location(place: Any) -> Function:
+        restore = original(place)
+        side = sides.HOST if callable(place) or sides.is_literally_cpu(place) else place
+        if side is not sides.HOST and side is not sides.GPU:
+            return restore
+
+        def restore_location(storage: Any, location: str) -> Any:
+            restored = restore(storage, location)
+            is_new = restored.device == side and sides.of_storage(restored) is sides.UNKNOWN
+            return sides.note_storage(side, restored) if is_new else restored
+
+        return restore_location
+
+    return get_restore_location
