@@ -96,6 +96,17 @@ def shell(tmp_path):
     return Shell(tmp_path)
 
 
+@pytest.fixture
+def real(torchferry_device):
+    """Each device present in turn, with CUDA redirected to it. A test's file counts as the script's own code."""
+    import torchferry
+
+    if torch.cuda.is_available():
+        pytest.skip("CUDA is not redirected where it works")
+    with torchferry.activate(torchferry_device, quiet=True):
+        yield torchferry_device
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

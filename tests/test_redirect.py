@@ -1,5 +1,6 @@
-"""CUDA code under `activate`, on each device present. This file counts as the script's own code."""
+"""CUDA code under `activate`, on each device present."""
 
+import _ctypes
 import copy
 import io
 import pickle
@@ -13,6 +14,7 @@ import pytest
 import torch
 import torch.fx
 import torch.nn.functional as F
+from redirecting import in_library, stored
 from torch import nn
 
 import torchferry as ferry
@@ -21,25 +23,6 @@ from torchferry.cuda import name_table
 from torchferry.errors import StrictError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-@pytest.fixture
-def real(torchferry_device):
-    if torch.cuda.is_available():
-        pytest.skip("CUDA is not redirected where it works")
-    with ferry.activate(torchferry_device, quiet=True):
-        yield torchferry_device
-
-
-def in_library(expression, **names):
-    """Evaluate as an installed package would."""
-    return eval(compile(expression, "/site/site-packages/library/code.py", "eval"), {"torch": torch, **names})
-
-
-def stored(obj):
-    torch.save(obj, file := io.BytesIO())
-    file.seek(0)
-    return file
 
 
 PLACEMENTS = {
@@ -434,3 +417,36 @@ def test_compiled_code_may_break_its_graph_for_an_event(real):
         return x.cuda() + (torch.cuda.mem_get_info()[1] > 0)
 
     assert torch.compile(timed, backend="eager")(torch.ones(1)).item() == 2
+
+
+def test_a_librarys_own_parameter_can_parse_an_index(real):
+    assert torch.ones(2).to(torch._C._nn._parse_to(0)[0]).is_cuda
+
+
+def test_the_cuda_version_has_the_capability_that_is_reported(real):
+    assert torch.cuda.get_device_capability() == (8, 0) and tuple(map(int, torch.version.cuda.split("."))) >= (11, 0)
+
+
+def test_a_scaler_takes_the_empty_state_of_a_disabled_one(real):
+    scaler = torch.cuda.amp.GradScaler(init_scale=4.0)
+    scaler.load_state_dict(torch.cuda.amp.GradScaler(enabled=False).state_dict())
+    assert scaler.get_scale() == 4
+
+
+@pytest.mark.torch_from(2, 4)
+def test_generic_events_and_streams_take_cuda(real):
+    start, end = torch.Event("cuda", enable_timing=True), torch.Event(device="cuda:0", enable_timing=True)
+    start.record()
+    time.sleep(0.02)
+    end.record(torch.Stream("cuda"))
+    end.synchronize()
+    assert start.elapsed_time(end) >= 20
+
+
+@pytest.mark.torch_from(2, 0)
+def test_a_kernel_may_be_registered_before_its_schema(real):
+    library = torch.library.Library("later", "IMPL")
+    library.impl("op", lambda x: x, "CPU")
+    torch.ops.load_library(_ctypes.__file__)  # any shared library: loading one makes the fixes look for new operators
+    assert _ctypes.__file__ in torch.ops.loaded_libraries
+    library._destroy()

@@ -81,8 +81,12 @@ def autocast_dtype(device_type: str) -> torch.dtype:
 
 
 def default_device() -> torch.device | None:
-    """The one that was set, if any. Unlike `torch.get_default_device`, this makes no tensor."""
-    return getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
+    """Of `set_default_device` or `with device`. Unlike `torch.get_default_device`, this makes no tensor."""
+    context = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", None)
+    for position in reversed(range(C._len_torch_function_stack())) if context else ():
+        if type(mode := C._get_function_stack_at(position)) is context:
+            return mode.device
+    return None
 
 
 def is_dtensor(value: object) -> bool:

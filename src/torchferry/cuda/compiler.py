@@ -10,6 +10,7 @@ from torchferry import _torch
 from torchferry._patch.interceptor import Function, StandIn, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.cuda.tensor_queries import as_cuda_type
 from torchferry.findings import callsite
 
 # Their answers hold for a whole compiled function, or there is nothing to do when it runs.
@@ -31,6 +32,9 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
 
     def is_own(tracer: Any) -> bool:
         return callsite.is_own_file(tracer.f_code.co_filename)
+
+    def shows_cuda(tensor: Any, tracer: Any) -> bool:
+        return tensor.device == target.device and target.cuda_was_mentioned and is_own(tracer.output.current_tx)
 
     def make_call(original: Function) -> Function:
         def call_function(tracer: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -59,13 +63,23 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
 
     def make_get_device(original: Function) -> Function:
         def get_device(tensor: Any, tracer: Any, *args: Any) -> Any:
-            if tensor.device == target.device and target.cuda_was_mentioned and is_own(tracer.output.current_tx):
+            if shows_cuda(tensor, tracer):
                 return variables.ConstantVariable.create(torch.device("cuda", target.current.index))
             return original(tensor, tracer, *args)
 
         return get_device
 
+    def make_type(original: Function) -> Function:
+        def type_name(tensor: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(tensor, tracer, *args, **kwargs)
+            if args or kwargs or result is None or not shows_cuda(tensor, tracer):
+                return result
+            return variables.ConstantVariable.create(as_cuda_type(result.as_python_constant()))
+
+        return type_name
+
     if target.tensor_device == "cuda":
+        wrap_method(patches, variables.TensorVariable, "method_type", make_type)
         wrap_method(patches, variables.TensorVariable, "method_attr_device", make_get_device)
     wrap_method(patches, dynamo.symbolic_convert.InstructionTranslatorBase, "call_function", make_call)
     wrap_method(patches, variables.TensorVariable, "method_attr_is_cuda", make_getattr)

@@ -1,7 +1,7 @@
 """Following new code operator by operator, to learn which side each computed tensor is on.
 
 That costs a few microseconds an operator, so it pauses once the script only repeats itself, as in its training loop.
-It resumes when the script reaches a move or a factory that it has not called before.
+It resumes when the script reaches a move or a factory that it has not called before. In strict mode it never pauses.
 """
 
 from __future__ import annotations
@@ -26,14 +26,14 @@ _REPEATS_BEFORE_PAUSING = 200  # operators in a row, all from calls in the scrip
 
 
 class Follower(TorchFunctionMode):
-    def __init__(self, patches: Patches) -> None:
+    def __init__(self, patches: Patches, may_pause: Callable[[], bool]) -> None:
         # Each is called after every operator until it returns True, or following pauses.
         self.watchers: list[Callable[[], bool]] = []
         self.is_on = False
         self._is_possible = _torch.VERSION >= (2, 3)
         self._thread = threading.current_thread()  # each thread has its own stack of modes
         self._seen: dict[tuple[int, int], object] = {}
-        self._repeats, self._may_pause = 0, True
+        self._repeats, self._may_pause = 0, may_pause
         patches.on_undo(self._stop)
         if self._is_possible:
             wrap_method(patches, torch.overrides, "has_torch_function", self._make_has_torch_function)
@@ -49,7 +49,7 @@ class Follower(TorchFunctionMode):
 
     def never_pause(self) -> None:
         """For a script whose loop turns out to depend on sides that only following can tell."""
-        self._may_pause = False
+        self._may_pause = lambda: False
         self.resume()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -72,7 +72,7 @@ class Follower(TorchFunctionMode):
             self._seen[place] = frame.f_code  # holding the code keeps its id unique
             self._repeats = 0
         self._repeats += 1
-        if self._repeats > _REPEATS_BEFORE_PAUSING and self._may_pause and sys.getprofile() is None:
+        if self._repeats > _REPEATS_BEFORE_PAUSING and self._may_pause() and sys.getprofile() is None:
             # torch has taken this mode off the stack for the call, and puts it back afterwards. Leave it then.
             sys.setprofile(self._pause_once_returned)
 

@@ -19,7 +19,7 @@ from torchferry.findings.rules import Rule
 
 ASSUMED_TRANSFER = Rule(
     "assumed-transfer",
-    "substitute",
+    "guess",
     "On the CPU, torchferry could not tell whether a move was between host and GPU, and so whether it copies. "
     "The tensor was then written to. A computed tensor is taken to be on the other side from the one that it is sent "
     "to, and its own `.device` to be the GPU.",
@@ -35,7 +35,7 @@ _VARIES = torch.device("cpu")
 
 class Guesses:
     def __init__(self, patches: Patches, log: Log) -> None:
-        self.follower, self._log = Follower(patches), log
+        self.follower, self._log = Follower(patches, may_pause=lambda: not log.is_strict), log
         self._usual: dict[tuple[Any, ...], torch.device] = {}
         self._doubted: set[sites.Site] = set()
         self._visited: set[tuple[Any, ...]] = set()

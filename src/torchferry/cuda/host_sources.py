@@ -1,4 +1,4 @@
-"""On the CPU, noting as the host's the tensors that come from numpy, from files and from the legacy constructors."""
+"""On the CPU, noting as the host's the tensors that come from numpy, files, workers and the legacy constructors."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.cuda import constructors, sides
 from torchferry.cuda.legacy_types import TYPE_NAMES
 from torchferry.cuda.target import Target
+from torchferry.tensors import nests
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -25,6 +26,16 @@ def install(patches: Patches, target: Target) -> None:
 
     def make_reader(original: Function) -> Function:
         return lambda *args, **kwargs: on_host(original(*args, **kwargs))
+
+    def make_next_batch(original: Function) -> Function:
+        def next_batch(loader: Any) -> Any:
+            batch = original(loader)
+            for _, leaf in nests.leaves(batch) if target.was_used else ():
+                if isinstance(leaf, torch.Tensor):
+                    sides.inherit(leaf, [])
+            return batch
+
+        return next_batch
 
     def make_init(original: Function) -> Function:
         def init(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
@@ -46,6 +57,7 @@ def install(patches: Patches, target: Target) -> None:
     for name in ("from_numpy", "frombuffer"):
         wrap_function(patches, torch, name, make_reader)
     wrap_function(patches, torch.serialization, "_get_restore_location", _make_restoring)
+    wrap_method(patches, torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_next_data", make_next_batch)
     target.on_first_use.append(patch_constructors)
 
 

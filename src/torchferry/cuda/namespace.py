@@ -154,9 +154,7 @@ def _patch_attributes(patches: Patches, answers: Answers) -> None:
         @property
         @callsite.entry_point
         def cuda(self) -> str | None:
-            return vars(self)["cuda"] or (
-                CUDA_VERSION if target.caller_sees_cuda() and target.cuda_was_mentioned else None
-            )
+            return vars(self)["cuda"] or (CUDA_VERSION if target.caller_sees_cuda() else None)
 
         @cuda.setter
         def cuda(self, value: str | None) -> None:

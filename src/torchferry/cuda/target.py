@@ -78,7 +78,8 @@ class Target:
         # What a function tells the script's own code, for a compiler that must ask ahead of time.
         self.answers: dict[Any, Callable[..., Any]] = {}
         self._options = options
-        has_mps = device.type == "mps" or torch.backends.mps.is_available()
+        # A Mac that is told to use another device keeps off MPS, where the fixes are not in place.
+        has_mps = device.type == "mps" or (torch.backends.mps.is_available() and not self.pretend)
         self.absent_types = ("cuda",) * self.redirects + ("mps",) * (self.redirects and not has_mps)
         self._verdicts: dict[Any, tuple[Rule, str] | None] = {}
 

@@ -40,7 +40,7 @@ def install(patches: Patches, target: Target) -> None:
     def name_cuda_in_type(move: moves.Move) -> bool:
         asks_for_the_name = move.operator == "Tensor.type" and move.dtype is None and not move.type_name
         if asks_for_the_name and shows_cuda(move.tensor):
-            move.afterwards = _as_cuda_type
+            move.afterwards = as_cuda_type
         return False
 
     patches.set(torch.Tensor, "is_cuda", property(is_cuda))
@@ -57,5 +57,5 @@ def _device_with_side(tensor: torch.Tensor) -> torch.device:
     return sides.of(tensor) if device == sides.HOST else device
 
 
-def _as_cuda_type(name: Any) -> Any:
+def as_cuda_type(name: Any) -> Any:
     return "torch.cuda." + name.removeprefix("torch.").removeprefix("mps.").removeprefix("xpu.")

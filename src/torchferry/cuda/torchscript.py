@@ -88,9 +88,9 @@ def install(patches: Patches, target: Target) -> None:
 
         def load(*args: Any, **kwargs: Any) -> Any:
             loaded = read(*args, **kwargs)
-            methods = (part._c._get_method(name) for part in loaded.modules() for name in part._c._method_names())
             # Modules of one class share their graphs. Inlining brings in the functions that they call.
-            for graph in {str(method.graph): method.graph for method in methods}.values():
+            parts = {part._c._type().qualified_name(): part._c for part in loaded.modules()}.values()
+            for graph in (part._get_method(name).graph for part in parts for name in part._method_names()):
                 if "prim::CallFunction" in str(graph):
                     _torch.C._jit_pass_inline(graph)
                 _rewrite(graph, target, helpers, target.pretend)

@@ -131,7 +131,7 @@ class _Transfers:
         side = self._guesses.recall("to", side)
         crosses = _crosses(source, side, request or side)
         if crosses:
-            call.afterwards += (_independent,)
+            call.afterwards += (functools.partial(_independent, data),)
         if (
             is_tensor
             and (source is UNKNOWN or side is UNKNOWN)
@@ -166,8 +166,11 @@ def _crosses(source: torch.device, destination: torch.device, request: Any) -> b
 _is_on_cpu = _torch.C._TensorBase.is_cpu.__get__ if _torch.VERSION >= (1, 13) else lambda t: t.device.type == "cpu"
 
 
-def _independent(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad) if tensor.is_leaf else tensor.clone()
+def _independent(data: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """A factory's new leaf stays a leaf, while gradients flow back to the tensor that it was given."""
+    if tensor is data or not tensor.is_leaf:
+        return tensor.clone()
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def _make_numpy(original: Function) -> Function:

@@ -55,6 +55,10 @@ class Log:
         # Looking up a line is slow, so a call that the script repeats is known by its instruction.
         self._repeats: dict[tuple[Any, ...], tuple[list[Finding], object]] = {}
 
+    @property
+    def is_strict(self) -> bool:
+        return any(tally.strict for tally in self.tallies)
+
     def forward_site(self) -> Site | None:
         """The forward line of the backward operator that is running. `check` replaces this, since it records them."""
         return None

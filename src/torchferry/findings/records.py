@@ -53,6 +53,10 @@ class Finding:
         return self.file, self.line, span, self.kind, self.operator, self.action, self.library, self.rule
 
     @property
+    def concerns_results(self) -> bool:
+        return self.changes_results or self.kind == "guess"
+
+    @property
     def place(self) -> str:
         return f"{short_path(self.file)}:{self.line}"
 

@@ -26,7 +26,7 @@ def as_summary(findings: Sequence[Finding]) -> str:
     findings = merged_by_line(replace(finding, library="") for finding in findings)
     moves = [finding for finding in findings if finding.rule in _ROUTINE_MOVES]
     moves = moves if len(moves) > 1 else []
-    results = [finding for finding in findings if finding.changes_results]
+    results = [finding for finding in findings if finding.concerns_results]
     speed = [finding for finding in findings if finding.kind in ("fallback", "refused") and not finding.changes_results]
     listed = {id(finding) for finding in (*moves, *results, *speed)}
     others = sorted((f for f in findings if id(f) not in listed), key=lambda finding: finding.kind == "redirect")

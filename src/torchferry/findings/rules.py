@@ -7,7 +7,7 @@ from typing import Literal
 
 Kind = Literal[
     "redirect", "cuda", "substitute", "downcast", "overflow", "precision", "fallback", "limit", "hazard",
-    "unsupported", "refused", "crash",
+    "unsupported", "refused", "crash", "guess",
 ]  # fmt: skip
 
 # Filled as the modules that declare rules are imported. `launch.catalogue` imports them all.

@@ -87,7 +87,8 @@ class JobScope(Scope):
         if not self.is_owner:  # written at once, since a worker may be killed
             self._write([finding.fields(), {"device": str(self.device)}])
         scopes = SESSION.scopes(JobScope)
-        if not finding.changes_results or any(scope.job.strict or scope.job.checking for scope in scopes):
+        is_refused = finding.changes_results and any(scope.job.strict for scope in scopes)
+        if not finding.concerns_results or is_refused or any(scope.job.checking for scope in scopes):
             return
         if finding.kind == "overflow":
             if scopes[0] is self:

@@ -30,7 +30,8 @@ def conclude(job: Job, found: list[Finding], device: str | None, is_complete: bo
 def announce(finding: Finding) -> None:
     """A run may go on for days, or be killed, so a change of results is said when it first happens."""
     said = f"{finding.place}: {finding.operator}: {finding.action}"
-    say(reports.plain(f"{said}; this changes results (see `torchferry rule {finding.rule}`)"), on_a_new_line=True)
+    effect = "changes" if finding.changes_results else "may change"
+    say(reports.plain(f"{said}; this {effect} results (see `torchferry rule {finding.rule}`)"), on_a_new_line=True)
 
 
 def say(text: str, on_a_new_line: bool = False) -> None:

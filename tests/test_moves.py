@@ -1,0 +1,218 @@
+"""A move between host and GPU copies, and one within a side does not. The simulated Mac has memory of its own."""
+
+import copy
+import json
+import threading
+
+import numpy as np
+import pytest
+import torch
+from redirecting import in_library, stored
+from torch import nn
+
+import torchferry as ferry
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning"),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works"),
+]
+
+
+def gpu(*values):
+    return torch.tensor(values or (1.0, 2.0), device="cuda")
+
+
+def share_memory(first, second):
+    before = second.tolist()
+    with torch.no_grad():
+        first.add_(1)
+    return second.tolist() != before
+
+
+TO_THE_GPU = {
+    "cuda": lambda x: x.cuda(),
+    "cuda, index": lambda x: x.cuda(0, non_blocking=True),
+    "string": lambda x: x.to("cuda:0"),
+    "device": lambda x: x.to(torch.device("cuda")),
+    "index": lambda x: x.to(0),
+    "keywords": lambda x: x.to(device="cuda", dtype=torch.float32, non_blocking=True),
+    "tensor": lambda x: x.to(gpu()),
+    "a tensor's device": lambda x: x.to(gpu().device),
+    "a module's device": lambda x: x.to(next(nn.Linear(1, 1).cuda().parameters()).device),
+    "a copied device": lambda x: x.to(copy.deepcopy(gpu().device)),
+    "type_as": lambda x: x.type_as(gpu()),
+    "type": lambda x: x.type(torch.cuda.FloatTensor),
+    "a tensor's type": lambda x: x.type(gpu().type()),
+    "as_tensor": lambda x: torch.as_tensor(x, device="cuda"),
+    "in a library": lambda x: in_library("x.to(device)", x=x, device=torch.device("cuda")),
+}
+TO_THE_HOST = {
+    "cpu": lambda x: x.cpu(),
+    "string": lambda x: x.to("cpu"),
+    "device": lambda x: x.to(torch.device("cpu")),
+    "keywords": lambda x: x.to(device="cpu", non_blocking=False),
+    "tensor": lambda x: x.to(torch.ones(1)),
+    "a tensor's device": lambda x: x.to(torch.ones(1).device),
+    "type_as": lambda x: x.type_as(torch.ones(1)),
+    "type": lambda x: x.type(torch.FloatTensor),
+    "as_tensor": lambda x: torch.as_tensor(x, device="cpu"),
+    "in a library": lambda x: in_library("x.cpu()", x=x),
+}
+MOVES = [
+    pytest.param(move, here, there, id=f"to {there}: {name}")
+    for moves, here, there in [(TO_THE_GPU, "cpu", "cuda"), (TO_THE_HOST, "cuda", "cpu")]
+    for name, move in moves.items()
+]
+
+
+@pytest.mark.parametrize(("move", "here", "there"), MOVES)
+def test_a_move_copies_and_passes_gradients(real, move, here, there):
+    original = torch.ones(2, device=here, requires_grad=True)
+    moved = move(original)
+    (moved * 3).sum().backward()
+    assert original.grad.tolist() == [3, 3] and moved.is_cuda == (there == "cuda")
+    assert not share_memory(original, moved) and not share_memory(moved, original)
+
+
+@pytest.mark.parametrize(("move", "here", "there"), MOVES)
+def test_a_move_to_where_it_is_returns_the_tensor(real, move, here, there):
+    gpu()
+    for tensor in (torch.ones(2, device=there, requires_grad=True), torch.ones(2, 2, device=there)[0]):
+        assert move(tensor) is tensor
+
+
+@pytest.mark.torch_from(2, 3)
+@pytest.mark.parametrize(("move", "here", "there"), MOVES)
+def test_a_computed_tensor_is_where_its_operands_are(real, move, here, there):
+    gpu()
+    stays, crosses = (torch.ones(2, device=device).exp() * torch.tensor(2.0) for device in (there, here))
+    assert move(stays) is stays and not share_memory(move(crosses), crosses)
+
+
+@pytest.mark.torch_from(2, 1)
+def test_what_is_made_under_a_default_device_is_on_the_gpu(real):
+    with torch.device("cuda"):
+        made, on_host = [torch.ones(2), nn.Linear(1, 1).bias, torch.ones(2) + 1], torch.ones(2, device="cpu")
+    torch.set_default_device("cuda")
+    made.append(torch.ones(2))
+    torch.set_default_device(None)
+    assert all(t.is_cuda and t.cuda() is t and not share_memory(t, t.cpu()) for t in made) and not on_host.is_cuda
+
+
+ON_THE_HOST = {
+    "from_numpy": lambda: torch.from_numpy(np.ones(2, "float32")),
+    "Tensor": lambda: torch.Tensor([1, 1]),
+    "FloatTensor": lambda: torch.FloatTensor([1, 1]),
+    "pinned": lambda: torch.ones(2).pin_memory(),
+    "loaded": lambda: torch.load(stored(gpu()), map_location="cpu"),
+    "from a worker": lambda: next(iter(torch.utils.data.DataLoader([1.0, 1.0], 2, num_workers=1))).float(),
+    "fetched": lambda: gpu().cpu(),
+}
+
+
+@pytest.mark.parametrize("source", ON_THE_HOST)
+def test_what_starts_on_the_host(real, source):
+    gpu()
+    tensor = ON_THE_HOST[source]()
+    assert not tensor.is_cuda and tensor.cpu() is tensor and not share_memory(tensor, tensor.cuda())
+
+
+def test_what_was_made_before_the_first_move_is_on_the_host(real):
+    early = torch.ones(2).exp()
+    assert not share_memory(early, early.cuda()) and early.cpu() is early and not early.is_cuda
+
+
+def test_arrays_share_memory_with_the_host_alone(real):
+    array, weight = np.zeros(2, "float32"), gpu()
+    sent, alias = torch.as_tensor(array, device="cuda"), torch.as_tensor(array)
+    array += 1
+    weight.cpu().numpy()[:] = 0
+    assert (sent.tolist(), alias.tolist(), weight.tolist()) == ([0, 0], [1, 1], [1, 2])
+
+
+def test_the_best_weights_stay_as_they_were(real):
+    model = nn.Linear(1, 1).cuda()
+    optimizer, kept = torch.optim.SGD(model.parameters(), lr=1), []
+    for _ in range(100):  # long enough for following to pause
+        kept.append({name: value.cpu() for name, value in model.state_dict().items()})
+        optimizer.zero_grad()
+        model(torch.ones(1).cuda()).sum().backward()
+        optimizer.step()
+    assert np.diff([state["bias"].item() for state in kept]) == pytest.approx([-1] * 99, abs=1e-4)
+
+
+def test_a_long_loop_leaves_its_data_set_alone_and_writes_through_on_the_gpu(real):
+    images, total = torch.full((4,), 255.0), gpu(0.0)
+    for _ in range(300):
+        batch = images[torch.tensor([0, 1])].cuda()
+        view = images[2:].cuda()
+        batch /= 255
+        view /= 255
+        total.to("cuda").add_(batch.sum() + view.sum())
+    assert images.tolist() == [255] * 4 and total.item() == 1200
+
+
+def test_a_module_keeps_its_parameters_and_their_ties(real):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = weight = model[0].weight
+    on_host = weight.detach()
+    assert model.cuda()[0].weight is model[1].weight is weight and not share_memory(weight, on_host)
+    on_gpu = weight.detach()
+    assert share_memory(model.cuda().to("cuda")[0].weight, on_gpu)
+    assert model.cpu()[0].weight is model[1].weight is weight and not share_memory(weight, on_gpu)
+
+
+def test_a_move_in_another_thread_copies(real):
+    host, moved = torch.ones(2), []
+    thread = threading.Thread(target=lambda: moved.append(host.cuda()))
+    thread.start()
+    thread.join()
+    assert not share_memory(host, moved[0]) and moved[0].cuda() is moved[0]
+
+
+def test_a_script_that_never_uses_the_gpu_copies_nothing(real):
+    computed = torch.ones(2).exp()
+    assert computed.cpu() is computed.to("cpu") is computed.to(torch.ones(1).device) is computed
+
+
+@pytest.mark.torch_from(2, 3)
+def test_following_pauses_in_a_loop_and_leaves_nothing_behind():
+    modes = torch.overrides._get_current_function_mode_stack
+    with ferry.activate("cpu", quiet=True):
+        x = gpu()
+        assert len(modes()) == 1
+        for _ in range(300):
+            x = x + 1
+        assert modes() == []
+        gpu().cuda()
+        assert len(modes()) == 1
+    assert modes() == []
+
+
+@pytest.mark.torch_from(2, 3)
+def test_following_does_not_change_a_transformers_fast_path():
+    layer, x = nn.TransformerEncoderLayer(8, 2, batch_first=True).eval(), torch.randn(2, 3, 8)
+    with torch.no_grad():
+        expected = layer(x)
+        with ferry.activate("cpu", quiet=True):
+            assert torch.equal(layer.cuda()(x.cuda()).cpu(), expected)
+
+
+@pytest.mark.torch_from(2, 3)
+def test_a_guess_is_reported_only_if_it_matters(shell):
+    script = """
+        import torch
+        x = torch.zeros(2, device="cuda")
+        for _ in range(300):
+            read, written = x.add(1), x.add(2)
+        print(read.cuda().sum())
+        written.cuda().add_(1)
+        print(written)
+        """
+    said = shell.run(script, "--device", "cpu", "--report", "report.json").stderr
+    findings = json.loads((shell.folder / "report.json").read_text())["findings"]
+    assert [f["line"] for f in findings if f["rule"] == "assumed-transfer"] == [6]
+    assert "script.py:6: Tensor.to: guessed" in said and "may change results" in said
+
+    strict = shell.run(script, "--device", "cpu", "--strict")
+    assert strict.stdout.endswith("tensor([3., 3.])\n") and "guessed" not in strict.stderr

@@ -1,0 +1,105 @@
+"""The host and the GPU each have a stream of random numbers, also where the CPU plays both."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+import torchferry as ferry
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
+
+DRAWS = {
+    "factory": lambda: torch.randn(8, device="cuda"),
+    "like": lambda: torch.rand_like(torch.ones(8).cuda()),
+    "method": lambda: torch.empty(8, device="cuda").uniform_(),
+    "dropout": lambda: F.dropout(torch.ones(64).cuda()),
+    "multinomial": lambda: torch.multinomial(torch.ones(99).cuda(), 8),
+    "distribution": lambda: torch.distributions.Normal(torch.zeros(8).cuda(), 1).sample(),
+    "init": lambda: nn.Linear(8, 1, device="cuda").weight,
+}
+
+
+def test_the_later_seed_wins(real):
+    def run(seed):
+        torch.cuda.manual_seed_all(42)
+        torch.manual_seed(seed)
+        return torch.randn(3, device="cuda").tolist()
+
+    assert run(1) == run(1) != run(2)
+
+
+@pytest.mark.parametrize("seeds_the_gpu_first", [True, False])
+def test_no_draw_is_replayed(real, seeds_the_gpu_first):
+    for seed in [torch.manual_seed, torch.cuda.manual_seed_all][:: -1 if seeds_the_gpu_first else 1]:
+        seed(1)
+    drawn = [torch.randn(4).cuda(), torch.randn(4).cuda(), torch.randn(4, device="cuda")]
+    assert len({tuple(tensor.tolist()) for tensor in drawn[:2]}) == 2 and not torch.equal(*drawn[1:])
+
+
+@pytest.mark.parametrize("seed", [0, 123], ids=["the host's seed", "another"])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_cuda_seed_repeats_the_gpus_draws_and_leaves_the_shuffle_alone(real, draw, seed):
+    torch.manual_seed(0)
+    loader, orders, noises = DataLoader(range(12), batch_size=12, shuffle=True), set(), set()
+    for _ in range(4):
+        orders |= {tuple(batch.cuda().tolist()) for batch in loader}
+        torch.cuda.manual_seed(seed)
+        noises.add(tuple(DRAWS[draw]().flatten().tolist()))
+    assert (len(orders), len(noises)) == (4, 1)
+
+
+def test_restoring_one_stream_leaves_the_other_alone(real):
+    torch.ones(1).cuda()
+    state = torch.cuda.get_rng_state()
+    first = torch.rand(4, device="cuda").tolist(), torch.rand(4).tolist()
+    torch.cuda.set_rng_state(state)
+    assert torch.rand(4, device="cuda").tolist() == first[0] and torch.rand(4).tolist() != first[1]
+    state = torch.get_rng_state()
+    first = torch.rand(4).tolist(), torch.rand(4, device="cuda").tolist()
+    torch.set_rng_state(state)
+    assert torch.rand(4).tolist() == first[0] and torch.rand(4, device="cuda").tolist() != first[1]
+
+
+@pytest.mark.parametrize("has_its_own_seed", [False, True])
+def test_saving_both_states_resumes_both(real, has_its_own_seed):
+    if has_its_own_seed:
+        torch.cuda.manual_seed(7)
+    torch.rand(4, device="cuda")
+    host, gpu = torch.get_rng_state(), torch.cuda.get_rng_state()
+    expected = torch.rand(4).tolist(), torch.rand(4, device="cuda").tolist()
+    torch.manual_seed(99)
+    torch.set_rng_state(host)
+    torch.cuda.set_rng_state(gpu)
+    assert (torch.rand(4).tolist(), torch.rand(4, device="cuda").tolist()) == expected
+
+
+@pytest.mark.torch_from(2, 4)
+def test_activation_checkpointing_repeats_dropout_after_a_cuda_seed(real):
+    torch.cuda.manual_seed(7)
+    x = torch.ones(64, device="cuda", requires_grad=True)
+    dropped = checkpoint(F.dropout, x, use_reentrant=True)
+    dropped.sum().backward()
+    assert torch.equal(x.grad, dropped)
+
+
+def test_a_script_that_seeds_once_keeps_the_losses_of_a_port():
+    def losses(device):
+        torch.manual_seed(3)
+        torch.cuda.manual_seed_all(3)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)).to(device)
+        batches = DataLoader(torch.randn(12, 4), 4, shuffle=True)
+        return [model(batch.to(device) + torch.randn(4, device=device)).sum().item() for batch in batches]
+
+    with ferry.activate("cpu", quiet=True):
+        redirected = losses("cuda")
+    assert redirected == losses("cpu")
+
+
+@pytest.mark.torch_from(2, 1)
+def test_a_loader_shuffles_under_a_default_device(real):
+    with torch.device("cuda"):
+        orders = [next(iter(DataLoader(range(12), 12, shuffle=True))).tolist() for _ in range(2)]
+    assert orders[0] != orders[1] and sorted(orders[0]) == list(range(12))
