@@ -1,13 +1,16 @@
 """What `torchferry run` costs, against the same code ported to the CPU."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 from measuring import compare, finish, python, report, seconds
+from torch import nn
 
 import torchferry as ferry
 
+THREADS = torch.get_num_threads()
 torch.set_num_threads(1)
 x, y = torch.randn(32, 16), torch.randn(32, 1)
 
@@ -38,6 +41,46 @@ times = compare(40, ported=lambda: time_step("cpu"), ours=lambda: redirected(lam
 report("tiny training step, redirected / ported", times["ours"] / times["ported"], 1.05)
 times = compare(40, ported=time_add, ours=lambda: redirected(time_add))
 report("torch.add, which takes no device, redirected / plain", times["ours"] / times["ported"], 1.02)
+
+
+def step_timer(make_model, shape, dtype):
+    model, batch = make_model().to("cuda", dtype), torch.randn(shape).to("cuda", dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).float().square().mean().backward()
+        optimizer.step()
+
+    step()
+    return seconds(step, 2)
+
+
+def transformer_layer(width):
+    return nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+
+
+def convolution_block(channels):
+    def layers():
+        return nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels), nn.ReLU()
+
+    return nn.Sequential(*layers(), *layers())
+
+
+BLOCKS = {
+    "transformer layer of width 768, 4 x 256 tokens": (partial(transformer_layer, 768), (4, 256, 768)),
+    "transformer layer of width 256, 8 x 64 tokens": (partial(transformer_layer, 256), (8, 64, 256)),
+    "transformer layer of width 768, 1 x 32 tokens": (partial(transformer_layer, 768), (1, 32, 768)),
+    "convolution block of 64 channels, 32 x 32 x 32": (partial(convolution_block, 64), (32, 64, 32, 32)),
+    "convolution block of 256 channels, 8 x 14 x 14": (partial(convolution_block, 256), (8, 256, 14, 14)),
+}
+TYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16")}
+torch.set_num_threads(THREADS)
+print(ferry.capabilities("cpu"))
+for name, block in BLOCKS.items():
+    times = compare(7, **{kind: partial(redirected, partial(step_timer, *block, TYPES[kind])) for kind in TYPES})
+    for kind in ("float16", "bfloat16"):
+        report(f"{name}, {kind} / float32", times[kind] / times["float32"], 2)
 
 with tempfile.TemporaryDirectory() as folder:
     (script := Path(folder, "script.py")).write_text("import torch")

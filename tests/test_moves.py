@@ -179,6 +179,7 @@ def test_a_script_that_never_uses_the_gpu_copies_nothing(real):
 def test_following_pauses_in_a_loop_and_leaves_nothing_behind():
     modes = torch.overrides._get_current_function_mode_stack
     with ferry.activate("cpu", quiet=True):
+        assert torch.ones(1).half().cpu().item() == 1 and modes() == []
         x = gpu()
         assert len(modes()) == 1
         for _ in range(300):

@@ -50,7 +50,7 @@ def test_a_finding_has_its_rule_and_the_columns_of_its_call(shell):
     assert {(f["rule"], f["kind"], f["changes_results"], f["edit"]) for f in found} == {
         ("cuda-device", "redirect", False, None)
     }
-    assert "Tensor.cuda" in said and "(2x)" in said
+    assert "put on cpu at script.py:3, script.py:4 (3x)" in said
 
 
 def test_an_edit_survives_the_journal():

@@ -25,9 +25,11 @@ def test_it_launches_exactly_as_python_does(shell, program):
     assert shell.ferry("run", "--gpus", "2", *arguments, input="typed", status=7).stdout == plain.stdout
 
 
-def test_tracebacks_and_warnings_are_the_scripts_own(shell):
-    script = shell.write("""
+@pytest.mark.parametrize("device", ["'cpu'", "'cuda' if torch.cuda.is_available() else 'cpu'"], ids=["cpu", "cuda"])
+def test_tracebacks_and_warnings_are_the_scripts_own(shell, device):
+    script = shell.write(f"""
         import traceback, torch
+        torch.ones(1, device={device})
         torch.tensor(torch.ones(1))
         try:
             torch.ones(1).to("nowhere")

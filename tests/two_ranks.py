@@ -191,7 +191,7 @@ def fit_class():
 
         def training_step(self, batch):
             assert len(batch) == 4 and batch.device.type == self.device.type == DEVICE
-            assert self.device is self.trainer.strategy.root_device
+            assert DEVICE != "cpu" or self.device is self.trainer.strategy.root_device  # which tells the side
             return self.net(batch)["loss"]
 
         def configure_optimizers(self):

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from torchferry import devices
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
 from torchferry.cuda.shared_generator import SharedGenerator
@@ -59,7 +58,7 @@ class _Identity:
     def is_bf16_supported(self, including_emulation: bool = True) -> bool:
         if including_emulation:
             return torch.bfloat16 in self.target.backend.autocast_types(self.target.device)
-        return devices.capabilities(self.target.device).native_bfloat16
+        return self.target.capabilities.native_bfloat16
 
     def is_tf32_supported(self) -> bool:
         return False

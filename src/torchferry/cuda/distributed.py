@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchferry import _torch, devices
+from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import collectives, data_parallel, sync_batch_norm
@@ -54,7 +54,7 @@ def _without_cuda(target: Target, name: str, original: Function) -> Function:
         bound = inspect.signature(original).bind(*args, **kwargs)
         given = bound.arguments
         if "nccl" in str(given.get("backend")).lower():
-            given["backend"] = devices.capabilities(target.device).distributed_backend or "gloo"
+            given["backend"] = target.capabilities.distributed_backend or "gloo"
             given.pop("pg_options", None)
             target.log.record(NCCL, f"torch.distributed.{name}", f"nccl -> {given['backend']}")
         given.pop("device_id", None)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch, devices
+from torchferry import _torch
 from torchferry._patch import factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.kernels import register_kernels
@@ -69,7 +69,7 @@ class HalfKernels:
                 kernels = {name: self._kernel(name, level, _has_narrow) for name in _FFTS}
                 register_kernels(self._patches, level, kernels, with_keyset=True)
         if device.type == "cpu":
-            able = devices.capabilities(device)
+            able = self._target.capabilities
             native = {torch.float16: able.native_float16, torch.bfloat16: able.native_bfloat16}
             if emulated := {dtype for dtype, is_native in native.items() if not is_native}:
                 self._register(_SLOW, functools.partial(_are_all_one_of, emulated))

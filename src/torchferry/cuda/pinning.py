@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from torchferry import devices
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes import pinning
@@ -24,7 +23,7 @@ CUDA_PINNING = Rule(
 
 
 def install(patches: Patches, target: Target) -> None:
-    if not target.pretend or devices.capabilities(target.device).pinned_memory:
+    if not target.pretend or target.capabilities.pinned_memory:
         return
 
     def make_is_pinned(original: Function) -> Function:

@@ -87,6 +87,11 @@ class Target:
     def precision(self) -> str:
         return self._options().precision if self.pretend or not self.redirects else "keep"
 
+    @property
+    def capabilities(self) -> devices.Capabilities:
+        """Not `devices.capabilities`, whose probe would count as the script's first use of the GPU."""
+        return self.backend.capabilities(self.device)
+
     def count(self) -> int:
         gpus = self._options().gpus
         return gpus if gpus is not None else int(os.environ.get("LOCAL_WORLD_SIZE") or 1)

@@ -10,7 +10,7 @@ import torch
 
 from torchferry import cuda, devices
 from torchferry._patch import children
-from torchferry._patch.session import Part
+from torchferry._patch.session import SESSION, Part
 from torchferry.fixes import registry
 from torchferry.launch.job import Job
 
@@ -20,6 +20,8 @@ def choose(job: Job) -> torch.device:
     # Allocating would initialise CUDA before the script has set CUDA_VISIBLE_DEVICES or forked.
     if request in ("auto", "cuda", "") and torch.cuda.device_count():
         return torch.device("cuda", 0)
+    if request == "mps" and SESSION.is_installed("redirect") and torch.backends.mps.is_available():
+        return torch.device("mps", 0)  # a probe would be redirected to the outer activation's device
     return devices.device(job.device)
 
 

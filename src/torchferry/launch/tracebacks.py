@@ -6,7 +6,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from torchferry._patch.ledger import Patches
@@ -37,7 +37,7 @@ def install(patches: Patches) -> None:
             # torch blames a warning on the Python frame that called it, which is now a wrapper's.
             if _is_ours(message.filename):
                 frame = sys._getframe(1)
-                while frame.f_back and _is_ours(frame.f_code.co_filename):
+                while frame.f_back and (_is_ours(frame.f_code.co_filename) or _calls_a_mode(frame)):
                     frame = frame.f_back
                 message.filename, message.lineno = frame.f_code.co_filename, frame.f_lineno
             original(message)
@@ -72,13 +72,20 @@ def _is_ours(filename: str) -> bool:
     return filename.startswith(callsite.PACKAGE_FOLDER)
 
 
+def _calls_a_mode(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "handle_torch_function"
+
+
 def _without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while traceback is not None:
         if not _is_ours(traceback.tb_frame.f_code.co_filename):
             kept.append(traceback)
-        elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
-            del kept[-2:]  # a function that called our mode, which calls the function again
+        elif kept and _calls_a_mode(kept[-1].tb_frame):
+            # Our mode calls the function again, so its first call is dropped, unless that was ours and is gone.
+            caller = kept.pop().tb_frame.f_back
+            if kept and kept[-1].tb_frame is caller:
+                kept.pop()
         traceback = traceback.tb_next
     for entry in reversed(kept):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

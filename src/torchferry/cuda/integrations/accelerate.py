@@ -66,7 +66,7 @@ def _make_region(target: Target, original: Function) -> Function:
         if not native_amp or state.device is not target.device or state.mixed_precision not in _MIXED_TYPES:
             return original(native_amp, *args, **kwargs)
         # Early releases pass `cache_enabled`, and later ones an AutocastKwargs.
-        given = next(iter((*args, *kwargs.values())), None)
+        given: Any = next(iter((*args, *kwargs.values())), None)
         options = given.to_kwargs() if hasattr(given, "to_kwargs") else {"cache_enabled": given}
         return torch.autocast("cuda", _MIXED_TYPES[state.mixed_precision], **options)
 
