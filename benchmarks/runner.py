@@ -32,13 +32,15 @@ def time_add():
     return seconds(lambda: torch.add(x, x), 20_000)
 
 
-def redirected(sample):
-    with ferry.activate("cpu", quiet=True):
+def redirected(sample, **options):
+    with ferry.activate("cpu", quiet=True, **options):
         return sample()
 
 
 times = compare(40, ported=lambda: time_step("cpu"), ours=lambda: redirected(lambda: time_step("cuda")))
 report("tiny training step, redirected / ported", times["ours"] / times["ported"], 1.05)
+times = compare(9, ported=partial(time_step, "cpu"), ours=partial(redirected, partial(time_step, "cuda"), strict=True))
+report("the same in strict mode, which follows every operator", times["ours"] / times["ported"])
 times = compare(40, ported=time_add, ours=lambda: redirected(time_add))
 report("torch.add, which takes no device, redirected / plain", times["ours"] / times["ported"], 1.02)
 

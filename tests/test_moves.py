@@ -217,3 +217,13 @@ def test_a_guess_is_reported_only_if_it_matters(shell):
 
     strict = shell.run(script, "--device", "cpu", "--strict")
     assert strict.stdout.endswith("tensor([3., 3.])\n") and "guessed" not in strict.stderr
+
+
+def test_a_line_that_repeats_still_judges_each_tensor(real, capsys):
+    with ferry.activate(real):
+        tensors = [torch.ones(2), gpu(), torch.ones(2, dtype=torch.int64), nn.Parameter(gpu())]
+        for _ in range(300):
+            for tensor, is_there in zip(tensors, [False, True, False, True], strict=True):
+                moved, back = tensor.to("cuda"), tensor.to("cpu")
+                assert (moved is tensor, back is tensor, moved.is_cuda) == (is_there, not is_there, True)
+    assert "(1202x)" in capsys.readouterr().err

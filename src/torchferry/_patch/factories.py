@@ -65,6 +65,8 @@ def add_handler(patches: Patches, handler: Callable[[Creation], object], stage: 
 
 def _entry(operator: str, copies: bool, original: Function) -> Function:
     def create(*args: Any, **kwargs: Any) -> Any:
+        if "memory_format" in kwargs and len(kwargs) == 1 and operator == "torch.ones_like":
+            return original(*args, **kwargs)  # as every `backward()` calls it; no handler has anything to change
         call = Creation(operator, original, args, kwargs, copies)
         for handle in _handlers.ordered:
             handle(call)

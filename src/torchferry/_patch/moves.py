@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterable
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, Handlers, Stage, intercept
 from torchferry._patch.ledger import Patches
+from torchferry.tensors import nests
 
 PYTHON_TYPES: dict[Any, torch.dtype] = {
     float: torch.float64,
@@ -29,13 +31,21 @@ _CASTS = {
 _TYPE_NAME = re.compile(r"torch\.(?:(cuda|mps)\.)?([A-Z]\w+Tensor)")
 
 _plain_to = _torch.C._TensorBase.to
+is_on_cpu = _torch.C._TensorBase.is_cpu.__get__ if _torch.VERSION >= (1, 13) else lambda t: t.device.type == "cpu"
+_index_of = _torch.C._TensorBase.get_device  # -1 on the CPU
 _Tensor, _dtype = torch.Tensor, torch.dtype
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+# Does the whole of a move that its line repeats with the same arguments and type. None declines the tensor.
+Shortcut = Callable[[torch.Tensor], torch.Tensor | None]
 
 
 class Move:
     """One call, as the arguments of `Tensor.to`. Handlers edit it, and it then runs once."""
 
-    __slots__ = ("afterwards", "device", "dtype", "operator", "options", "tensor", "type_name")
+    __slots__ = (
+        "afterwards", "depends_on_side", "device", "dtype", "operator", "options", "shortcut", "tensor", "type_name",
+    )  # fmt: skip
 
     operator: str
     tensor: torch.Tensor
@@ -44,12 +54,18 @@ class Move:
     options: dict[str, Any]  # non_blocking, copy and memory_format
     type_name: str  # only for `Tensor.type`: the name that it was given, such as "torch.cuda.FloatTensor"
     afterwards: Callable[[Any], Any] | None  # is given the result, and returns it
+    shortcut: Shortcut | None  # for tensors that no other handler would treat differently
+    depends_on_side: bool  # so a tensor with the same device and type may need the handlers, though this one did not
 
 
 # Returns whether it changed the move. One that nobody changed runs exactly as it was spelled.
 Handler = Callable[[Move], bool]
 
-_handlers: Handlers[Handler] = Handlers()
+_MOST_REPEATS = 4096  # code that is compiled at run time has no end of call sites
+# By call site: its arguments, the tensor's type and device index, a shortcut, and the code whose id is in the key.
+# There is no shortcut where the tensor was left as it was, and no handler minded.
+_repeats: dict[tuple[int, int, str, type], tuple[Any, ...]] = {}
+_handlers: Handlers[Handler] = Handlers(on_change=_repeats.clear)
 
 
 def add_handler(patches: Patches, handler: Handler, stage: Stage, spellings: Iterable[str] = ()) -> None:
@@ -62,10 +78,23 @@ def add_handler(patches: Patches, handler: Handler, stage: Stage, spellings: Ite
 
 def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], original: Function) -> Function:
     def move_tensor(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            caller = _getframe(1)
+        except ValueError:  # this is a thread's target
+            caller = _getframe()
+        site = id(caller.f_code), caller.f_lasti, operator, type(tensor)
+        if repeat := _repeats.get(site):
+            known_args, known_kwargs, dtype, index, shortcut, _ = repeat
+            if args == known_args and kwargs == known_kwargs and tensor.dtype is dtype:
+                if shortcut is None and _index_of(tensor) == index:
+                    return original(tensor, *args, **kwargs)
+                if shortcut and (result := shortcut(tensor)) is not None:
+                    return result
         move = Move()  # filled in here, which is faster than through an __init__
         move.operator = operator
         move.tensor = tensor
-        move.device = move.dtype = move.afterwards = None
+        move.device = move.dtype = move.afterwards = move.shortcut = None
+        move.depends_on_side = False
         move.options = kwargs.copy() if kwargs else {}
         parse(move, args)
         is_changed = False
@@ -76,6 +105,11 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
             result = _plain_to(move.tensor, move.device, move.dtype, **move.options)
         else:
             result = original(tensor, *args, **kwargs)
+        may_repeat = move.shortcut or (result is tensor and not (is_changed or move.afterwards or move.depends_on_side))
+        if may_repeat and type(tensor) in _PLAIN_TENSORS and not nests.operands([*args, *kwargs.values()]):
+            if len(_repeats) > _MOST_REPEATS:
+                _repeats.clear()
+            _repeats[site] = args, kwargs, tensor.dtype, _index_of(tensor), move.shortcut, caller.f_code
         return result if move.afterwards is None else move.afterwards(result)
 
     return move_tensor

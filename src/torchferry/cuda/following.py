@@ -34,13 +34,14 @@ class Follower(TorchFunctionMode):
         self._thread = threading.current_thread()  # each thread has its own stack of modes
         self._seen: dict[tuple[int, int], object] = {}
         self._repeats, self._may_pause = 0, may_pause
+        self._is_counting = False
         patches.on_undo(self._stop)
         if self._is_possible:
             wrap_method(patches, torch.overrides, "has_torch_function", self._make_has_torch_function)
             patches.when_imported("torch._dynamo", lambda dynamo: self._stop_when_compiling(patches, dynamo))
 
     def resume(self) -> None:
-        self._repeats = 0
+        self._repeats, self._is_counting = 0, self._may_pause()
         if not self._thread.is_alive():  # as in a process that another thread forked
             self._thread, self.is_on = threading.current_thread(), False
         if self._is_possible and not self.is_on and self._may_join_the_stack():
@@ -62,11 +63,12 @@ class Follower(TorchFunctionMode):
                 sides.inherit(tensor, operands)
         if self.watchers:
             self.watchers = [watch for watch in self.watchers if not watch()]
-        self._count(sys._getframe().f_back)
+        if self._is_counting:
+            self._count(sys._getframe().f_back)
         return result
 
     def _count(self, frame: FrameType | None) -> None:
-        while frame is not None and not callsite.is_own_file(frame.f_code.co_filename):
+        while frame is not None and callsite.author_of(frame.f_code.co_filename) is not callsite.OWN:
             frame = frame.f_back
         if frame is not None and (place := (id(frame.f_code), frame.f_lasti)) not in self._seen:
             self._seen[place] = frame.f_code  # holding the code keeps its id unique

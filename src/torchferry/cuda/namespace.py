@@ -141,7 +141,14 @@ def _patch_events_and_streams(patches: Patches, answers: Answers) -> None:
 def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, answer: Function) -> None:
     def make(original: Function) -> Function:
         target.answers[original] = answer
-        return lambda *args, **kwargs: (answer if target.caller_sees_cuda() else original)(*args, **kwargs)
+
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            # torch's optimizers ask for the accelerator on every step, so the quicker test comes first.
+            frame = sys._getframe(1).f_back
+            is_torchs = frame is not None and callsite.author_of(frame.f_code.co_filename) is callsite.TORCH
+            return (original if is_torchs or not target.caller_sees_cuda() else answer)(*args, **kwargs)
+
+        return ask
 
     wrap_function(patches, owner, name, make)
 

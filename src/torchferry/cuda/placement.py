@@ -12,7 +12,7 @@ from torchferry._patch import factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.optimizer_flags import drop_optimizer_flags
-from torchferry.cuda import constructors, sides
+from torchferry.cuda import constructors, shortcuts, sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
@@ -48,6 +48,7 @@ def _patch_tensors(patches: Patches, target: Target) -> None:
         request = move.device
         if request is None or (real := redirect(request, move.operator)) is request:
             return False
+        move.shortcut = shortcuts.for_redirected(target, move)
         move.device, move.operator = real, "Tensor.to"  # which is what is left of it
         return True
 

@@ -18,6 +18,8 @@ from torchferry import _torch
 HOST, GPU, UNKNOWN = (torch.device("cpu") for _ in range(3))
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_KEEPS_STORAGES = _torch.VERSION >= (2, 2)
+_real_device = _torch.C._TensorBase.device.__get__
 # Python keeps one copy of each literal, while `x.device.type` and `str(x.device)` build a new string.
 _LITERAL_CPU = "cpu"
 _type_names: dict[tuple[int, str], str] = {}
@@ -46,6 +48,17 @@ def of_type_name(name: str) -> torch.device:
 
 def of(tensor: torch.Tensor) -> torch.device:
     return getattr(_holder_of(tensor), "_torchferry_side", UNKNOWN)
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    """The real device or, on the CPU, the side."""
+    if _KEEPS_STORAGES and type(tensor) in _PLAIN_TYPES and tensor.is_cpu:  # spelled out, since optimizers ask often
+        try:
+            return getattr(tensor.untyped_storage(), "_torchferry_side", UNKNOWN)
+        except RuntimeError:
+            return UNKNOWN
+    device = _real_device(tensor)
+    return of(tensor) if device == HOST else device
 
 
 def note(side: torch.device, tensor: Any) -> Any:
@@ -131,4 +144,4 @@ class _Notes:
         return self._notes.get(storage._cdata) or self._notes.setdefault(storage._cdata, _Note(storage))
 
 
-_holder_of: Callable[[Any], Any] = _storage_of if _torch.VERSION >= (2, 2) else _Notes().of
+_holder_of: Callable[[Any], Any] = _storage_of if _KEEPS_STORAGES else _Notes().of

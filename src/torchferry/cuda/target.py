@@ -16,6 +16,7 @@ from torchferry.cuda.guesses import Guesses
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite
 from torchferry.findings.log import Log
+from torchferry.findings.records import Finding
 from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
 
 GUARD_THE_CALL = "Call it only `if torch.cuda.is_available()`, or use torch.accelerator's equivalent."
@@ -132,6 +133,11 @@ class Target:
         elif is_new:
             self.on_new_call()
         return self.device
+
+    def repeated_redirect(self, request: Any, operator: str) -> list[Finding] | None:
+        """As `Log.repeated`, for a request that the running call has just had redirected."""
+        verdict, frame = self._verdicts[request], callsite.caller()
+        return verdict and frame and self.log.repeated(verdict[0], operator, verdict[1], frame)
 
     def begin_use(self) -> None:
         self.was_used = self.cuda_was_mentioned = True

@@ -15,7 +15,6 @@ from torchferry.cuda import sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 
-_real_device = _torch.C._TensorBase.device.__get__
 _real_is_cuda = _torch.C._TensorBase.is_cuda.__get__
 
 
@@ -35,7 +34,7 @@ def install(patches: Patches, target: Target) -> None:
 
     @callsite.entry_point
     def device_for_own_code(tensor: torch.Tensor) -> torch.device:
-        return torch.device("cuda", target.current.index) if shows_cuda(tensor) else _device_with_side(tensor)
+        return torch.device("cuda", target.current.index) if shows_cuda(tensor) else sides.device_of(tensor)
 
     def name_cuda_in_type(move: moves.Move) -> bool:
         asks_for_the_name = move.operator == "Tensor.type" and move.dtype is None and not move.type_name
@@ -49,12 +48,7 @@ def install(patches: Patches, target: Target) -> None:
         patches.set(torch.Tensor, "device", property(device_for_own_code))
         moves.add_handler(patches, name_cuda_in_type, Stage.OBSERVE, ["type"])
     elif target.device is sides.GPU:
-        target.on_first_use.append(functools.partial(patches.set, torch.Tensor, "device", property(_device_with_side)))
-
-
-def _device_with_side(tensor: torch.Tensor) -> torch.device:
-    device = _real_device(tensor)
-    return sides.of(tensor) if device == sides.HOST else device
+        target.on_first_use.append(functools.partial(patches.set, torch.Tensor, "device", property(sides.device_of)))
 
 
 def as_cuda_type(name: Any) -> Any:

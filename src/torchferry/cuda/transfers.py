@@ -66,7 +66,7 @@ class _Transfers:
         target.on_new_call = self._follower.resume
 
     def on_move(self, move: moves.Move) -> bool:
-        request, tensor = move.device, move.tensor
+        request, tensor, move.depends_on_side = move.device, move.tensor, True
         if request is GPU and not self._target.was_used:
             self._target.begin_use()
         if not self._target.was_used:
@@ -93,10 +93,10 @@ class _Transfers:
             elif is_doubted and not move.options.get("copy"):
                 self._guesses.doubt(move.operator, tensor, tensor)
             # A function mode sends the call through here again, and it must then stay where it is too.
-            move.device = noted if _is_on_cpu(tensor) else request
+            move.device = noted if moves.is_on_cpu(tensor) else request
             return move.device is not request
         move.device = destination
-        if not (is_guess or move.dtype or move.options) and type(tensor) is torch.Tensor and _is_on_cpu(tensor):
+        if not (is_guess or move.dtype or move.options) and type(tensor) is torch.Tensor and moves.is_on_cpu(tensor):
             move.tensor = sides.note(destination, _clone(tensor))  # the usual case, and faster than `to`
             return True
         move.afterwards = _NOTE_AS[id(destination)]
@@ -161,9 +161,6 @@ def _crosses(source: torch.device, destination: torch.device, request: Any) -> b
         frame = callsite.caller()
         return frame is None or callsite.author_of(frame.f_code.co_filename) is not callsite.TORCH
     return True
-
-
-_is_on_cpu = _torch.C._TensorBase.is_cpu.__get__ if _torch.VERSION >= (1, 13) else lambda t: t.device.type == "cpu"
 
 
 def _independent(data: Any, tensor: torch.Tensor) -> torch.Tensor:
