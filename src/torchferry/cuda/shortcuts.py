@@ -40,7 +40,7 @@ def for_redirected(target: Target, move: moves.Move) -> moves.Shortcut | None:
             return None
         if side is HOST:
             tensor = _clone(tensor)
-            tensor.untyped_storage()._torchferry_side = GPU  # type: ignore[attr-defined]
+            tensor.untyped_storage()._torchferry_side = GPU
         elif side is not GPU:
             return None
         for finding in findings:
