@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
+REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves seeds cuda_autocast half_kernels files_that_name_cuda session)
 
 .PHONY: demo test lint matrix benchmarks
 
@@ -9,8 +10,10 @@ demo: $(VENV)/.runtime
 	$(BIN)/torchferry run examples/cuda_training.py
 
 # The simulator runs on Linux. On a Mac the same flag uses the real device.
+# The redirect's tests then run again without it, because an MPS device can hide faults of a machine that has none.
 test: $(VENV)/.development
 	$(BIN)/pytest --simulate-mps -n 2
+	$(BIN)/pytest -n 2 $(REDIRECT_TESTS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

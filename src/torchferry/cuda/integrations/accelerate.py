@@ -30,6 +30,7 @@ def install(patches: Patches, target: Target) -> None:
     if target.device.type == "cpu":
         hooks.wrap(patches, "accelerate.accelerator:Accelerator.__init__", functools.partial(_make_scaling, target))
     _show_the_fsdp_plugin_a_gpu(patches)
+    hooks.wrap(patches, "accelerate.accelerator:Accelerator._prepare_fsdp", _make_rebuilding)
 
 
 def _make_state(target: Target, original: Function) -> Function:
@@ -93,6 +94,18 @@ def _scaler_for(accelerator: Any) -> Any:
 
         return ShardedGradScaler(**options)
     return TorchScaler(**options)  # for CUDA by default, and so redirected
+
+
+def _make_rebuilding(original: Function) -> Function:
+    """Early releases build each optimizer again from its defaults, and AdamW now has one that it does not accept."""
+
+    def prepare_fsdp(accelerator: Any, *prepared: Any) -> Any:
+        for optimizer in (getattr(item, "optimizer", None) for item in prepared):
+            if isinstance(optimizer, torch.optim.AdamW):
+                optimizer.defaults.pop("decoupled_weight_decay", None)  # its groups keep it, and it is always true
+        return original(accelerator, *prepared)
+
+    return prepare_fsdp
 
 
 class _TorchWithOneGpu:
