@@ -105,7 +105,7 @@ ON_THE_HOST = {
     "FloatTensor": lambda: torch.FloatTensor([1, 1]),
     "pinned": lambda: torch.ones(2).pin_memory(),
     "loaded": lambda: torch.load(stored(gpu()), map_location="cpu"),
-    "from a worker": lambda: next(iter(torch.utils.data.DataLoader([1.0, 1.0], 2, num_workers=1))).float(),
+    "from a worker": lambda: next(iter(torch.utils.data.DataLoader(torch.ones(2), 2, num_workers=1))),
     "fetched": lambda: gpu().cpu(),
 }
 

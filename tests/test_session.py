@@ -91,7 +91,7 @@ def test_undo_leaves_nothing_behind(torchferry_device, order, tmp_path, monkeypa
             ferry.activate("cpu", quiet=True, gpus=2),
         ]
         with torch.cuda.device(0), torch.cuda.stream(torch.cuda.Stream()), torch.autocast("cuda"):
-            torch.nn.Linear(1, 1).cuda().half()(torch.ones(1).pin_memory().cuda().half())
+            torch.nn.Linear(1, 1).cuda().bfloat16()(torch.ones(1).pin_memory().cuda().bfloat16())
         for position in order:
             handles[position].undo()
 

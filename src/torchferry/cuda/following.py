@@ -13,7 +13,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_method
@@ -23,14 +22,16 @@ from torchferry.findings import callsite
 from torchferry.tensors import nests
 
 _REPEATS_BEFORE_PAUSING = 200  # operators in a row, all from calls in the script that have run before
+_CAN_FOLLOW = _torch.VERSION >= (2, 3)
+_Mode: Any = torch.overrides.TorchFunctionMode if _CAN_FOLLOW else object  # torch 1.12's cannot be constructed
 
 
-class Follower(TorchFunctionMode):
+class Follower(_Mode):  # type: ignore[misc]
     def __init__(self, patches: Patches, may_pause: Callable[[], bool]) -> None:
         # Each is called after every operator until it returns True, or following pauses.
         self.watchers: list[Callable[[], bool]] = []
         self.is_on = False
-        self._is_possible = _torch.VERSION >= (2, 3)
+        self._is_possible = _CAN_FOLLOW
         self._thread = threading.current_thread()  # each thread has its own stack of modes
         self._seen: dict[tuple[int, int], object] = {}
         self._repeats, self._may_pause = 0, may_pause

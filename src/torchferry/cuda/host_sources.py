@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchferry._patch.interceptor import Function, wrap_function, wrap_method
+from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import constructors, sides
 from torchferry.cuda.legacy_types import TYPE_NAMES
@@ -56,6 +56,7 @@ def install(patches: Patches, target: Target) -> None:
 
     for name in ("from_numpy", "frombuffer"):
         wrap_function(patches, torch, name, make_reader)
+    wrap_method(patches, torch.Tensor, "pin_memory", make_reader, Stage.REDIRECT)
     wrap_function(patches, torch.serialization, "_get_restore_location", _make_restoring)
     wrap_method(patches, torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "_next_data", make_next_batch)
     target.on_first_use.append(patch_constructors)

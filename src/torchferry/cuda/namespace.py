@@ -161,7 +161,9 @@ def _patch_attributes(patches: Patches, answers: Answers) -> None:
         @property
         @callsite.entry_point
         def cuda(self) -> str | None:
-            return vars(self)["cuda"] or (CUDA_VERSION if target.caller_sees_cuda() else None)
+            built_for = vars(self)["cuda"]
+            has_the_capability = built_for and int(built_for.partition(".")[0]) >= 11
+            return CUDA_VERSION if target.caller_sees_cuda() and not has_the_capability else built_for
 
         @cuda.setter
         def cuda(self, value: str | None) -> None:
