@@ -101,10 +101,10 @@ def test_a_region_named_by_a_tensor_is_a_cuda_region(real, precision, expected):
 def test_each_side_has_its_own_regions(real):
     host, gpu = torch.rand(4, 4), torch.rand(4, 4).cuda()
     with ferry.activate(real, precision="keep", quiet=True):
-        with torch.autocast("cuda"):
-            assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.float32, torch.float16)
         with torch.autocast("cpu"):
             assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.bfloat16, torch.float32)
+        with torch.autocast("cuda"):
+            assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.float32, torch.float16)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])

@@ -71,6 +71,47 @@ def test_a_float16_convolution_by_fft(real):
     torch.testing.assert_close([result, x.grad], [x, torch.ones_like(x)], atol=5e-3, rtol=0)
 
 
+def test_float32_code_is_unharmed_by_a_float16_fft(real, recwarn):
+    torch.fft.rfft(torch.rand(8, device="cuda").half())
+    x = torch.ones(64, device="cuda", requires_grad=True)
+    torch.fft.rfft(x).abs().sum().backward()
+    assert set(F.dropout(x).tolist()) == {0, 2} and x.pow(2).lerp(x, 0.5).div(2).sum() == 32
+    assert not [warning for warning in recwarn if "autograd" in str(warning.message)]
+
+
+ROWS = 6000
+# A layer and its input. The gradient of its last parameter is a sum of ROWS ones.
+SUMMING = {
+    "embedding": lambda: (nn.Embedding(2, 4), torch.zeros(ROWS, dtype=torch.long)),
+    "embedding bag": lambda: (nn.EmbeddingBag(2, 4, mode="sum"), torch.zeros(ROWS, 1, dtype=torch.long)),
+    "linear": lambda: (nn.Linear(4, 4), torch.ones(ROWS, 4)),
+    "layer norm": lambda: (nn.LayerNorm(4), torch.rand(ROWS, 4)),
+    "group norm": lambda: (nn.GroupNorm(1, 4), torch.rand(ROWS, 4)),
+    "batch norm": lambda: (nn.BatchNorm1d(4), torch.rand(ROWS, 4)),
+    "convolution": lambda: (nn.Conv1d(1, 1, 1), torch.ones(ROWS, 1, 1)),
+    "prelu": lambda: (nn.PReLU(), -torch.ones(ROWS)),
+}
+
+
+@SIXTEEN_BIT
+@pytest.mark.parametrize("name", SUMMING)
+def test_gradients_are_summed_in_float32(on_cpu, name, dtype):
+    layer, x = SUMMING[name]()
+    layer.to("cuda", dtype)(x.to("cuda", dtype if x.is_floating_point() else None)).sum().backward()
+    assert [*layer.parameters()][-1].grad.abs().max().item() == pytest.approx(ROWS, rel=0.01)
+
+
+@pytest.mark.parametrize("shape", [(20_000, 64), (200, 64, 10, 10)], ids=str)
+def test_the_loss_of_a_large_batch_is_finite(on_cpu, shape):
+    logits = torch.zeros(shape, device="cuda").half()
+    assert F.cross_entropy(logits, logits[:, 0].long()).item() == pytest.approx(4.159, abs=0.01)
+
+
+def test_a_product_can_have_a_float32_result(real):
+    x = torch.full((2, 2), 300.0, device="cuda").half()
+    assert torch.mm(x, x, out_dtype=torch.float32).tolist() == [[180_000] * 2] * 2
+
+
 def test_out_is_written_and_mixed_types_are_still_refused(on_cpu):
     x, out = torch.ones(4, 4, device="cuda").half(), torch.empty(0, device="cuda").half()
     assert torch.mm(x, x, out=out) is out and out.tolist() == [[4] * 4] * 4

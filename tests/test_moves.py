@@ -203,20 +203,22 @@ def test_following_does_not_change_a_transformers_fast_path():
 def test_a_guess_is_reported_only_if_it_matters(shell):
     script = """
         import torch
-        x = torch.zeros(2, device="cuda")
+        x, h = torch.zeros(2, device="cuda"), torch.zeros(2)
         for _ in range(300):
-            read, written = x.add(1), x.add(2)
+            read, written, on_host = x.add(1), x.add(2), h.add(3)
         print(read.cuda().sum())
         written.cuda().add_(1)
         print(written)
+        on_host.cpu().numpy()[:] = 0
+        print(on_host.sum())
         """
     said = shell.run(script, "--device", "cpu", "--report", "report.json").stderr
     findings = json.loads((shell.folder / "report.json").read_text())["findings"]
-    assert [f["line"] for f in findings if f["rule"] == "assumed-transfer"] == [6]
+    assert [f["line"] for f in findings if f["rule"] == "assumed-transfer"] == [6, 8]
     assert "script.py:6: Tensor.to: guessed" in said and "may change results" in said
 
     strict = shell.run(script, "--device", "cpu", "--strict")
-    assert strict.stdout.endswith("tensor([3., 3.])\n") and "guessed" not in strict.stderr
+    assert strict.stdout.endswith("tensor([3., 3.])\ntensor(0.)\n") and "guessed" not in strict.stderr
 
 
 def test_a_line_that_repeats_still_judges_each_tensor(real, capsys):
@@ -227,3 +229,37 @@ def test_a_line_that_repeats_still_judges_each_tensor(real, capsys):
                 moved, back = tensor.to("cuda"), tensor.to("cpu")
                 assert (moved is tensor, back is tensor, moved.is_cuda) == (is_there, not is_there, True)
     assert "(1202x)" in capsys.readouterr().err
+
+
+def test_a_librarys_own_to_hands_on_the_scripts_cpu(real):
+    source = "type('Model', (torch.nn.Linear,), {'to': function})"
+    to = in_library("lambda self, *args: torch.nn.Module.to(self, *args)")
+    to.__code__ = to.__code__.replace(co_name="to")
+    model = in_library(source, function=to)(1, 1).to("cuda")
+    best = model.to("cpu").state_dict()
+    assert not best["bias"].is_cuda and not share_memory(model.to("cuda").bias, best["bias"])
+    on_gpu = model.bias.detach()
+    assert not share_memory(in_library("model.to('cpu')", model=model).bias, on_gpu)
+
+
+@pytest.mark.torch_from(2, 5)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_move_in_compiled_code_copies(real, backend):
+    images, weight = torch.full((2,), 255.0), gpu()
+    scaled = torch.compile(lambda x, w: (x.cuda().div_(255), w.cpu().zero_()), backend=backend)(images, weight)[0]
+    assert (scaled.tolist(), images.tolist(), weight.tolist()) == ([1, 1], [255, 255], [1, 2])
+
+
+def test_sides_outlast_an_activation():
+    with ferry.activate("cpu", quiet=True):
+        weight = gpu()
+    with ferry.activate("cpu", quiet=True):
+        assert not share_memory(weight.cpu(), weight) and weight.is_cuda
+
+
+def test_a_move_of_what_was_loaded_raises_no_doubt(real, capsys):
+    with ferry.activate(real):
+        images = torch.load(stored(torch.full((4,), 255.0)))
+        images[:2].cuda().div_(255)
+        assert images.tolist() == [255] * 4
+    assert "guessed" not in capsys.readouterr().err

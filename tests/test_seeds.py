@@ -51,6 +51,17 @@ def test_a_cuda_seed_repeats_the_gpus_draws_and_leaves_the_shuffle_alone(real, d
     assert (len(orders), len(noises)) == (4, 1)
 
 
+@pytest.mark.torch_from(2, 3)
+def test_the_streams_stay_apart_in_a_long_loop(real):
+    host, gpu, epochs = torch.ones(4), torch.ones(64, device="cuda"), []
+    for _ in range(3):
+        torch.cuda.manual_seed(2)
+        for _ in range(100):
+            drawn = torch.randn_like(host * 2), F.dropout(gpu * 2)
+        epochs.append([tuple(tensor.tolist()) for tensor in drawn])
+    assert [len(set(draws)) for draws in zip(*epochs, strict=True)] == [3, 1]
+
+
 def test_restoring_one_stream_leaves_the_other_alone(real):
     torch.ones(1).cuda()
     state = torch.cuda.get_rng_state()

@@ -26,6 +26,7 @@ def test_own_code_sees_cuda_and_nobody_else_does(shown):
     x = torch.ones(2).cuda().half()
     assert (x.device, x.type()) == (torch.device("cuda", 0), "torch.cuda.HalfTensor")
     assert (x.cpu().device, x.cpu().type()) == (torch.device("cpu"), "torch.HalfTensor")
+    assert not getattr(x, "is_cpu", False) and getattr(x.cpu(), "is_cpu", True)
     assert in_library("x.device, 'cuda' in x.type()", x=x) == (shown, False)
     assert b"cuda" not in stored(x).read()
 

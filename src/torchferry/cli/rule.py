@@ -8,6 +8,7 @@ import textwrap
 from typing import Any
 
 from torchferry.errors import TorchferryError
+from torchferry.findings.rules import UNCERTAIN_KINDS
 from torchferry.launch.program import require_torch
 
 
@@ -51,6 +52,7 @@ def _as_list(rules: dict[str, dict[str, Any]]) -> str:
 
 def _as_page(rule: dict[str, Any]) -> str:
     effect = "It changes results." if rule["changes_results"] else "It does not change results."
+    effect = "It may change results." if rule["kind"] in UNCERTAIN_KINDS else effect
     paragraphs = [
         f"{rule['name']} ({rule['kind']})",
         rule["explanation"],

@@ -74,14 +74,18 @@ class Guesses:
         """Whether a move should have copied matters only if either tensor is written to while both are alive."""
         if moved.layout is not torch.strided or moved.dtype is not original.dtype or not original.is_cpu:
             return
+        if hasattr(original.untyped_storage(), "_torchferry_is_loaded"):
+            return  # a file does not tell the side, and what was loaded is hardly ever read again after a move
         if (site := sites.of_frame(callsite.caller())) in self._doubted:
             return
         self._doubted.add(site)
         watches, storage = [_watch(original), _watch(moved)], weakref.ref(original.untyped_storage())
         operators = itertools.count()
+        kept = [moved] if moved is not original and moved.untyped_storage().nbytes() <= _SMALL else []
 
         def is_settled() -> bool:
             if storage() is None or next(operators) > _OPERATORS_TO_WATCH:
+                kept.clear()  # held until now, since a write through numpy may have been its last use
                 return True
             if is_written := any(was_written() for was_written in watches):
                 self._log.record(ASSUMED_TRANSFER, operator, site=site)

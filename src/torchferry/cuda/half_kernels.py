@@ -23,15 +23,21 @@ from torchferry.cuda.target import Target
 _MATRIX_PRODUCTS = "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm addbmm_ _addmm_activation"
 _SLOW = "convolution convolution_backward"
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"
+# The CPU sums these in 16 bits, so that a large batch gives inf, or a gradient stops growing at 256.
+_INEXACT = """
+    nll_loss_forward nll_loss2d_forward embedding_dense_backward _embedding_bag_dense_backward
+    native_layer_norm_backward native_group_norm_backward
+"""
 # What OpInfo lists for CUDA and not for the CPU, in float16 or bfloat16.
 _MISSING = """
     avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa
     _upsample_bicubic2d_aa_backward multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward
     multilabel_margin_loss_backward rrelu_with_noise rrelu_with_noise_ polygamma _fft_r2c _fft_c2r _fft_c2c
 """
-# The same in complex32, which only the FFT of a float16 tensor is likely to make.
+# The same in complex32, which only the FFT of a float16 tensor is likely to make. Not `div`: a Python
+# kernel cannot hand a plain number back to it.
 _MISSING_FOR_COMPLEX = """
-    acos acosh angle asin asinh atan atanh cos cosh div div_ exp lerp log logaddexp nansum pow prod rsqrt sigmoid sin
+    acos acosh angle asin asinh atan atanh cos cosh exp lerp log logaddexp nansum pow prod rsqrt sigmoid sin
     sinh sqrt sum tan tanh trace sigmoid_backward tanh_backward
 """
 # These refuse 16-bit input before they reach a kernel, on every device but CUDA.
@@ -64,10 +70,12 @@ class HalfKernels:
         if not is_first:
             return
         self._register(_MISSING, _has_narrow)
-        for key in {"CPU", device.type.upper()}:
-            for level in (key, f"Autograd{key}"):
-                kernels = {name: self._kernel(name, level, _has_narrow) for name in _FFTS}
-                register_kernels(self._patches, level, kernels, with_keyset=True)
+        self._register(_INEXACT, _are_all_narrow)
+        # Built before any is registered, or those for autograd would find ours in place of torch's own.
+        levels = [prefix + key for key in {"CPU", device.type.upper()} for prefix in ("", "Autograd")]
+        ffts = {level: {name: self._kernel(name, level, _has_narrow) for name in _FFTS} for level in levels}
+        for level, kernels in ffts.items():
+            register_kernels(self._patches, level, kernels, with_keyset=True)
         if device.type == "cpu":
             able = self._target.capabilities
             native = {torch.float16: able.native_float16, torch.bfloat16: able.native_bfloat16}
@@ -75,6 +83,8 @@ class HalfKernels:
                 self._register(_SLOW, functools.partial(_are_all_one_of, emulated))
                 self._register(_MATRIX_PRODUCTS, functools.partial(_is_slow_product, emulated))
                 self._register(_ATTENTION, lambda tensors: _are_all_one_of(emulated, tensors[:3]))
+        for key in {"CPU", device.type.upper()}:  # last, since the kernels above would round their results
+            register_kernels(self._patches, key, _products_with_a_result_type())
 
     def _note(self, dtype: torch.dtype) -> None:
         self._target.types_named.add(dtype)
@@ -135,6 +145,21 @@ class HalfKernels:
 
 def _has_narrow(tensors: list[torch.Tensor]) -> bool:
     return any(tensor.dtype in _WIDER for tensor in tensors)
+
+
+def _are_all_narrow(tensors: list[torch.Tensor]) -> bool:
+    """With float32 weights beside 16-bit input, the CPU's own kernel already sums in float32."""
+    return tensors[0].dtype in _WIDER and all(t.dtype is tensors[0].dtype for t in tensors if t.is_floating_point())
+
+
+def _products_with_a_result_type() -> dict[str, Function]:
+    """`torch.mm(a, b, out_dtype=torch.float32)` and its kin, which only CUDA has."""
+
+    def product(plain: Function, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return _cast(plain(*map(_widened, args[:-1]), **kwargs), args[-1])
+
+    names = [name for name in ("mm", "bmm", "addmm", "baddbmm") if hasattr(getattr(torch.ops.aten, name), "dtype")]
+    return {f"aten::{name}.dtype": functools.partial(product, getattr(torch, name)) for name in names}
 
 
 def _are_all_one_of(types: set[torch.dtype], tensors: list[torch.Tensor]) -> bool:

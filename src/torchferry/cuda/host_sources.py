@@ -68,11 +68,12 @@ def _make_restoring(original: Function) -> Function:
     def get_restore_location(place: Any) -> Function:
         restore = original(place)
         side = sides.HOST if callable(place) or sides.is_literally_cpu(place) else place
-        if side is not sides.HOST and side is not sides.GPU:
-            return restore
 
         def restore_location(storage: Any, location: str) -> Any:
             restored = restore(storage, location)
+            if side is not sides.HOST and side is not sides.GPU:
+                getattr(restored, "_untyped_storage", restored)._torchferry_is_loaded = True
+                return restored
             is_new = restored.device == side and sides.of_storage(restored) is sides.UNKNOWN
             return sides.note_storage(side, restored) if is_new else restored
 

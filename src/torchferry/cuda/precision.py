@@ -97,6 +97,8 @@ class _Regions:
                 dtype = self._choose_type(kind, dtype)
             if enabled and is_for_the_gpu:
                 self._follow_cudas_table(dtype)
+            elif enabled and not is_reentry and self._kind == "cpu" and self._target.was_used:
+                self._install_table(spares_the_host=True)  # which also keeps the host's region off the GPU's tensors
             if enabled:
                 self._half_kernels.prepare_for(dtype)
             region._is_for_the_gpu = is_for_the_gpu
@@ -160,10 +162,13 @@ class _Regions:
         if dtype in self._gpu_types:
             return
         self._gpu_types.add(dtype)
+        self._install_table(spares_the_host=dtype is not torch.float32)
+
+    def _install_table(self, spares_the_host: bool) -> None:
         # Under `check` the region is only repaired, and a Mac's own table is the one to check against.
         if self._target.pretend and _torch.VERSION >= (2, 2):
             self._table = self._table or CudaTable(self._patches, self._target, self._in_host_region)
-            if dtype is not torch.float32:
+            if spares_the_host:
                 self._table.spare_the_host()
 
     def _in_host_region(self) -> bool:

@@ -127,6 +127,8 @@ class SharedGenerator:
             if not torch.equal(host, self._host.get_state()):
                 self._first_draws += (_Draw(call, host),)
             return result
+        if self._target.guesses:
+            self._target.guesses.follower.never_pause()  # each draw's side now decides its stream
         is_repeat = bool(self._to_repeat) and self._to_repeat[0].call == call
         before = self._to_repeat[0].state if is_repeat else self._own.get_state()
         self._host.set_state(before)

@@ -104,6 +104,7 @@ class Target:
     def holds(self, tensor: torch.Tensor) -> bool:
         """Whether a tensor would be on CUDA. On the CPU, one whose side is unknown most likely would."""
         if self.device is sides.GPU:
+            self.notice_earlier_use(tensor)
             if not (self.guesses and self.was_used and tensor.device == self.device):
                 return False
             return self.guesses.recall("on", sides.of(tensor)) is not sides.HOST
@@ -111,8 +112,13 @@ class Target:
 
     def with_side(self, request: Any) -> Any:
         """On the CPU, the script's own "cpu" names the host. Anything else comes back as it is."""
-        is_host = self.device is sides.GPU and sides.is_literally_cpu(request) and self.caller_sees_cuda()
-        return sides.HOST if is_host else request
+        if not (self.device is sides.GPU and self.pretend and sides.is_literally_cpu(request)):
+            return request
+        frame, callee = callsite.caller(), "to"
+        while frame is not None and not callsite.is_own(frame):
+            frame, callee = frame.f_back, frame.f_code.co_name
+        # A library's own `to`, which may be decorated, hands the script's word on.
+        return sides.HOST if frame is not None and callee in ("to", "wrapper") else request
 
     def redirect(self, request: Any, operator: str) -> Any:
         """The real device for a request that names an absent one. Anything else comes back as it is."""
@@ -138,6 +144,11 @@ class Target:
         """As `Log.repeated`, for a request that the running call has just had redirected."""
         verdict, frame = self._verdicts[request], callsite.caller()
         return verdict and frame and self.log.repeated(verdict[0], operator, verdict[1], frame)
+
+    def notice_earlier_use(self, tensor: torch.Tensor) -> None:
+        """In a notebook, an earlier activation may have put the tensor on the GPU."""
+        if not self.was_used and sides.of(tensor) is sides.GPU:
+            self.begin_use()
 
     def begin_use(self) -> None:
         self.was_used = self.cuda_was_mentioned = True

@@ -29,6 +29,10 @@ def install(patches: Patches, target: Target) -> None:
     def is_cuda(tensor: torch.Tensor) -> bool:
         return shows_cuda(tensor) or _real_is_cuda(tensor)
 
+    @callsite.entry_point
+    def is_cpu(tensor: torch.Tensor) -> bool:
+        return moves.is_on_cpu(tensor) and not shows_cuda(tensor)
+
     def make_get_device(original: Function) -> Function:
         return lambda tensor: target.current.index if shows_cuda(tensor) else original(tensor)
 
@@ -46,6 +50,7 @@ def install(patches: Patches, target: Target) -> None:
     wrap_method(patches, torch.Tensor, "get_device", make_get_device)
     if target.tensor_device == "cuda":
         patches.set(torch.Tensor, "device", property(device_for_own_code))
+        patches.wrap(torch.Tensor, "is_cpu", lambda _: property(is_cpu))
         moves.add_handler(patches, name_cuda_in_type, Stage.OBSERVE, ["type"])
     elif target.device is sides.GPU:
         target.on_first_use.append(functools.partial(patches.set, torch.Tensor, "device", property(sides.device_of)))

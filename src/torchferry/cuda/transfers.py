@@ -70,6 +70,8 @@ class _Transfers:
         if request is GPU and not self._target.was_used:
             self._target.begin_use()
         if not self._target.was_used:
+            self._target.notice_earlier_use(tensor)
+        if not self._target.was_used:
             return False
         if request is None:
             if move.dtype is not None and move.dtype is not tensor.dtype:
@@ -80,9 +82,14 @@ class _Transfers:
         destination = GPU if request is GPU else self._destination(move)
         if destination is None:
             return False
+        if type(tensor).__name__ == "FunctionalTensor":  # compiled code is used again for tensors on either side
+            move.options["copy"] = True
+            return True
         noted = source = sides.of(tensor)
         if source is UNKNOWN or destination is UNKNOWN or self._follower.is_on:
-            source, destination = self._guesses.recall("from", source), self._guesses.recall("to", destination)
+            source = self._guesses.recall("from", source)
+            if destination is not UNKNOWN or move.device is UNKNOWN:  # not a library's own word for the CPU
+                destination = self._guesses.recall("to", destination)
         elif destination is HOST:
             self._guesses.follow_if_new()
         is_guess = source is UNKNOWN or destination is UNKNOWN

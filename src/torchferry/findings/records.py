@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from torchferry.findings.rules import UNCERTAIN_KINDS
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -54,7 +56,7 @@ class Finding:
 
     @property
     def concerns_results(self) -> bool:
-        return self.changes_results or self.kind == "guess"
+        return self.changes_results or self.kind in UNCERTAIN_KINDS
 
     @property
     def place(self) -> str:

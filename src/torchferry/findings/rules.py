@@ -10,6 +10,8 @@ Kind = Literal[
     "unsupported", "refused", "crash", "guess",
 ]  # fmt: skip
 
+UNCERTAIN_KINDS = ("guess",)  # they may change results, so they are announced, but strict mode lets them pass
+
 # Filled as the modules that declare rules are imported. `launch.catalogue` imports them all.
 CATALOGUE: dict[str, Rule] = {}
 
