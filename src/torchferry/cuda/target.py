@@ -116,7 +116,7 @@ class Target:
             return request
         frame, callee = callsite.caller(), "to"
         while frame is not None and not callsite.is_own(frame):
-            frame, callee = frame.f_back, frame.f_code.co_name
+            callee, frame = frame.f_code.co_name, frame.f_back
         # A library's own `to`, which may be decorated, hands the script's word on.
         return sides.HOST if frame is not None and callee in ("to", "wrapper") else request
 
