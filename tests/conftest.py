@@ -16,6 +16,7 @@ TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:
 _NOT_INHERITED = (
     "TORCHFERRY_SIMULATOR",
     "TORCHFERRY_JOB",
+    "TORCHFERRY_BOOT",
     "TORCHFERRY_DEVICE",
     "PYTORCH_ENABLE_MPS_FALLBACK",
 )
@@ -46,6 +47,7 @@ class Shell:
             path for path in self.env.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith("_boot")
         ]
         self.env.update({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
+        self.env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), self.env.get("PATH", os.defpath)])
         self.env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
 
     def write(self, source, name="script.py"):

@@ -196,10 +196,26 @@ def test_refusals_name_the_feature_and_the_way_round(real, group):
             feature()
 
 
-def test_a_cuda_extension_is_refused(real):
+def test_a_cuda_extension_is_refused_when_it_is_called(real):
     extensions = pytest.importorskip("torch.utils.cpp_extension")
-    with pytest.raises(UnsupportedError, match="CUDA extension 'fused'"):
-        extensions.load("fused", ["a.cpp", "b.cu"])
+    fused = extensions.load("fused", ["a.cpp", "b.cu"])
+
+    def twice(x):
+        return x * 2 if x.device.type == "cpu" else fused.twice(x)
+
+    assert twice(torch.ones(1)) == 2
+    with pytest.raises(UnsupportedError, match="CUDA extension 'fused'") as refusal:
+        fused.twice(torch.ones(1).cuda())
+    assert ("--device cpu" in str(refusal.value)) == (real.type != "cpu")
+
+
+def test_a_script_that_catches_a_failed_build_takes_its_plain_path(real):
+    extensions = pytest.importorskip("torch.utils.cpp_extension")
+    try:
+        fused = extensions.load("guarded", ["b.cu"])
+    except Exception:
+        fused = None
+    assert fused is None
 
 
 def test_properties_memory_and_tools(real):

@@ -177,7 +177,8 @@ def test_a_missing_cuda_package_is_named(shell):
     [
         (["run", "missing.py"], "missing.py"),
         (["run", "-m", "missing"], "missing"),
-        (["run", "python", "script.py"], "Leave out `python`"),
+        (["run", "no-such-command", "script.py"], "no such command"),
+        (["run", "A=1"], "name a script"),
         (["run"], "name a script"),
         (["run", "--precision", "half", "script.py"], "half"),
         (["run", "--gpus", "-1", "script.py"], "--gpus"),

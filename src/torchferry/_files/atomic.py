@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 import stat
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ if sys.platform != "win32":
     import fcntl
 
 _PARTIAL = re.compile(r"\..*\.[0-9a-f]{12}\.ferry-partial", re.DOTALL)
+_WORK_FOLDER = ".d"  # added to the name of the locked file that it belongs to
 
 
 @contextlib.contextmanager
@@ -51,6 +53,41 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     sync_folder(folder)
 
 
+@contextlib.contextmanager
+def replacing_by_name(path: str) -> Iterator[str]:
+    """As `replacing`, for a writer that takes a path. It gets the same file name, which torch stores in the file.
+
+    What cannot be replaced, such as a pipe or a file in a folder that is missing or read-only, is left to the writer.
+    """
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
+    can_replace = os.access(target, os.W_OK) and os.path.isfile(target) if os.path.exists(path) else True
+    if not (can_replace and os.path.basename(path) and os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        yield path
+        return
+    clear_leftovers(folder)
+    lock, marker = _create_beside(folder, name)
+    try:
+        os.mkdir(marker + _WORK_FOLDER)
+        yield (partial := os.path.join(marker + _WORK_FOLDER, os.path.basename(path)))
+        with open(partial, "r+b") as file:
+            _flush_to_disk(file.fileno())
+        if os.path.exists(target):
+            shutil.copymode(target, partial)
+        try:
+            os.replace(partial, target)
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.EXDEV):  # a file that is mounted into a container
+                raise
+            shutil.copyfile(partial, target)
+    finally:
+        shutil.rmtree(marker + _WORK_FOLDER, ignore_errors=True)
+        lock.close()
+        with contextlib.suppress(OSError):
+            os.unlink(marker)
+    sync_folder(folder)
+
+
 def sync_folder(folder: str) -> None:
     """Make a rename durable. Errors are ignored, since some file systems cannot sync a folder."""
     with contextlib.suppress(OSError):
@@ -68,10 +105,11 @@ def clear_leftovers(folder: str) -> None:
             with contextlib.suppress(OSError):
                 if sys.platform == "win32":
                     os.unlink(os.path.join(folder, name))  # fails while it is open
-                    continue
-                with open(os.path.join(folder, name), "r+b") as leftover:
-                    fcntl.flock(leftover, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    os.unlink(leftover.name)
+                else:
+                    with open(os.path.join(folder, name), "r+b") as leftover:
+                        fcntl.flock(leftover, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        os.unlink(leftover.name)
+                shutil.rmtree(os.path.join(folder, name + _WORK_FOLDER), ignore_errors=True)
 
 
 def _create_beside(folder: str, name: str) -> tuple[BinaryIO, str]:

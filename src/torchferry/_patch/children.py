@@ -12,6 +12,8 @@ from torchferry.findings.callsite import PACKAGE_FOLDER
 
 JOB_VARIABLE = "TORCHFERRY_JOB"  # a line for each job that the process is part of, outermost first
 SIMULATOR_VARIABLE = "TORCHFERRY_SIMULATOR"
+BOOT_VARIABLE = "TORCHFERRY_BOOT"  # the boot folder, for torchferry.pth to put back where PYTHONPATH was replaced
+ROLL_VARIABLE = "TORCHFERRY_ROLL"  # where a process signs in, if a command is watching for those that it misses
 
 _BOOT_FOLDER = os.path.join(PACKAGE_FOLDER, "_boot")
 
@@ -20,12 +22,13 @@ def with_boot_folder(environment: MutableMapping[str, str]) -> MutableMapping[st
     entries = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
     if entries[:1] != [_BOOT_FOLDER]:
         environment["PYTHONPATH"] = os.pathsep.join([_BOOT_FOLDER, *(e for e in entries if e != _BOOT_FOLDER)])
+    environment[BOOT_VARIABLE] = _BOOT_FOLDER
     return environment
 
 
 def pass_on(patches: Patches, variables: dict[str, str]) -> None:
     """Make every Python process started from now on boot torchferry with these variables."""
-    for name in variables:
+    for name in (*variables, BOOT_VARIABLE):
         patches.on_undo(functools.partial(_restore, name, os.environ.get(name)))
     if _BOOT_FOLDER not in os.environ.get("PYTHONPATH", "").split(os.pathsep):
         patches.on_undo(functools.partial(_remove_boot_folder, "PYTHONPATH" in os.environ))

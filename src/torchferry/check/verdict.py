@@ -14,10 +14,12 @@ from torchferry.findings.reports import plain
 from torchferry.launch.crashes import CRASH
 from torchferry.launch.journal import Contents
 from torchferry.launch.program import Program
+from torchferry.launch.supervisor import Outcome
 
 _ACCEPTING_COMMENT = re.compile(r"#\s*torchferry:\s*accept\b")
 
 NO_JOURNAL = "its findings could not be written to the temporary folder. Set TMPDIR to a folder with free space."
+_UNREACHED = "it started a Python that torchferry could not reach."
 _NO_END = "it ended without handing in its findings, as happens when it replaces itself with another program."
 
 
@@ -35,12 +37,10 @@ def cannot_check(cause: str) -> TorchferryError:
     return TorchferryError(f"could not check the program: {cause}")
 
 
-def judge(program: Program, status: int, journal: Contents, accepted: list[str]) -> Verdict:
+def judge(program: Program, outcome: Outcome, journal: Contents, accepted: list[str]) -> Verdict:
     """Raises if there is nothing to report and the run cannot be called clean."""
     found, facts = [finding for finding in journal.findings if finding.problem], journal.facts
-    lost_sight = (
-        NO_JOURNAL if not journal.is_complete else _NO_END if status == 0 and "program_ended" not in facts else ""
-    )
+    status, lost_sight = outcome.status, _why_sight_was_lost(program, outcome, journal)
     if lost_sight and not found:
         raise cannot_check(lost_sight)
     only_setup_failed = "crashed" not in facts and all(finding.kind == "crash" for finding in found)
@@ -59,6 +59,17 @@ def judge(program: Program, status: int, journal: Contents, accepted: list[str])
         "complete": not lost_sight,
     }
     return Verdict(counted, about, lost_sight)
+
+
+def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -> str:
+    if not journal.is_complete:
+        return NO_JOURNAL
+    if not outcome.has_reached_all:
+        return _UNREACHED
+    # A shell script may go on after one of its Pythons was killed.
+    is_unfinished = any(name.startswith("running-") and is_so for name, is_so in journal.facts.items())
+    has_ended = "program_ended" in journal.facts if program.is_our_python else not is_unfinished
+    return _NO_END if outcome.status == 0 and not has_ended else ""
 
 
 def in_words(verdict: Verdict, count: int) -> str:
@@ -91,7 +102,7 @@ def _ending(status: int) -> str:
 
 
 def _unexplained_end(program: Program, status: int) -> Finding:
-    file = program.arguments[1] if program.arguments[0] == "-m" else os.path.abspath(program.arguments[0])
+    file = program.name
     advice = "See the program's own output: nothing after that point has run."
     problem = f"The program {_ending(status)}."
     return Finding(CRASH.name, CRASH.kind, CRASH.changes_results, "exit", CRASH.action, problem, advice, file, 0)

@@ -8,9 +8,8 @@ import zipfile
 from collections.abc import Iterable
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from torchferry._files.explaining import with_cure
+from torchferry.checkpoint.checksums import crc32
 from torchferry.checkpoint.raw import Sink, Source
 from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
 

@@ -11,8 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
-
+from torchferry.checkpoint.checksums import crc32, crc32_combine
 from torchferry.errors import DamagedCheckpointError
 
 Progress = Callable[[int], object]  # called with the number of bytes done since the last call

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
 from torchferry import _torch
 from torchferry._files.explaining import with_cure
 from torchferry.checkpoint import allowlist, raw, rebuild
 from torchferry.checkpoint.allowlist import AllowedNames, require
+from torchferry.checkpoint.checksums import crc32
 from torchferry.checkpoint.pickler import resolved
 from torchferry.checkpoint.rebuild import Builder, Stored
 from torchferry.checkpoint.torch_format import Contents

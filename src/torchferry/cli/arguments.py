@@ -9,7 +9,7 @@ from typing import NoReturn
 from torchferry import __version__
 from torchferry.errors import TorchferryError
 
-_PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]"
+_PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGS...]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,7 +34,7 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     def add(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
 
-    run = add("run", "train a CUDA script on the best device here", _PROGRAM_USAGE)
+    run = add("run", "run a CUDA script, or any command that starts one, on the best device here", _PROGRAM_USAGE)
     run.add_argument("--device", choices=("auto", "cpu", "mps", "xpu", "cuda"), default="auto", help="default: auto")
     run.add_argument(
         "--precision",
@@ -53,6 +53,12 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     )
     run.add_argument(
         "--strict", action="store_true", help="make every change of results, and every CPU fallback, an error"
+    )
+    run.add_argument(
+        "--legacy",
+        choices=("auto", "on", "off"),
+        default="auto",
+        help="restore what newer releases of torch and numpy removed (default: auto, which is on except on real CUDA)",
     )
     run.add_argument("--quiet", action="store_true", help="print neither the opening line nor the summary")
     run.add_argument("--report", metavar="FILE.json", help="write everything that was changed to a file")
@@ -99,13 +105,14 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         choices=("float32", "float16", "bfloat16", "float64", "fp32", "fp16", "bf16"),
         help="convert floating-point tensors to this type",
     )
-    convert.add_argument(
-        "--allow",
-        action="append",
-        default=[],
-        metavar="MODULE.CLASS",
-        help="import this class and let the file build it; only for files that you trust (repeatable)",
-    )
+    for command in (run, convert):
+        command.add_argument(
+            "--allow",
+            action="append",
+            default=[],
+            metavar="MODULE.CLASS",
+            help="import this class and let a checkpoint build it; only for files that you trust (repeatable)",
+        )
     return parser, {"run": run, "check": check, "simulate": simulate}
 
 
@@ -124,6 +131,6 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if program and program[0].startswith("-m") and program[0] != "-m":
         program = ["-m", program[0][2:], *program[1:]]
     if program in ([], ["-m"]):
-        launcher.error("name a script, or a module after -m")
+        launcher.error("name a script, a module after -m, or a command")
     options.program = program
     return options

@@ -7,20 +7,24 @@ from torchferry.check import formats, verdict
 from torchferry.cli.simulate import simulator_variables
 from torchferry.findings import records, reports
 from torchferry.launch import job as jobs
+from torchferry.launch import supervisor
 from torchferry.launch.program import Program
 
 
 def main(options: argparse.Namespace) -> int:
-    program = Program(options.program)
-    program.validate()
+    program = Program.parse(options.program)
     variables = simulator_variables(options)
     job = jobs.Job.create(device="mps", quiet=True, own=options.own, checking=True, steps=options.steps)
     if not job.journal.folder:
         raise verdict.cannot_check(verdict.NO_JOURNAL)
     # Only the program's own setting counts: its users will not have this shell's.
     os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
-    status = program.run_as_child({**variables, **jobs.as_variables([job])}, stdout_to_stderr=options.format != "text")
-    judged = verdict.judge(program, status, job.journal.collect(), options.accept)
+    try:
+        variables.update(jobs.as_variables([job]))
+        outcome = supervisor.run(program, variables, stdout_to_stderr=options.format != "text")
+    finally:
+        journal = job.journal.collect()
+    judged = verdict.judge(program, outcome, journal, options.accept)
     _print(options.format, judged)
     return judged.status
 

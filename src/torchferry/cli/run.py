@@ -2,18 +2,18 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 
-from torchferry._patch import children
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
+from torchferry.launch import hardware
 from torchferry.launch import job as jobs
 from torchferry.launch.program import Program
 
+_SETTINGS = ("precision", "gpus", "strict", "quiet", "own", "tensor_device", "allow", "legacy")
+
 
 def main(options: argparse.Namespace) -> int:
-    program = Program(options.program)
-    program.validate()
+    program = Program.parse(options.program)
     if options.simulate and options.device not in ("auto", "mps"):
         raise TorchferryError(f"--simulate runs on mps, so it cannot go with --device {options.device}")
     if not options.simulate and (options.macos or options.memory):
@@ -23,34 +23,24 @@ def main(options: argparse.Namespace) -> int:
         raise TorchferryError(f"cannot write the report to {options.report}: name a file in a folder that exists")
     device = "mps" if options.simulate else options.device
     variables = simulator_variables(options) if options.simulate else {}
-    if not options.simulate and not _may_be_here(device):
+    if program.is_our_python and not options.simulate and not hardware.may_have(device):
         from torchferry import devices
 
         devices.device(device)  # raises, listing what is here
     if options.gpus == 0:
-        variables["CUDA_VISIBLE_DEVICES"] = ""
-    settings = {
-        name: getattr(options, name) for name in ("precision", "gpus", "strict", "quiet", "own", "tensor_device")
-    }
+        variables["CUDA_VISIBLE_DEVICES"] = "-1" if os.name == "nt" else ""  # Windows drops an empty variable
+    if report and os.path.isfile(report) and not os.path.islink(report):
+        os.unlink(report)  # a run that is killed must not leave an earlier run's
+    settings = {name: getattr(options, name) for name in _SETTINGS}
     job = jobs.Job.create(device=device, report=report, **settings)
     variables.update(jobs.as_variables([job]))
-    if os.name != "nt":
+    if program.can_replace_this_process:
         program.replace_this_process(variables)
-    from torchferry.launch import summary
+    from torchferry.launch import summary, supervisor
 
-    status = program.run_as_child(variables)
-    found, facts, is_complete = job.journal.collect()
-    summary.conclude(job, found, facts.get("device"), is_complete)
-    return status
-
-
-def _may_be_here(device: str) -> bool:
-    """A guess that needs no torch. A device that passes is still proved when the script imports torch."""
-    if device == "auto":
-        device = os.environ.get("TORCHFERRY_DEVICE", "").strip().lower() or "auto"
-    kind = device.partition(":")[0]
-    if kind == "mps":
-        return sys.platform == "darwin" or children.SIMULATOR_VARIABLE in os.environ
-    if kind in ("cuda", "xpu"):
-        return os.name == "nt" or any(os.path.exists(f"/dev/{node}") for node in ("nvidiactl", "kfd", "dxg", "dri"))
-    return kind in ("auto", "cpu")
+    try:
+        status, has_reached_all = supervisor.run(program, variables, gpus=1 if job.gpus is None else job.gpus)
+    finally:
+        found, facts, is_complete = job.journal.collect()
+    summary.conclude(job, found, facts.get("device"), is_complete, has_reached_all)
+    return supervisor.end_as(status)

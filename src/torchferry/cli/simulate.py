@@ -7,10 +7,12 @@ from torchferry.launch.program import Program
 
 
 def main(options: argparse.Namespace) -> int:
-    program = Program(options.program)
-    program.validate()
-    program.replace_this_process(simulator_variables(options))
-    return 0
+    program, variables = Program.parse(options.program), simulator_variables(options)
+    if program.can_replace_this_process:
+        program.replace_this_process(variables)
+    from torchferry.launch import supervisor
+
+    return supervisor.end_as(supervisor.run(program, variables).status)
 
 
 def simulator_variables(options: argparse.Namespace) -> dict[str, str]:

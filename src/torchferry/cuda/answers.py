@@ -13,6 +13,7 @@ import torch
 
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
+from torchferry.cuda import ranks
 from torchferry.cuda.shared_generator import SharedGenerator
 from torchferry.cuda.target import GUARD_THE_CALL, Target
 from torchferry.errors import TorchferryWarning
@@ -53,6 +54,7 @@ class _Identity:
 
     def device_count(self) -> int:
         self.target.cuda_was_mentioned = True
+        ranks.note_listed_gpus(self.target)
         return self.target.count()
 
     def is_bf16_supported(self, including_emulation: bool = True) -> bool:

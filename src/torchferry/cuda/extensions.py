@@ -1,15 +1,31 @@
-"""Refusing, by name, to build an extension that exists only for CUDA."""
+"""An extension that exists only for CUDA is not built. It is refused when one of its functions is called."""
 
 from __future__ import annotations
 
+import ast
 import inspect
+import linecache
+import sys
+from types import ModuleType
 from typing import Any
 
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
+from torchferry.findings import callsite, sites
+from torchferry.findings.rules import Rule
 
+UNBUILT_EXTENSION = Rule(
+    "unbuilt-extension",
+    "substitute",
+    "A CUDA extension is not built. The script goes on, since it may have a plain path beside it.",
+    "Build it only `if torch.cuda.is_available()`.",
+    "not built; calling it is refused",
+)
+
+_OPERATOR = "torch.utils.cpp_extension"
 _PLAIN_PATH = "Switch the script to its plain PyTorch implementation."
+_CPU_PATH = "The script seems to have a plain path for tensors on the CPU, which `--device cpu` takes."
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -20,9 +36,14 @@ def install(patches: Patches, target: Target) -> None:
             has_cu_file = any(
                 str(name).endswith(".cu") for name in ([sources] if isinstance(sources, str) else sources)
             )
-            if has_cu_file or given.get("cuda_sources") or given.get("with_cuda"):
-                raise target.refuse("torch.utils.cpp_extension", f"The CUDA extension {given['name']!r}", _PLAIN_PATH)
-            return original(*args, **kwargs)
+            if not (has_cu_file or given.get("cuda_sources") or given.get("with_cuda")):
+                return original(*args, **kwargs)
+            # A script that catches the failure chooses its plain path by it, and `check` must report the build.
+            is_loaded = original.__name__ != "CUDAExtension" and given.get("is_python_module", True)
+            if not (is_loaded and target.pretend) or callsite.is_in_a_try(callsite.caller()):
+                raise target.refuse(_OPERATOR, f"The CUDA extension {given['name']!r}", _PLAIN_PATH)
+            target.log.record(UNBUILT_EXTENSION, f"The CUDA extension {given['name']!r}")
+            return sys.modules.setdefault(given["name"], _unbuilt(target, given["name"]))
 
         return build
 
@@ -30,4 +51,30 @@ def install(patches: Patches, target: Target) -> None:
         for name in ("load", "load_inline", "CUDAExtension"):
             wrap_function(patches, module, name, make)
 
-    patches.when_imported("torch.utils.cpp_extension", patch)
+    patches.when_imported(_OPERATOR, patch)
+
+
+def _unbuilt(target: Target, extension: str) -> ModuleType:
+    def function_named(name: str) -> Function:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            file = sites.of_frame(sys._getframe()).file
+            way_round = _CPU_PATH if target.device.type != "cpu" and _tests_for_the_cpu(file) else _PLAIN_PATH
+            raise target.refuse(f"{extension}.{name}", f"The CUDA extension {extension!r}", way_round)
+
+        return refuse
+
+    module = ModuleType(extension)
+    vars(module)["__getattr__"] = function_named
+    return module
+
+
+def _tests_for_the_cpu(file: str) -> bool:
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    except (SyntaxError, ValueError):
+        return False
+    conditions = (ast.unparse(node.test) for node in nodes if isinstance(node, ast.If | ast.IfExp))
+    return any("is_cpu" in text or (".device" in text and "'cpu'" in text) for text in conditions)

@@ -66,7 +66,9 @@ class CPU(Backend):
     def used_memory(self, device: torch.device) -> int:
         """The process's resident memory, or its peak where the system tells only that."""
         if sys.platform == "win32":
-            return 0
+            from torchferry.devices import windows
+
+            return windows.resident_memory()
         import resource
 
         if sys.platform == "linux":

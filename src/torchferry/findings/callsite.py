@@ -107,26 +107,40 @@ def is_own(frame: FrameType | None) -> bool:
     return frame is not None and author_of(frame.f_code.co_filename) is OWN
 
 
-def is_probing(frame: FrameType | None) -> bool:
-    """Whether the frame's line tries something in order to catch its failure.
+_BROAD = ("Exception", "RuntimeError", "AssertionError")
+
+
+def is_probing(frame: FrameType | None, errors: tuple[str, ...] = _BROAD) -> bool:
+    """Whether the frame's line tries something in order to catch one of these errors.
 
     In the script's own code a long `try` block is taken for error handling instead.
     """
     if frame is None:
         return False
-    blocks = _guarded_lines(frame.f_code.co_filename)
+    blocks = _guarded_lines(frame.f_code.co_filename, errors)
     return any(frame.f_lineno in lines and (not is_own(frame) or len(lines) <= 4) for lines in blocks)
 
 
+def is_in_a_try(frame: FrameType | None) -> bool:
+    """Whether the script or a library would catch an error and go on, in this frame or one of the next few."""
+    for _ in range(3):
+        if frame is None:
+            break
+        is_caught = any(frame.f_lineno in lines for lines in _guarded_lines(frame.f_code.co_filename, _BROAD))
+        if is_caught and author_of(frame.f_code.co_filename) in (OWN, LIBRARY):
+            return True
+        frame = frame.f_back
+    return False
+
+
 @functools.cache
-def _guarded_lines(filename: str) -> list[range]:
+def _guarded_lines(filename: str, errors: tuple[str, ...]) -> list[range]:
     import ast
     import linecache
 
     def catches(handler: ast.ExceptHandler) -> bool:
         caught = "Exception" if handler.type is None else ast.unparse(handler.type)
-        is_broad = any(name in caught for name in ("Exception", "RuntimeError", "AssertionError"))
-        return is_broad and not isinstance(handler.body[-1], ast.Raise)
+        return any(name in caught for name in errors) and not isinstance(handler.body[-1], ast.Raise)
 
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))

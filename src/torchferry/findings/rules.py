@@ -7,10 +7,11 @@ from typing import Literal
 
 Kind = Literal[
     "redirect", "cuda", "substitute", "downcast", "overflow", "precision", "fallback", "limit", "hazard",
-    "unsupported", "refused", "crash", "guess",
+    "unsupported", "refused", "crash", "guess", "ranks", "legacy",
 ]  # fmt: skip
 
-UNCERTAIN_KINDS = ("guess",)  # they may change results, so they are announced, but strict mode lets them pass
+# They may change results, so they are announced, but strict mode lets them pass.
+UNCERTAIN_KINDS = ("guess", "ranks")
 
 # Filled as the modules that declare rules are imported. `launch.catalogue` imports them all.
 CATALOGUE: dict[str, Rule] = {}

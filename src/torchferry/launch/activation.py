@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchferry._patch.session import SESSION
-from torchferry.launch.job import PRECISIONS, TENSOR_DEVICES, Job
+from torchferry.launch.job import LEGACY, PRECISIONS, TENSOR_DEVICES, Job
 from torchferry.launch.process import JobScope
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ def activate(
     quiet: bool = False,
     own: Iterable[str] = (),
     tensor_device: str = "real",
+    allow: Iterable[str] = (),
+    legacy: str = "auto",
 ) -> Activation:
     """Redirect CUDA in this process and its children, as `torchferry run` does with the same options.
 
@@ -72,6 +74,8 @@ def activate(
         quiet: Print neither the opening line nor the summary.
         own: Installed packages that count as the script's own code, and so are told that CUDA is here.
         tensor_device: "cuda" makes `tensor.device` and `tensor.type()` name CUDA to the script's own code.
+        allow: The dotted names of classes that `torch.load` may build, where its default refuses a file.
+        legacy: Whether to restore what newer releases removed: "on", "off", or "auto" for on except on real CUDA.
 
     Returns:
         A handle with `device` and `undo()`, which is also a context manager.
@@ -84,6 +88,8 @@ def activate(
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if tensor_device not in TENSOR_DEVICES:
         raise ValueError(f"tensor_device must be one of {', '.join(TENSOR_DEVICES)}, not {tensor_device!r}")
+    if legacy not in LEGACY:
+        raise ValueError(f"legacy must be one of {', '.join(LEGACY)}, not {legacy!r}")
     if gpus is not None and (not isinstance(gpus, int) or gpus < 0):
         raise ValueError(f"gpus must be a whole number, 0 or more, not {gpus!r}")
     packages = [own] if isinstance(own, str) else list(own)
@@ -95,6 +101,8 @@ def activate(
         quiet=quiet,
         own=packages,
         tensor_device=tensor_device,
+        allow=[allow] if isinstance(allow, str) else list(allow),
+        legacy=legacy,
     )
     try:
         (scope := JobScope(job)).begin()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import collections
 import os
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torchferry._patch import children, imports
 from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
 from torchferry.launch import job as jobs
-from torchferry.launch import tracebacks
+from torchferry.launch import own_project, termination, tracebacks
 
 if TYPE_CHECKING:
     from torchferry.launch.process import JobScope
@@ -45,14 +46,31 @@ def _exit_on_error(step: Callable[[], object]) -> None:
 
 def _join_jobs(patches: Patches) -> None:
     inherited = jobs.inherited()
+    project = own_project.packages()
     opened: list[JobScope] = []
 
     def scopes() -> list[JobScope]:
         from torchferry.launch.process import JobScope
 
         if not opened:
-            opened.extend(map(JobScope, inherited))
+            opened.extend(JobScope(job, project) for job in inherited)
         return opened
+
+    def open_early(_: ModuleType) -> None:
+        """For what is restored in modules that a script may use before it imports torch."""
+        from torchferry._patch.session import SESSION
+
+        if "torch" not in sys.modules and not opened:
+            for scope in scopes():
+                SESSION.open(scope)
+
+    def open_for_collections(name: str) -> object:
+        """That module is imported before any script, so a missing class is what tells that it is in use."""
+        if name[:1].isupper() and not opened and "torch" not in sys.modules:
+            open_early(collections)
+            if vars(collections)["__getattr__"] is not open_for_collections:
+                return getattr(collections, name)
+        raise AttributeError(f"module 'collections' has no attribute {name!r}")
 
     def on_torch(_: ModuleType) -> None:
         from torchferry import _torch
@@ -74,13 +92,19 @@ def _join_jobs(patches: Patches) -> None:
 
     imports.after_import("torch", on_torch)
     tracebacks.on_uncaught.append(lambda error: _report_crash(error, scopes()))
+    for module in ("numpy", "argparse", "PIL.Image"):
+        imports.after_import(module, open_early)
+    patches.set(collections, "__getattr__", open_for_collections)
     atexit.register(finish)
+    if any(job.owner == os.getpid() for job in inherited):
+        termination.install(patches, finish)
     patches.set(os, "_exit", exit_at_once)
 
 
 def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
     from torchferry._patch.session import SESSION
-    from torchferry.launch import crashes
+    from torchferry.launch import crashes, summary
+    from torchferry.legacy import explanations
 
     for scope in scopes:
         if scope.device is None:  # it opens when torch is imported, which never happened
@@ -89,5 +113,7 @@ def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
         crashes.record(error, SESSION.log)
         if not crashes.is_about_the_setup(error):
             checks[-1].note_fact(crashed=True)
+    elif explanation := explanations.of(error):
+        summary.say(explanation)
     elif scopes[-1].job.gpus != 0 and getattr(scopes[-1].device, "type", None) != "cuda":
         crashes.explain(error, SESSION.log, scopes[-1].job.tensor_device)

@@ -11,6 +11,7 @@ from torchferry._patch.children import JOB_VARIABLE
 from torchferry.launch.journal import Journal
 
 PRECISIONS = ("auto", "keep", "fp32", "bf16", "fp16")
+LEGACY = ("auto", "on", "off")
 TENSOR_DEVICES = ("real", "cuda")
 
 
@@ -25,6 +26,8 @@ class Job(NamedTuple):
     strict: bool = False
     quiet: bool = False
     own: Sequence[str] = ()
+    allow: Sequence[str] = ()
+    legacy: str = "auto"
     report: str | None = None
     checking: bool = False
     steps: int | None = None

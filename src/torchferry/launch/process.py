@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from torchferry import legacy
 from torchferry._patch import children
 from torchferry._patch.session import SESSION, Part, Scope
 from torchferry.errors import TorchferryWarning
 from torchferry.findings import callsite, records
 from torchferry.findings.log import Tally
+from torchferry.launch import hardware, summary
 from torchferry.launch import job as jobs
-from torchferry.launch import summary
 
 if TYPE_CHECKING:
     import torch
 
 
 class JobScope(Scope):
-    def __init__(self, job: jobs.Job) -> None:
-        super().__init__(Tally(job.strict, on_first=self._on_first), job.own)
+    def __init__(self, job: jobs.Job, project: Sequence[str] = ()) -> None:
+        super().__init__(Tally(job.strict, on_first=self._on_first), [*job.own, *project])
         self.job = job
         self.device: torch.device | None = None  # until torch is imported
         self._before_finishing: list[Callable[[], object]] = []
@@ -38,14 +40,20 @@ class JobScope(Scope):
         job = self.job
         self.device = targets.choose(job)
         SESSION.open(self)
+        if job.checking and "--multiprocessing-fork" not in sys.orig_argv:  # a worker may be ended at any time
+            self.note_fact(**{f"running-{self._writer}": True})
         if not (job.quiet or job.announced) and (self.is_owner or job.journal.claim("announced")):
             summary.say(targets.opening_line(job, self.device))
 
     def parts(self) -> Iterator[Part]:
+        if self._restores_legacy():
+            yield from legacy.parts(self.device is not None, _allowed_names)
         if self.device is None:
             return
-        from torchferry.launch import targets, watching
+        from torchferry.launch import atomic_save, targets, watching
 
+        if not self.job.checking:
+            yield atomic_save.ATOMIC_SAVE
         yield from targets.parts(self.device, _newest_job, pretend=not self.job.checking)
         if self.job.checking:
             yield watching.part(self.job.steps, self.note_fact, self._before_finishing.append)
@@ -74,6 +82,8 @@ class JobScope(Scope):
             summary.conclude(job, records.merged([*found, *self.tally.findings]), device and str(device), is_complete)
             return
         entries = [finding.fields() for finding in self.tally.findings]
+        if self.job.checking:
+            entries.append({f"running-{self._writer}": False})
         if self.job.checking and self.job.owner == os.getppid():
             entries.append({"program_ended": True})
         if entries:
@@ -83,9 +93,14 @@ class JobScope(Scope):
         super().after_fork()
         self._writer = os.urandom(8).hex()
 
+    def _restores_legacy(self) -> bool:
+        job = self.job
+        is_on_cuda = self.device.type == "cuda" if self.device else hardware.leads_to_cuda(job.device)
+        return not job.checking and (job.legacy == "on" or (job.legacy == "auto" and not is_on_cuda))
+
     def _on_first(self, finding: records.Finding) -> None:
         if not self.is_owner:  # written at once, since a worker may be killed
-            self._write([finding.fields(), {"device": str(self.device)}])
+            self._write([finding.fields(), *[{"device": str(self.device)}] * bool(self.device)])
         scopes = SESSION.scopes(JobScope)
         is_refused = finding.changes_results and any(scope.job.strict for scope in scopes)
         if not finding.concerns_results or is_refused or any(scope.job.checking for scope in scopes):
@@ -114,3 +129,7 @@ class JobScope(Scope):
 def _newest_job() -> jobs.Job:
     """Its options are the ones in force."""
     return SESSION.scopes(JobScope)[-1].job
+
+
+def _allowed_names() -> list[str]:
+    return [name for scope in SESSION.scopes(JobScope) for name in scope.job.allow]

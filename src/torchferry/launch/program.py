@@ -1,10 +1,12 @@
-"""Starting the user's program in a fresh Python, so that it is launched by Python itself."""
+"""What the user asked to start: a script or module, which gets a fresh Python, or any other command."""
 
 from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
+import itertools
 import os
+import re
 import sys
 from typing import NamedTuple
 
@@ -13,51 +15,49 @@ from torchferry.errors import TorchferryError
 
 # These would make Python ignore the PYTHONPATH that carries torchferry in.
 _ISOLATING_FLAGS = ("-E", "-I", "-S")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+_BINARIES = (b"\x7fELF", b"MZ\x90", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 
 
 class Program(NamedTuple):
-    """What follows `python` on a command line."""
+    name: str  # the file, module or command, for reports
+    command: list[str]
+    assignments: dict[str, str]  # as in `CUDA_VISIBLE_DEVICES=0 python train.py`
+    is_our_python: bool  # it is a script or module for the Python that is running
 
-    arguments: list[str]
-
-    def validate(self) -> None:
-        first = self.arguments[0]
-        if first == "-m":
-            package = self.arguments[1].partition(".")[0]
-            in_folder = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
-            if not package or not (in_folder or importlib.util.find_spec(package)):
-                raise TorchferryError(f"no module named {self.arguments[1]!r} here or in this environment")
-        elif first != "-" and not os.path.exists(first):
-            hint = " Leave out `python`: torchferry starts it." if first.startswith("python") else ""
-            hint = " Use `-m torch.distributed.run` in its place." if first == "torchrun" else hint
-            raise TorchferryError(f"cannot open {first!r}: no such file.{hint}")
+    @classmethod
+    def parse(cls, words: list[str]) -> Program:
+        leading = list(itertools.takewhile(lambda word: _ASSIGNMENT.match(word) and not os.path.exists(word), words))
+        assignments, words = dict(word.split("=", 1) for word in leading), words[len(leading) :]
+        if words in ([], ["-m"]):
+            raise TorchferryError("name a script, a module after -m, or a command")
+        if not _is_for_python(words[0]):
+            return cls(words[0], [*_command_for(words[0]), *words[1:]], assignments, False)
+        name = words[1] if words[0] == "-m" else os.path.abspath(words[0])
+        if python := _users_python():
+            return cls(name, [python, *words], assignments, False)
+        if words[0] == "-m" and "PYTHONPATH" not in assignments:
+            _require_module(name)
         require_torch()
-
-    def replace_this_process(self, variables: dict[str, str]) -> None:
-        """Signals, the terminal and the exit status are then the program's own. Not for Windows, which has no exec."""
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os.execve(sys.executable, self._command(), _environment(variables))
-
-    def run_as_child(self, variables: dict[str, str], stdout_to_stderr: bool = False) -> int:
-        import signal
-        import subprocess
-
-        environment = _environment(variables)
-        child = subprocess.Popen(self._command(), env=environment, stdout=sys.stderr if stdout_to_stderr else None)
-        # Ctrl-C reaches the child through the terminal. Either way this process stays to report.
-        interrupt = signal.signal(signal.SIGINT, lambda *_: None)
-        terminate = signal.signal(signal.SIGTERM, lambda *_: child.terminate())
-        try:
-            return child.wait()
-        finally:
-            signal.signal(signal.SIGINT, interrupt)
-            signal.signal(signal.SIGTERM, terminate)
-
-    def _command(self) -> list[str]:
         flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
         kept = [flag for flag in flags if flag not in (*_ISOLATING_FLAGS, "-m", "-c")]
-        return [sys.executable, *kept, *self.arguments]
+        return cls(name, [sys.executable, *kept, *words], assignments, True)
+
+    @property
+    def can_replace_this_process(self) -> bool:
+        """Another program needs a parent that reports for it, and Windows has no exec."""
+        return self.is_our_python and os.name != "nt"
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        return dict(children.with_boot_folder({**os.environ, **self.assignments, **variables}))
+
+    def replace_this_process(self, variables: dict[str, str]) -> None:
+        """Signals, the terminal and the exit status are then the program's own."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.execve(sys.executable, self.command, self.environment(variables))
 
 
 def require_torch() -> None:
@@ -65,5 +65,65 @@ def require_torch() -> None:
         raise TorchferryError(f"torch is not installed. Install it with: {sys.executable} -m pip install torch")
 
 
-def _environment(variables: dict[str, str]) -> dict[str, str]:
-    return dict(children.with_boot_folder({**os.environ, **variables}))
+def scripts_folder() -> str:
+    """Where this environment's commands are, whether or not it is activated."""
+    return os.path.dirname(sys.executable)
+
+
+def _is_for_python(first: str) -> bool:
+    if first in ("-", "-m"):
+        return True
+    if os.path.isdir(first):  # a repository may have a folder with the name of a command
+        return os.path.exists(os.path.join(first, "__main__.py")) or not _which(first)
+    if not os.path.isfile(first):
+        return os.path.exists(first)  # such as /dev/stdin, which must not be read here
+    if first.endswith(".py"):
+        return True
+    start = _first_line(first)
+    if start.startswith(b"#!"):
+        return b"python" in start or b" uv " in start
+    return not (start.startswith(_BINARIES) or first.lower().endswith((*_SHELL_SUFFIXES, ".bat", ".cmd")))
+
+
+def _command_for(first: str) -> list[str]:
+    """A script in a fresh clone often may not be executed, so its interpreter is started instead."""
+    if not os.path.isfile(first):
+        if found := _which(first):
+            return [found]
+        raise TorchferryError(f"cannot open {first!r}: there is no such file, and no such command on PATH")
+    start = _first_line(first)
+    if start.startswith(b"#!"):
+        interpreter, *options = os.fsdecode(start[2:]).strip().split(maxsplit=1) or ["bash"]
+        found = _which(interpreter) or _which(os.path.basename(interpreter))
+        return [found or interpreter, *options, first]
+    return [_which("bash") or "sh", first] if first.endswith(_SHELL_SUFFIXES) else [os.path.abspath(first)]
+
+
+def _first_line(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.readline(256).removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise TorchferryError(f"cannot open {path!r}: {error.strerror}") from None
+
+
+def _which(command: str) -> str | None:
+    import shutil
+
+    return shutil.which(command) or shutil.which(command, path=scripts_folder())
+
+
+def _users_python() -> str | None:
+    """The Python on PATH, where torchferry is installed apart: by pipx or `uv tool`, or without torch."""
+    is_tool = any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in _TOOL_MARKERS)
+    if not is_tool and importlib.util.find_spec("torch"):
+        return None
+    found = filter(None, map(_which, ("python", "python3")))
+    return next((python for python in found if os.path.dirname(python) != scripts_folder()), None)
+
+
+def _require_module(module: str) -> None:
+    package = module.partition(".")[0]
+    in_folder = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
+    if not package or not (in_folder or importlib.util.find_spec(package)):
+        raise TorchferryError(f"no module named {module!r} here or in this environment")

@@ -12,17 +12,23 @@ from torchferry.findings.records import Finding
 from torchferry.launch.job import Job
 
 
-def conclude(job: Job, found: list[Finding], device: str | None, is_complete: bool) -> None:
+def conclude(
+    job: Job, found: list[Finding], device: str | None, is_complete: bool, has_reached_all: bool = True
+) -> None:
     """Print the job's summary and write its report."""
     if found and not job.quiet:
-        say(f"what was changed to run on {device}:\n{reports.as_summary(found)}", on_a_new_line=True)
+        say(
+            f"what was changed to run{f' on {device}' if device else ''}:\n{reports.as_summary(found)}",
+            on_a_new_line=True,
+        )
     if not is_complete and (job.report or not job.quiet):
         say("what child processes changed may be missing: the temporary folder could not be written. Set TMPDIR.")
     if job.report:
         simulated = children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
+        complete = is_complete and has_reached_all
         try:
             with open(job.report, "w", encoding="utf-8") as file:
-                print(reports.as_json(found, device=device, simulated=simulated, complete=is_complete), file=file)
+                print(reports.as_json(found, device=device, simulated=simulated, complete=complete), file=file)
         except OSError as error:
             say(f"cannot write the report to {job.report}: {error.strerror}")
 

@@ -1,0 +1,21 @@
+"""Stands in for nvidia-smi, with which shell scripts count GPUs. The first argument is how many there are."""
+
+from __future__ import annotations
+
+import sys
+
+_NAME = "torchferry stand-in"
+
+
+def answer(count: int, arguments: list[str]) -> list[str]:
+    text = " ".join(arguments).replace("--query-gpu ", "--query-gpu=")
+    fields = text.partition("--query-gpu=")[2].partition(" --")[0].replace(",", " ").split()
+    if not fields:
+        return [f"GPU {index}: {_NAME} (UUID: GPU-{index})" for index in range(count)]
+    known = {"name": _NAME, "gpu_name": _NAME, "count": count, "compute_cap": "8.0"}
+    rows = [[{**known, "index": index}.get(field, "[N/A]") for field in fields] for index in range(count)]
+    return [", ".join(map(str, row)) for row in ([] if "noheader" in text else [fields]) + rows]
+
+
+if __name__ == "__main__":
+    print("\n".join(answer(int(sys.argv[1]), sys.argv[2:])))

@@ -1,0 +1,20 @@
+"""Restoring what newer releases of torch, torchvision and numpy removed, for code that would otherwise fail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from torchferry._patch.session import Part
+from torchferry.legacy import arguments, missing
+
+
+def parts(has_torch: bool, allowed: Callable[[], Sequence[str]]) -> Iterator[Part]:
+    """The first two need no torch, since a script may use numpy or parse its arguments before importing it."""
+    yield Part("legacy names", missing.install)
+    yield Part("legacy arguments", arguments.install)
+    if has_torch:
+        from torchferry.legacy import calls, loading, vision
+
+        yield Part("legacy calls", calls.install)
+        yield Part("legacy vision", vision.install)
+        yield Part("legacy loading", lambda patches, log: loading.install(patches, log, allowed))

@@ -1,0 +1,35 @@
+"""`--local_rank`, which launchers once passed. torch.distributed.launch now has a dash, and torchrun nothing."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from torchferry._patch.ledger import Patches
+from torchferry.findings.log import Log
+from torchferry.legacy.removals import Removal
+
+_OLD, _NEW = "--local_rank", "--local-rank"
+_LOCAL_RANK = Removal(f"the launcher's {_OLD}", "torch 2.0", "int(os.environ['LOCAL_RANK'])")
+
+
+def install(patches: Patches, log: Log) -> None:
+    def make(original: Any) -> Any:
+        @functools.wraps(original)
+        def parse_known_args(parser: Any, args: Any = None, namespace: Any = None) -> Any:
+            options, rank = parser._option_string_actions, os.environ.get("LOCAL_RANK")
+            if _OLD not in options or _NEW in options or rank is None:
+                return original(parser, args, namespace)
+            given = list(sys.argv[1:] if args is None else args)
+            words = [f"{_OLD}={rank}" if word == f"{_NEW}={rank}" else word for word in given]
+            if options[_OLD].required and not any(word.partition("=")[0] == _OLD for word in words):
+                words.insert(0, f"{_OLD}={rank}")
+            if words != given:
+                _LOCAL_RANK.record(log)
+            return original(parser, words, namespace)
+
+        return parse_known_args
+
+    patches.when_imported("argparse", lambda module: patches.wrap(module.ArgumentParser, "parse_known_args", make))

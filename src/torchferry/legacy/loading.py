@@ -1,0 +1,100 @@
+"""`torch.load` with no `weights_only` once read any file. Where it now refuses one, our restricted loader reads it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import pickle
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.findings.log import Log
+from torchferry.findings.rules import CATALOGUE, Rule
+
+RESTRICTED_LOAD = Rule(
+    "restricted-load",
+    "legacy",
+    "`torch.load` refuses a file by its default since torch 2.6, so torchferry's loader reads it. That takes plain "
+    "data such as a Namespace or a numpy value, and runs no code from the file except what `--allow` names.",
+    "Store only tensors and plain Python values, or use `torch.serialization.add_safe_globals`.",
+    "read by the restricted loader, since torch 2.6 made weights_only=True the default",
+)
+
+
+def install(patches: Patches, log: Log, allowed: Callable[[], Sequence[str]]) -> None:
+    def make(original: Function) -> Function:
+        def load(f: Any, map_location: Any = None, pickle_module: Any = None, **kwargs: Any) -> Any:
+            start = f.tell() if hasattr(f, "tell") else None
+            try:
+                return original(f, map_location, pickle_module, **kwargs)
+            except pickle.UnpicklingError as error:
+                is_chosen = kwargs.get("weights_only") is not None or pickle_module is not None or _is_forced()
+                if is_chosen or "weights_only" not in str(error):
+                    raise
+            if start is not None:
+                f.seek(start)
+            loaded = _read(log, f, map_location, allowed())
+            log.record(RESTRICTED_LOAD, "torch.load")
+            return loaded
+
+        return load
+
+    if _torch.VERSION >= (2, 6):
+        for owner in (torch, torch.serialization):
+            wrap_method(patches, owner, "load", make)
+
+
+def _is_forced() -> bool:
+    return os.environ.get("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+
+
+def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any:
+    from torchferry import tensors
+    from torchferry.checkpoint import files
+    from torchferry.checkpoint.allowlist import AllowedNames
+    from torchferry.checkpoint.rebuild import Builder
+    from torchferry.errors import UnsafeCheckpointError
+
+    restore = torch.serialization._get_restore_location(map_location)
+
+    class AllowedByFlag(AllowedNames):
+        def option_for(self, name: str) -> str:
+            return f"--allow {shlex.quote(name)} to `torchferry run`"
+
+    @functools.cache
+    def device_for(tag: str) -> torch.device:
+        return _device_of(restore(torch.UntypedStorage(1), tag))
+
+    class ByTag(Builder):
+        """Puts each tensor where `map_location` sends the device that it was saved on."""
+
+        def tensor(self, stored: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> torch.Tensor:
+            self.device = device_for(stored.tag)
+            self.retype = tensors.retype_for(self.device)
+            if dtype in self.retype:
+                old, new = _torch.dtype_name(dtype), _torch.dtype_name(self.retype[dtype])
+                log.record(CATALOGUE["float8" if "float8" in old else "float64"], "torch.load", f"{old} -> {new}")
+            try:
+                return super().tensor(stored, dtype, *args, **kwargs)
+            finally:
+                self.device, self.retype = host, {}
+
+    host = torch.device("cpu")
+    safe = [entry[0] if isinstance(entry, tuple) else entry for entry in torch.serialization.get_safe_globals()]
+    trusted = AllowedByFlag([*allowed, *(entry for entry in safe if hasattr(entry, "__qualname__"))])
+    try:
+        return files.read(file, ByTag(host), trusted).obj
+    except UnsafeCheckpointError as error:
+        # torch's own class, which a script may catch in order to try again.
+        raise pickle.UnpicklingError(f"Weights only load failed: {error}") from None
+
+
+def _device_of(storage: Any) -> torch.device:
+    """Asked of a tensor, whose device also tells its side on the CPU."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).device

@@ -1,0 +1,174 @@
+"""`run`, `simulate` and `check` in front of a README's own command."""
+
+import json
+import signal
+import site
+import subprocess
+import time
+import venv
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
+
+TRAIN = "import sys, torch\nprint('trained', torch.ones(1).cuda().item(), *sys.argv[1:], sys.prefix)\n"
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "go.sh well",
+        "no-shebang.sh well",
+        "bash go.sh well",
+        "python train.py well",
+        "WORD=well make -s train",
+    ],
+)
+def test_every_python_under_a_command_is_redirected_with_one_summary(shell, command):
+    shell.write(TRAIN, "train.py")
+    shell.write("#!/usr/bin/env bash\nset -e\nPYTHONPATH=. python train.py $1\n", "go.sh")
+    shell.write("python train.py\npython3 train.py $1\n", "no-shebang.sh")
+    shell.write("train:\n\tpython train.py $(WORD)\n", "Makefile")
+    (shell.folder / "python").mkdir()
+    done = shell.ferry("run", *command.split())
+    assert "trained 1.0 well" in done.stdout and "train.py:2" in done.stderr
+    assert [done.stderr.count(text) for text in ("running on", "what was changed", "could not reach")] == [1, 1, 0]
+
+
+def test_a_python_file_without_a_suffix_is_still_a_script(shell):
+    assert "trained" in shell.ferry("run", shell.write(TRAIN, "train")).stdout
+
+
+def test_status_and_standard_input_pass_through(shell):
+    assert shell.ferry("run", "sh", "-c", "cat; exit 7", input="typed", status=7).stdout == "typed"
+    shell.ferry("run", "sh", "-c", "kill -USR1 $$", status=-signal.SIGUSR1)
+
+
+def test_a_child_that_replaces_pythonpath_is_reached(shell):
+    shell.write(TRAIN, "train.py")
+    shell.run(
+        "import subprocess, sys\nsubprocess.run(f'PYTHONPATH=. {sys.executable} train.py', shell=True, check=True)"
+    )
+
+
+def test_other_pythons_are_left_alone(shell):
+    printed = shell.python("-c", "import sys; print([name for name in [*sys.modules, *sys.path] if 'ferry.' in name])")
+    assert printed.stdout == "[]\n"
+
+
+@pytest.fixture
+def other_environment(shell):
+    """It has torch and not torchferry, since a folder on a .pth file's path has its own .pth files ignored."""
+    venv.create(folder := shell.folder / "other")
+    (next(folder.glob("lib/*/site-packages")) / "torch.pth").write_text("\n".join(site.getsitepackages()))
+    shell.write(TRAIN, "train.py")
+    return folder
+
+
+def test_a_script_may_activate_another_environment(shell, other_environment):
+    done = shell.ferry("run", shell.write(". other/bin/activate\npython train.py\n", "go.sh"))
+    assert done.stdout == f"trained 1.0 {other_environment}\n" and "train.py:2" in done.stderr
+
+
+def test_the_python_on_path_is_reached_though_pythonpath_is_replaced(shell, other_environment):
+    path = {"PATH": f"{other_environment}/bin:{shell.env['PATH']}"}
+    done = shell.ferry("run", shell.write("PYTHONPATH=. python train.py\n", "go.sh"), env=path)
+    assert done.stdout == f"trained 1.0 {other_environment}\n"
+
+
+def test_installed_apart_it_uses_the_python_on_path(shell, other_environment):
+    import torchferry
+
+    venv.create(tool := shell.folder / "tool")
+    (next(tool.glob("lib/*/site-packages")) / "torchferry").symlink_to(torchferry.__path__[0])
+    command = [tool / "bin/python", "-m", "torchferry", "run", "train.py"]
+    env = {**shell.env, "PATH": f"{other_environment}/bin:{shell.env['PATH']}"}
+    done = subprocess.run(command, cwd=shell.folder, env=env, text=True, **PIPES)
+    assert done.stdout == f"trained 1.0 {other_environment}\n" and "train.py:2" in done.stderr
+
+
+def test_a_python_that_is_not_reached_is_named(shell):
+    shell.write("import time\ntime.sleep(1)", "alone.py")
+    said = shell.ferry("run", "--report", "report.json", "sh", "-c", "python -I alone.py; true").stderr
+    assert "could not reach `python -I alone.py`" in said
+    assert not json.loads((shell.folder / "report.json").read_text())["complete"]
+
+
+SLEEPER = "import os, time, torch\ntorch.ones(1).cuda()\nprint(os.getpid(), flush=True)\ntime.sleep(60)"
+
+
+@pytest.mark.parametrize(
+    ("program", "number"), [("script.py", signal.SIGTERM), ("go.sh", signal.SIGTERM), ("go.sh", signal.SIGINT)], ids=str
+)
+def test_after_a_signal_there_is_a_summary_and_a_fresh_report_and_no_process_left(shell, program, number):
+    shell.write(SLEEPER)
+    shell.write("python script.py\necho went on", "go.sh")
+    shell.write('"stale"', "report.json")
+    detached = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    child = shell.start("-m", "torchferry", "run", "--report", "report.json", program, **PIPES, **detached)
+    child.stdout.readline()
+    child.send_signal(number)
+    started = time.monotonic()
+    printed, said = child.communicate()  # which waits for every process that holds the pipes
+    assert (child.returncode, printed) == (-number, "") and "script.py:2" in said and time.monotonic() - started < 50
+    assert json.loads((shell.folder / "report.json").read_text())["findings"][0]["line"] == 2
+
+
+def test_the_script_sees_and_may_replace_the_default_handler_of_sigterm(shell):
+    script = """
+        import os, signal
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+        assert signal.signal(signal.SIGTERM, lambda *_: print("saved")) is signal.SIG_DFL
+        os.kill(os.getpid(), signal.SIGTERM)
+        """
+    assert shell.run(script).stdout == "saved\n"
+
+
+@pytest.mark.parametrize("command", ["-m project.train", "python -m project.train", "./train"])
+def test_an_installed_project_counts_as_its_own_code(shell, command):
+    shell.write("import torch\nassert torch.cuda.is_available()", "site-packages/project/__init__.py")
+    shell.write("def main(): pass", "site-packages/project/train.py")
+    shell.write("#!/usr/bin/python\nimport sys\nfrom project.train import main\nsys.exit(main())", "train")
+    shell.ferry("run", *command.split(), env={"PYTHONPATH": "site-packages"})
+
+
+@pytest.mark.torch_from(2, 0)
+def test_every_gpu_means_as_many_ranks_as_gpus_says(shell):
+    shell.write("import os, torch\nos.write(1, f'{torch.cuda.device_count()} {torch.get_num_threads()},'.encode())")
+    del shell.env["OMP_NUM_THREADS"]
+    launch = ["torchrun", *shell.torchrun("gpu")[2:], "script.py"]
+    done = shell.ferry("run", "CUDA_VISIBLE_DEVICES=0,1,2,3", *launch)
+    assert done.stdout[:2] == "1 " and "started 1 rank" in done.stderr and "`--gpus 4` shows all" in done.stderr
+    share = max(1, int(done.stdout[2:-1]) // 2)
+    assert shell.ferry("run", "--gpus", "2", *launch).stdout == f"2 {share}," * 2
+
+
+def test_spawned_ranks_share_the_cores(shell):
+    script = """
+        import os, torch
+        def rank(index, cores):
+            assert torch.get_num_threads() == max(1, cores // 2)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(rank, (torch.get_num_threads(),), nprocs=2)
+        """
+    del shell.env["OMP_NUM_THREADS"]
+    shell.run(script)
+
+
+def test_a_shell_script_can_count_gpus(shell):
+    counting = "nvidia-smi -L | wc -l; nvidia-smi --query-gpu=index --format=csv,noheader"
+    assert shell.ferry("run", "--gpus", "2", "sh", "-c", counting).stdout.split() == ["2", "0", "1"]
+
+
+@pytest.mark.simulator
+def test_simulate_and_check_take_commands(shell):
+    shell.write("import torch\nx = torch.ones(1, device='mps')\n", "fine.py")
+    shell.write("import torch\ntorch.ones(1, device='mps').double()\n", "wide.py")
+    shell.write("import os, torch\nos.kill(os.getpid(), 9)\n", "killed.py")
+    assert "float64" in shell.ferry("simulate", "sh", "-c", "PYTHONPATH=. python wide.py", status=1).stderr
+    assert "clean" in shell.ferry("check", "sh", "-c", "python fine.py; true").stdout
+    assert "wide.py:2" in shell.ferry("check", "sh", "-c", "python fine.py; python wide.py", status=1).stdout
+    for unseen in ("python killed.py", "python -I -c 'import time; time.sleep(1)'"):
+        assert "could not check" in shell.ferry("check", "sh", "-c", f"python fine.py; {unseen}; true", status=2).stderr
