@@ -1,4 +1,5 @@
 import io
+import pickle
 import warnings
 
 import numpy as np
@@ -32,13 +33,17 @@ def reproduce(fix):
             torch.distributed.destroy_process_group()
 
 
-@mps
 @pytest.mark.parametrize(
-    "fix", [fix for fix in registry.needed() if fix.verified == "simulator"], ids=lambda fix: fix.name
+    "fix",
+    [
+        pytest.param(fix, marks=[mps] * (fix.verified == "simulator"), id=fix.name)
+        for fix in registry.needed()
+        if fix.verified in ("simulator", "cpu")
+    ],
 )
 def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
     for _ in range(2):
-        with pytest.raises((TypeError, RuntimeError, ValueError, AssertionError)):
+        with pytest.raises((TypeError, RuntimeError, ValueError, AssertionError, pickle.PicklingError)):
             reproduce(fix)
         with fixes.apply(fix.name):
             reproduce(fix)

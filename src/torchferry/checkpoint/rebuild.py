@@ -192,7 +192,7 @@ class Builder:
                 if tensors.overflows(values):
                     self._overflowed.add(stored)
                 data = values.to(self.retype[real])
-            stored.placed[real] = _torch.untyped_storage(data if self.device == CPU else data.to(self.device))
+            stored.placed[real] = _torch.untyped_storage(data.to(self.device))
         return stored.placed[real]
 
 

@@ -151,7 +151,7 @@ def _globals_used_by(value: Any, depth: int) -> Iterator[str]:
         methods = [owner] if isinstance(owner, FunctionType) else [v for k, v in vars(owner).items() if k != "__init__"]
         for method in methods:
             yield from _globals_read_by(method.__code__) if isinstance(method, FunctionType) else ()
-    inside = value[:16] if isinstance(value, list | tuple) else list(getattr(value, "__dict__", {}).values())
+    inside = value[:16] if type(value) in (list, tuple) else list(getattr(value, "__dict__", {}).values())
     for item in inside if depth and not isinstance(value, type) else ():
         yield from _globals_used_by(item, depth - 1)
 
