@@ -129,7 +129,8 @@ def test_the_script_sees_and_may_replace_the_default_handler_of_sigterm(shell):
 @pytest.mark.parametrize("command", ["-m project.train", "python -m project.train", "./train"])
 def test_an_installed_project_counts_as_its_own_code(shell, command):
     shell.write("import torch\nassert torch.cuda.is_available()", "site-packages/project/__init__.py")
-    shell.write("def main(): pass", "site-packages/project/train.py")
+    in_a_child = "import subprocess, sys\nsubprocess.run([sys.executable, '-c', 'import project'], check=True)\n"
+    shell.write(in_a_child + "def main(): pass", "site-packages/project/train.py")
     shell.write("#!/usr/bin/python\nimport sys\nfrom project.train import main\nsys.exit(main())", "train")
     shell.ferry("run", *command.split(), env={"PYTHONPATH": "site-packages"})
 

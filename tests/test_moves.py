@@ -206,7 +206,7 @@ def test_a_guess_is_reported_only_if_it_matters(shell):
         x, h = torch.zeros(2, device="cuda"), torch.zeros(2)
         for _ in range(300):
             read, written, on_host = x.add(1), x.add(2), h.add(3)
-        print(read.cuda().sum())
+        print(read.cuda().sum(), read.zero_())
         written.cuda().add_(1)
         print(written)
         on_host.cpu().numpy()[:] = 0

@@ -79,15 +79,16 @@ class Guesses:
         if (site := sites.of_frame(callsite.caller())) in self._doubted:
             return
         self._doubted.add(site)
-        watches, storage = [_watch(original), _watch(moved)], weakref.ref(original.untyped_storage())
-        operators = itertools.count()
-        kept = [moved] if moved is not original and moved.untyped_storage().nbytes() <= _SMALL else []
+        was_original_written, was_moved_written = _watch(original), _watch(moved)
+        storage, result, operators = weakref.ref(original.untyped_storage()), weakref.ref(moved), itertools.count()
+        # A write through numpy may be a copy's last use, so its memory is held until it has been compared.
+        held = [moved.untyped_storage()] if moved is not original and moved.untyped_storage().nbytes() <= _SMALL else []
 
         def is_settled() -> bool:
             if storage() is None or next(operators) > _OPERATORS_TO_WATCH:
-                kept.clear()  # held until now, since a write through numpy may have been its last use
+                held.clear()
                 return True
-            if is_written := any(was_written() for was_written in watches):
+            if is_written := was_moved_written() or (result() is not None and was_original_written()):
                 self._log.record(ASSUMED_TRANSFER, operator, site=site)
             return is_written
 

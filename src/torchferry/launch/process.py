@@ -58,7 +58,11 @@ class JobScope(Scope):
         if self.job.checking:
             yield watching.part(self.job.steps, self.note_fact, self._before_finishing.append)
         # Children need not probe for a device again, nor announce it.
-        settled = [s.job._replace(device=s.device.type, announced=True) for s in SESSION.scopes(JobScope) if s.device]
+        settled = [
+            scope.job._replace(device=scope.device.type, announced=True, own=list(dict.fromkeys(scope.own_packages)))
+            for scope in SESSION.scopes(JobScope)
+            if scope.device
+        ]
         variables = {**jobs.as_variables(settled), "TORCHFERRY_DEVICE": self.device.type}
         yield Part("children", lambda patches, log: children.pass_on(patches, variables), settings=variables)
 
