@@ -37,6 +37,13 @@ def test_every_python_under_a_command_is_redirected_with_one_summary(shell, comm
     assert [done.stderr.count(text) for text in ("running on", "what was changed", "could not reach")] == [1, 1, 0]
 
 
+def test_a_script_as_windows_saves_it(shell):
+    (shell.folder / "bin").mkdir()
+    script = '\ufeff#!/usr/bin/env bash -e\r\necho "$(dirname "${BASH_SOURCE[0]}")" \\\r\n  $1\r\n'
+    (shell.folder / "bin/go.sh").write_bytes(script.encode())
+    assert {shell.ferry("run", *start, "bin/go.sh", "well").stdout for start in ([], ["bash"])} == {"bin well\n"}
+
+
 def test_a_python_file_without_a_suffix_is_still_a_script(shell):
     assert "trained" in shell.ferry("run", shell.write(TRAIN, "train")).stdout
 

@@ -32,6 +32,7 @@ IN_TORCH_1_12 = {
     "verbose": ("result = optim.lr_scheduler.StepLR(sgd, 1, verbose=False).get_last_lr()", [1]),
     "plateau": ("result = optim.lr_scheduler.ReduceLROnPlateau(sgd, patience=3, verbose=True).patience", 3),
     "next": ("result = iter(DataLoader([7])).next()", [7]),
+    "prefetch": ("result = next(iter(DataLoader([7], prefetch_factor=2)))", [7]),
     "stft": ("result = torch.stft(signal, 4, 4, center=False)[:, 0]", [[6, 0], [-2, 2], [-2, 0]]),
     "stft method": ("result = signal.stft(4, 4, center=False).shape", [3, 2, 2]),
     "istft": ("result = torch.istft(torch.stft(signal, 4), 4)", list(range(8))),
@@ -55,6 +56,8 @@ OLDER = {
         4,
     ),
     "numpy": ("from numpy import float\nresult = np.zeros(1, np.int).itemsize + float(np.product([1, 2]))", 10),
+    "linspace": ("result = len(torch.linspace(0, 1))", 100),
+    "yaml": ("import yaml\nresult = yaml.load('lr: 0.5')['lr']", 0.5),
     "collections": ("from collections import Iterable\nresult = isinstance([], Iterable)", 1),
 }
 CASES = IN_TORCH_1_12 | OLDER
@@ -145,7 +148,11 @@ def test_local_rank_reaches_the_script(shell, launcher):
 
 @pytest.mark.parametrize(
     ("line", "cure"),
-    [("np.array([[1], [1, 2]])", "pip install 'numpy<1.24'"), ("x.cuda(async=True)", "non_blocking")],
+    [
+        ("np.array([[1], [1, 2]])", "pip install 'numpy<1.24'"),
+        ("import torch; torch.arange(2).div_(2)", "'torch<1.6'"),
+        ("x.cuda(async=True)", "non_blocking"),
+    ],
 )
 def test_what_cannot_be_restored_is_explained_after_the_traceback(shell, line, cure):
     last = shell.run(f"import numpy as np\n{line}", status=1).stderr.splitlines()[-1]

@@ -4,6 +4,8 @@ import argparse
 import fractions
 import os
 import pickle
+import re
+import tempfile
 
 import numpy as np
 import pytest
@@ -113,3 +115,18 @@ def test_a_save_that_is_killed_keeps_the_previous_one_and_the_next_clears_up(she
     assert torch.load(shell.folder / "last.pt") == [1]
     shell.run("import torch\ntorch.save([2], 'last.pt')")
     assert sorted(os.listdir(shell.folder)) == ["last.pt", "script.py"]
+
+
+def test_a_file_that_the_script_holds_open_gets_the_bytes(real):
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save([1], file.name)
+        assert torch.load(file) == [1]
+
+
+@refusing_torch
+def test_one_refusal_has_every_flag(real):
+    with pytest.raises(pickle.UnpicklingError) as refusal:
+        torch.load(stored(torch.nn.Sequential(torch.nn.Linear(1, 1))))
+    names = re.findall(r"--allow ([\w.]+\w)", str(refusal.value))
+    with ferry.activate(real, quiet=True, allow=names):
+        assert torch.load(stored(torch.nn.Sequential(torch.nn.Linear(1, 1))))(torch.ones(1)).shape == (1,)

@@ -2,7 +2,9 @@
 
 import pytest
 
-SPAWNING = "import multiprocessing, torch\nmultiprocessing.set_start_method('spawn', force=True)\n"
+SPAWNING = """import multiprocessing.context, torch
+multiprocessing.context._default_context._default_context = multiprocessing.get_context("spawn")
+"""
 WITHOUT_FORK = "import os\ndel os.fork\n"
 LOAD = "print(sum(int(batch) for batch in torch.utils.data.DataLoader({}, num_workers=1)))"
 SCRIPTS = {
@@ -24,12 +26,31 @@ def test_it_dies_in_plain_python_and_trains_with_a_finding(shell, reason):
         assert done.stdout == "6\n" and action in done.stderr and reason in done.stderr
 
 
+READS = "class Data(list):\n    def __getitem__(self, index):\n        return {}\n"
+LATE = {
+    "a default": ("size = 0\n" + READS.format("size"), "size = 6"),
+    "a global": ("def main():\n    global size\n    size = 6\n" + READS.format("size"), "main()"),
+    "a table": ("sizes = {'image': 0}\n" + READS.format("sizes['image']"), "sizes.update(image=6)"),
+    "another module": ("import config\nfrom data import Data\n", "config.size = 6"),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_worker_sees_what_the_script_set_as_it_ran(shell, name):
+    shell.write("size = 0", "config.py")
+    shell.write("import config\n" + READS.format("config.size"), "data.py")
+    top, guarded = LATE[name]
+    script = f"{SPAWNING}{top}if __name__ == '__main__':\n    {guarded}\n    {LOAD.format('Data([0])')}"
+    assert shell.run(script).stdout == "6\n"
+
+
 def test_a_pool_needs_no_guard_either(shell):
     script = SPAWNING + "def twice(n):\n    return 2 * n\nprint(multiprocessing.Pool(1).map(twice, [1, 2]))"
     assert shell.run(script).stdout == "[2, 4]\n"
 
 
 def test_what_can_be_spawned_still_is(shell):
-    script = SPAWNING + "print('imported')\nif __name__ == '__main__':\n    " + LOAD.format("range(4)")
+    guarded = "if __name__ == '__main__':\n    torch.set_num_threads(1)\n    " + LOAD.format("Data([0])")
+    script = SPAWNING + "print('imported')\nsize = 1\n" + READS.format("torch.ones(size)") + guarded
     done = shell.run(script)
     assert done.stdout.count("imported") == 2 and "forked" not in done.stderr

@@ -61,7 +61,7 @@ def replacing_by_name(path: str) -> Iterator[str]:
     """
     target = os.path.realpath(path)
     folder, name = os.path.split(target)
-    can_replace = os.access(target, os.W_OK) and os.path.isfile(target) if os.path.exists(path) else True
+    can_replace = os.access(target, os.W_OK) and _may_be_renamed_over(target) if os.path.exists(path) else True
     if not (can_replace and os.path.basename(path) and os.path.isdir(folder) and os.access(folder, os.W_OK)):
         yield path
         return
@@ -86,6 +86,16 @@ def replacing_by_name(path: str) -> Iterator[str]:
         with contextlib.suppress(OSError):
             os.unlink(marker)
     sync_folder(folder)
+
+
+def _may_be_renamed_over(path: str) -> bool:
+    """Not a file that this process has open for writing, such as a NamedTemporaryFile, whose handle would go stale."""
+    found = os.stat(path)
+    for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), found) and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE:
+                return False
+    return stat.S_ISREG(found.st_mode)
 
 
 def sync_folder(folder: str) -> None:

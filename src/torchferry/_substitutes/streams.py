@@ -20,6 +20,10 @@ def new_instance(cls: type) -> Any:
     return signature(("PyType_GenericAlloc", ctypes.pythonapi))(cls, 0)
 
 
+def is_stand_in(value: object) -> bool:
+    return issubclass(type(value), _InOrder)
+
+
 class Queue:
     """A device's one queue, with `torch.cuda`'s names for its streams. Each thread has its own current stream.
 

@@ -20,6 +20,7 @@ _ACCEPTING_COMMENT = re.compile(r"#\s*torchferry:\s*accept\b")
 
 NO_JOURNAL = "its findings could not be written to the temporary folder. Set TMPDIR to a folder with free space."
 _UNREACHED = "it started a Python that torchferry could not reach."
+_NO_TORCH = "no Python that torchferry reached under it imported torch."
 _NO_END = "it ended without handing in its findings, as happens when it replaces itself with another program."
 
 
@@ -66,6 +67,8 @@ def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -
         return NO_JOURNAL
     if not outcome.has_reached_all:
         return _UNREACHED
+    if not program.is_our_python and outcome.status == 0 and "torch" not in journal.facts:
+        return _NO_TORCH
     # A shell script may go on after one of its Pythons was killed.
     is_unfinished = any(name.startswith("running-") and is_so for name, is_so in journal.facts.items())
     has_ended = "program_ended" in journal.facts if program.is_our_python else not is_unfinished

@@ -42,6 +42,12 @@ class _PlaceholderNames(AllowedNames):
         return self.unknown.setdefault(name, type(name.rpartition(".")[2], (_Placeholder,), {}))
 
 
+def names_to_allow(file: files.File) -> list[str]:
+    allowed = _PlaceholderNames()
+    files.read(file, Builder(None), allowed, verify=False)
+    return sorted(allowed.unknown)
+
+
 def describe(path: str, verify: bool) -> dict[str, Any]:
     builder, allowed = Builder(None), _PlaceholderNames()
     contents = files.read(path, builder, allowed, verify)

@@ -9,6 +9,7 @@ import torch
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, StandIn, wrap_method
 from torchferry._patch.ledger import Patches
+from torchferry._substitutes import streams
 from torchferry.cuda.target import Target
 from torchferry.cuda.tensor_queries import as_cuda_type
 from torchferry.findings import callsite
@@ -78,6 +79,15 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
 
         return type_name
 
+    def make_wrap(original: Function) -> Function:
+        """On a CUDA build our events and streams pass for torch's, which the compiler would ask the driver about."""
+
+        def wrap(builder: Any, value: Any) -> Any:
+            return builder.wrap_user_defined(value) if streams.is_stand_in(value) else original(builder, value)
+
+        return wrap
+
+    wrap_method(patches, variables.builder.VariableBuilder, "_wrap", make_wrap)
     if target.tensor_device == "cuda":
         wrap_method(patches, variables.TensorVariable, "method_type", make_type)
         wrap_method(patches, variables.TensorVariable, "method_attr_device", make_get_device)

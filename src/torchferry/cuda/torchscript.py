@@ -80,7 +80,8 @@ def install(patches: Patches, target: Target) -> None:
                 return original(f, target.redirect(map_location, "torch.jit.load"), *args, **kwargs)
             except RuntimeError as error:
                 # The tags are read in C++, so failing is the only way to learn of them.
-                if map_location is not None or not any(kind in str(error).lower() for kind in target.absent_types):
+                said = str(error).lower().replace("nvidia", "cuda")
+                if map_location is not None or not any(kind in said for kind in target.absent_types):
                     raise
             if start is not None:
                 f.seek(start)

@@ -122,12 +122,11 @@ def is_probing(frame: FrameType | None, errors: tuple[str, ...] = _BROAD) -> boo
 
 
 def is_in_a_try(frame: FrameType | None) -> bool:
-    """Whether the script or a library would catch an error and go on, in this frame or one of the next few."""
-    for _ in range(3):
-        if frame is None:
+    """Whether an error would be caught in this frame, or by the script's own code in one of the next two."""
+    for depth in range(3):
+        if frame is None or (depth and not is_own(frame)):
             break
-        is_caught = any(frame.f_lineno in lines for lines in _guarded_lines(frame.f_code.co_filename, _BROAD))
-        if is_caught and author_of(frame.f_code.co_filename) in (OWN, LIBRARY):
+        if any(frame.f_lineno in lines for lines in _guarded_lines(frame.f_code.co_filename, _BROAD)):
             return True
         frame = frame.f_back
     return False

@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import linecache
 import os
 import pickle
-import sys
-import threading
-from collections.abc import Iterator
-from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +13,7 @@ from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
+from torchferry.fixes import main_file
 from torchferry.fixes.definition import fix
 
 SPAWNED_WORKERS = Rule(
@@ -38,7 +32,6 @@ NO_WORKERS = Rule(
 )
 
 _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
-_DEPTH = 4  # reaches a dataset inside a subset inside a worker's arguments
 
 
 @fix(
@@ -55,7 +48,11 @@ _DEPTH = 4  # reaches a dataset inside a subset inside a worker's arguments
 def install(patches: Patches, log: Log) -> None:
     def make_start(spawn: Function) -> Any:
         def start(process: Any) -> Any:
-            if not (reason := _why_not_spawn([process, *vars(process).values()])):
+            # A rank that the script spawns would be spawned on Linux too, and must not inherit the device.
+            is_a_rank = getattr(vars(process).get("_target"), "__module__", "") == "torch.multiprocessing.spawn"
+            if is_a_rank:
+                return spawn(process)
+            if not (reason := main_file.why_not_spawn([process, *vars(process).values()])):
                 try:
                     return spawn(process)  # which pickles before it starts anything
                 except _PICKLING_ERRORS as error:
@@ -71,7 +68,7 @@ def install(patches: Patches, log: Log) -> None:
     def make_iterator(original: Function) -> Function:
         def get_iterator(loader: Any) -> Any:
             work = [loader.dataset, loader.collate_fn, loader.worker_init_fn]
-            if not (loader.num_workers and (reason := _why_not_spawn(work) or _why_not_pickle(work))):
+            if not (loader.num_workers and (reason := main_file.why_not_spawn(work) or _why_not_pickle(work))):
                 return original(loader)
             log.record(NO_WORKERS, "DataLoader", f"loaded in the main process, since {reason}")
             vars(loader).update(num_workers=0, persistent_workers=False, timeout=0)
@@ -89,26 +86,6 @@ def install(patches: Patches, log: Log) -> None:
         wrap_method(patches, torch.utils.data.DataLoader, "_get_iterator", make_iterator)
 
 
-def _why_not_spawn(work: list[Any]) -> str:
-    """A spawned worker runs the main file again, without the code under its guard."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    main, outermost = vars(sys.modules["__main__"]), None
-    while frame is not None:
-        outermost = frame if frame.f_globals is main and frame.f_code.co_name == "<module>" else outermost
-        frame = frame.f_back
-    is_a_package = getattr(main.get("__spec__"), "name", "").endswith("__main__")  # which is never run again
-    if outermost is None or is_a_package or not (tree := _parsed(outermost.f_code.co_filename)):
-        return ""
-    guards = [node for node in ast.walk(tree) if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)]
-    if not any(guard.lineno <= outermost.f_lineno <= (guard.end_lineno or 0) for guard in guards):
-        return "the script has no `__main__` guard"
-    unguarded = [node for node in tree.body if node not in guards]
-    guarded_only = {name for node in guards for name in _names_bound_by(node)}
-    guarded_only -= {name for node in unguarded for name in _names_bound_by(node)}
-    needed = sorted(guarded_only.intersection(_globals_used_by(work, _DEPTH)))
-    return f"it uses `{needed[0]}`, which is set only under the `__main__` guard" if needed else ""
-
-
 def _why_not_pickle(work: list[Any]) -> str:
     class Trial(pickle.Pickler):
         def persistent_id(self, obj: Any) -> Any:
@@ -121,42 +98,3 @@ def _why_not_pickle(work: list[Any]) -> str:
     except _PICKLING_ERRORS as error:
         return f"its work cannot be pickled ({error})"
     return ""
-
-
-@functools.cache
-def _parsed(file: str) -> ast.Module | None:
-    try:
-        return ast.parse(source) if (source := "".join(linecache.getlines(file))) else None
-    except (SyntaxError, ValueError):
-        return None
-
-
-def _names_bound_by(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        yield node.name
-    elif isinstance(node, ast.alias):
-        yield (node.asname or node.name).partition(".")[0]
-    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        yield node.id
-    else:
-        for child in ast.iter_child_nodes(node):
-            yield from _names_bound_by(child)
-
-
-def _globals_used_by(value: Any, depth: int) -> Iterator[str]:
-    """Those that a worker would look up in the main file: its functions and classes, and what their code reads."""
-    owner = value if isinstance(value, FunctionType | type) else type(value)
-    if owner.__module__ == "__main__":
-        yield owner.__qualname__.partition(".")[0]
-        methods = [owner] if isinstance(owner, FunctionType) else [v for k, v in vars(owner).items() if k != "__init__"]
-        for method in methods:
-            yield from _globals_read_by(method.__code__) if isinstance(method, FunctionType) else ()
-    inside = value[:16] if type(value) in (list, tuple) else list(getattr(value, "__dict__", {}).values())
-    for item in inside if depth and not isinstance(value, type) else ():
-        yield from _globals_used_by(item, depth - 1)
-
-
-def _globals_read_by(code: CodeType) -> Iterator[str]:
-    import dis
-
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")

@@ -92,7 +92,7 @@ def _join_jobs(patches: Patches) -> None:
 
     imports.after_import("torch", on_torch)
     tracebacks.on_uncaught.append(lambda error: _report_crash(error, scopes()))
-    for module in ("numpy", "argparse", "PIL.Image"):
+    for module in ("numpy", "argparse", "yaml", "PIL.Image"):
         imports.after_import(module, open_early)
     patches.set(collections, "__getattr__", open_for_collections)
     atexit.register(finish)

@@ -18,6 +18,7 @@ _ISOLATING_FLAGS = ("-E", "-I", "-S")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _BINARIES = (b"\x7fELF", b"MZ\x90", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_SHELL_HINT = "For a shell's own syntax, write: bash -c '...'"
 _TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 
 
@@ -34,7 +35,7 @@ class Program(NamedTuple):
         if words in ([], ["-m"]):
             raise TorchferryError("name a script, a module after -m, or a command")
         if not _is_for_python(words[0]):
-            return cls(words[0], [*_command_for(words[0]), *words[1:]], assignments, False)
+            return cls(words[0], _with_unix_lines([*_command_for(words[0]), *words[1:]]), assignments, False)
         name = words[1] if words[0] == "-m" else os.path.abspath(words[0])
         if python := _users_python():
             return cls(name, [python, *words], assignments, False)
@@ -90,13 +91,31 @@ def _command_for(first: str) -> list[str]:
     if not os.path.isfile(first):
         if found := _which(first):
             return [found]
-        raise TorchferryError(f"cannot open {first!r}: there is no such file, and no such command on PATH")
+        raise TorchferryError(
+            f"cannot open {first!r}: there is no such file, and no such command on PATH. {_SHELL_HINT}"
+        )
     start = _first_line(first)
     if start.startswith(b"#!"):
-        interpreter, *options = os.fsdecode(start[2:]).strip().split(maxsplit=1) or ["bash"]
+        interpreter, *options = os.fsdecode(start[2:]).split() or ["bash"]
+        if os.path.basename(interpreter) == "env" and options and not options[0].startswith("-"):
+            interpreter, *options = options
         found = _which(interpreter) or _which(os.path.basename(interpreter))
         return [found or interpreter, *options, first]
     return [_which("bash") or "sh", first] if first.endswith(_SHELL_SUFFIXES) else [os.path.abspath(first)]
+
+
+def _with_unix_lines(command: list[str]) -> list[str]:
+    """A shell takes the carriage returns of a script that was saved on Windows for parts of its words."""
+    at = next((position for position, word in enumerate(command) if position and not word.startswith("-")), 0)
+    if not at or os.path.basename(command[0]) not in ("bash", "sh", "zsh") or not os.path.isfile(command[at]):
+        return command
+    with open(command[at], "rb") as script:
+        saved = script.read()
+    clean = saved.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    if clean == saved or "-c" in command[:at]:
+        return command
+    text = re.sub(r"BASH_SOURCE(\[0\])?", "0", os.fsdecode(clean))  # with -c, only $0 has the script's path
+    return [*command[:at], "-c", text, *command[at:]]
 
 
 def _first_line(path: str) -> bytes:

@@ -44,7 +44,7 @@ def run(program: Program, variables: dict[str, str], gpus: int = 0, stdout_to_st
             while _is_running_after(pause, child):
                 if folder and os.path.isdir(folder):
                     roll_call.take(processes.tree(child.pid))
-                pause = min(pause * 1.1, 2)
+                pause = min(pause * 1.1, 1)
         if folder and os.path.isdir(folder):
             roll_call.take([])
         return Outcome(child.returncode, not roll_call.unreached)
@@ -86,13 +86,14 @@ def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
         is_a_key = signal.Signals(number).name in ("SIGINT", "SIGQUIT")
         if is_a_key and _is_in_the_foreground():
             return  # the terminal has sent it to all
-        below = [process.pid for process in processes.tree(child.pid) if process.pid != child.pid]
+        below = [process for process in processes.tree(child.pid) if process.pid != child.pid]
+        pythons = {process.pid for process in below if process.is_python}
         child.send_signal(number)
-        for pid in below:
+        for process in below:
             if is_a_key:  # as a terminal would; a shell acts on it only after its command has ended
-                _signal(pid, number)
-            else:
-                orphans[pid] = number
+                _signal(process.pid, number)
+            elif process.is_python and process.parent not in pythons:  # `tee` must stay, for a last checkpoint's log
+                orphans[process.pid] = number
 
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
     before = {n: signal.signal(n, forward) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}

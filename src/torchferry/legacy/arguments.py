@@ -1,4 +1,4 @@
-"""`--local_rank`, which launchers once passed. torch.distributed.launch now has a dash, and torchrun nothing."""
+"""Arguments outside torch that were once implied: the launcher's `--local_rank`, and the loader of `yaml.load`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torchferry.legacy.removals import Removal
 
 _OLD, _NEW = "--local_rank", "--local-rank"
 _LOCAL_RANK = Removal(f"the launcher's {_OLD}", "torch 2.0", "int(os.environ['LOCAL_RANK'])")
+_YAML_LOADER = Removal("yaml.load without a Loader", "PyYAML 6.0", "yaml.safe_load")
 
 
 def install(patches: Patches, log: Log) -> None:
@@ -32,4 +33,18 @@ def install(patches: Patches, log: Log) -> None:
 
         return parse_known_args
 
+    def patch_yaml(yaml: Any) -> None:
+        def make_load(original: Any) -> Any:
+            @functools.wraps(original)
+            def load(stream: Any, Loader: Any = None) -> Any:
+                if Loader is None:
+                    _YAML_LOADER.record(log)
+                return original(stream, Loader or yaml.FullLoader)  # the last default, which runs no code
+
+            return load
+
+        if hasattr(yaml, "__version__") and _YAML_LOADER.has_happened:
+            patches.wrap(yaml, "load", make_load)
+
+    patches.when_imported("yaml", patch_yaml)
     patches.when_imported("argparse", lambda module: patches.wrap(module.ArgumentParser, "parse_known_args", make))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry._patch import factories
 from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
@@ -24,6 +25,8 @@ _STFT = Removal("stft without return_complex", "torch 2.0", "view_as_real(stft(.
 _ISTFT = Removal("istft of real pairs", "torch 2.0", "istft(view_as_complex(pairs))")
 _VIEW = Removal("view of a transposed comparison", "torch 1.7", ".reshape(...)")
 _NEXT = Removal("a DataLoader iterator's next()", "torch 1.13", "next(iterator)")
+_PREFETCH = Removal("prefetch_factor=2 without workers", "torch 2.0", "prefetch_factor=None")
+_STEPS = Removal("linspace without steps", "torch 1.11", "steps=100")
 _BYTE_MASK = Removal("a uint8 mask", "torch 2.0", "mask.bool()")
 _ONE_MINUS = Removal("1 - mask", "torch 1.2", "~mask")
 _OPERATION = Removal("_jit_get_operation's single result", "torch 1.11", "torch.ops.aten.NAME")
@@ -57,6 +60,17 @@ def _data_loading(patches: Patches, log: Log) -> None:
         _NEXT.record(log)
         return iterator.__next__
 
+    def make_loader(original: Function) -> Function:
+        def init(loader: Any, *args: Any, **kwargs: Any) -> None:
+            if kwargs.get("prefetch_factor") == 2 and not (args[5] if len(args) > 5 else kwargs.get("num_workers")):
+                _PREFETCH.record(log)
+                del kwargs["prefetch_factor"]
+            original(loader, *args, **kwargs)
+
+        return init
+
+    if _PREFETCH.has_happened:
+        wrap_method(patches, torch.utils.data.DataLoader, "__init__", make_loader)
     if "__init__" not in vars(torch.utils.data.Sampler):
         patches.set(torch.utils.data.Sampler, "__init__", init)
     patches.set(torch.utils.data.dataloader._BaseDataLoaderIter, "__getattr__", get_attribute)
@@ -119,6 +133,12 @@ def _signals(patches: Patches, log: Log) -> None:
 
         return istft
 
+    def add_steps(call: factories.Creation) -> None:
+        if len(call.args) == 2 and call.operator in ("torch.linspace", "torch.logspace") and "steps" not in call.kwargs:
+            _STEPS.record(log)
+            call.kwargs["steps"] = 100
+
+    factories.add_handler(patches, add_steps, Stage.REPAIR)
     for name, make in {"stft": make_stft, "istft": make_istft}.items() if _STFT.has_happened else ():
         wrap_function(patches, torch, name, make)  # the method of that name calls it
 

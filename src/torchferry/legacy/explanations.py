@@ -40,17 +40,31 @@ _REMOVALS = (
     ),
     (r"(?s)torch\.fft\(.*'module' object is not callable", "torch 1.8", "torch.fft.fftn"),
     (r"now removed.*`torch\.linalg\.lstsq`", "torch 1.13", "torch.linalg.lstsq(A, B)"),
-    (r"result type Float can't be cast to the desired output type (Long|long)", "torch 1.6", "`//` or rounding_mode="),
+    (r"(?s)(/=|div_).*can't be cast to the desired output type", "torch 1.6", "`//=`"),
+    (r"(?s)clamp_.*can't be cast to the desired output type", "torch 1.12", ".long() on the bounds"),
+    (r"tensors used as indices must be", "torch 1.6", "`//` where `/` divided integers"),
+    (r"(?s)(BCE|binary_cross_entropy|criterion).*Found dtype Long but expected Float", "torch 1.6", "full(..., 1.0)"),
+    (r"Using a target size .* that is different to the input size", "torch 1.7", "a target of the input's shape"),
+    (r"Subtraction, the `-` operator, with (a|two) bool tensor", "torch 1.2", "`^` or `~`"),
+    (r"only bool and floating types of \w*mask are supported", "torch 2.0", "mask.bool()"),
+    (r"(?s)\.grad\.\w+.*'NoneType' object has no attribute", "torch 2.0", "zero_grad(set_to_none=False)"),
+    (r"object has no attribute 'verbose'", "torch 2.7", "without a scheduler's verbose"),
+    (r"(?s)linspace.*'(numpy\.)?float\d*' object cannot be interpreted as an integer", "numpy 1.18", "int(num)"),
+    (r"arrays to stack must be passed as a .sequence", "numpy 1.25", "a list"),
+    (r"(quantile|percentile)\(\) got an unexpected keyword argument 'interpolation'", "numpy 2.4", "method="),
+    (r"cannot import name 'ConvBNReLU'", "torchvision 0.13", "torchvision.ops.Conv2dNormActivation"),
+    (r"No module named 'torchvision\.transforms\.functional_pil'", "torchvision 0.17", "transforms.functional"),
     (r"indices should be either on cpu or on the same device", "torch 1.13", "index.cpu()"),
     (r"cannot import name '_new_empty_tensor'|cannot import name '_output_size'", "torchvision 0.9", "F.interpolate"),
     (r"module 'torchaudio' has no attribute '(set|get)_audio_backend'", "torchaudio 2.9", "without it"),
     (r"No module named 'torchtext\.legacy'", "torchtext 0.12", "with today's datasets"),
     (r"no attribute '(getsize|textsize)'", "Pillow 10.0", "getbbox or textbbox"),
 )
+_LAST_LINES = 3  # of the traceback, which some patterns look at
 
 
 def of(error: BaseException) -> str | None:
-    failing_line = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-1:]]
+    failing_line = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-_LAST_LINES:]]
     text = "\n".join([*failing_line, *traceback.format_exception_only(error)])
     if isinstance(error, SyntaxError) and re.search(r"\basync\s*=", error.text or ""):
         return "Python 3.7 made `async` a keyword. The device is not the cause. Write non_blocking= in its place."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 _Eigen = collections.namedtuple("_Eigen", "eigenvalues eigenvectors")
+_ArgSpec = collections.namedtuple("_ArgSpec", "args varargs keywords defaults")
 _Solution = collections.namedtuple("_Solution", "solution LU")
 
 
@@ -82,3 +84,7 @@ def model_urls(family: str) -> dict[str, str]:
     return {
         name: kind.IMAGENET1K_V1.url for name, kind in kinds.items() if kind.__module__.endswith(f".models.{family}")
     }
+
+
+def getargspec(function: Any) -> Any:
+    return _ArgSpec(*inspect.getfullargspec(function)[:4])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import pickle
@@ -56,16 +57,12 @@ def _is_forced() -> bool:
 
 def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any:
     from torchferry import tensors
-    from torchferry.checkpoint import files
+    from torchferry.checkpoint import files, inspection
     from torchferry.checkpoint.allowlist import AllowedNames
     from torchferry.checkpoint.rebuild import Builder
-    from torchferry.errors import UnsafeCheckpointError
+    from torchferry.errors import CheckpointError, UnsafeCheckpointError
 
     restore = torch.serialization._get_restore_location(map_location)
-
-    class AllowedByFlag(AllowedNames):
-        def option_for(self, name: str) -> str:
-            return f"--allow {shlex.quote(name)} to `torchferry run`"
 
     @functools.cache
     def device_for(tag: str) -> torch.device:
@@ -85,14 +82,25 @@ def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any
             finally:
                 self.device, self.retype = host, {}
 
-    host = torch.device("cpu")
+    host, start = torch.device("cpu"), file.tell() if hasattr(file, "tell") else None
     safe = [entry[0] if isinstance(entry, tuple) else entry for entry in torch.serialization.get_safe_globals()]
-    trusted = AllowedByFlag([*allowed, *(entry for entry in safe if hasattr(entry, "__qualname__"))])
+    trusted = AllowedNames([*allowed, *(entry for entry in safe if hasattr(entry, "__qualname__"))])
     try:
         return files.read(file, ByTag(host), trusted).obj
     except UnsafeCheckpointError as error:
-        # torch's own class, which a script may catch in order to try again.
-        raise pickle.UnpicklingError(f"Weights only load failed: {error}") from None
+        if not error.name:
+            raise pickle.UnpicklingError(f"Weights only load failed: {error}") from None
+        needed = [*allowed, error.name]
+    with contextlib.suppress(CheckpointError):
+        if start is not None:
+            file.seek(start)
+        needed += inspection.names_to_allow(file)
+    flags = " ".join(f"--allow {shlex.quote(name)}" for name in dict.fromkeys(needed))
+    # torch's own class, which a script may catch in order to try again.
+    raise pickle.UnpicklingError(
+        "Weights only load failed: the file names classes or functions, and loading those could run code. "
+        f"If you trust it, give `torchferry run` these flags: {flags}"
+    )
 
 
 def _device_of(storage: Any) -> torch.device:

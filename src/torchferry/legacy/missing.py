@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import importlib
 import opcode
@@ -19,7 +20,19 @@ from torchferry.legacy.removals import Removal
 # `hasattr`, `getattr` and `find_spec` are calls, so they are none of these.
 _USES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME")
 _CAUGHT_BY_PROBES = ("Exception", "AttributeError", "ImportError", "ModuleNotFoundError")
-_SHORT_FOR = {"np": "numpy", "old": "torchferry.legacy.functions"}
+_PLAIN_ROOTS = (
+    "torch",
+    "torchvision",
+    "PIL",
+    "builtins",
+    "collections",
+    "itertools",
+    "math",
+    "queue",
+    "time",
+    "warnings",
+)
+_ROOTS = {"np": "numpy", "old": "torchferry.legacy.functions", **{name: name for name in _PLAIN_ROOTS}}
 
 
 def install(patches: Patches, log: Log) -> None:
@@ -68,12 +81,8 @@ def _restored(log: Log, dotted: str, name: Name) -> Any:
 
 @functools.cache
 def _evaluate(expression: str) -> Any:
-    """A name in it that is no builtin is a module."""
-    code, scope = compile(expression, __file__, "eval"), {}
-    for root in ("np", "old", "torch", "torchvision", "PIL", "builtins", "math", "itertools", "queue", "warnings"):
-        if root in code.co_names or f"{root}." in expression:
-            scope[root] = importlib.import_module(_SHORT_FOR.get(root, root))
-    return eval(code, {**scope, "collections": __import__("collections.abc")})
+    roots = {node.id for node in ast.walk(ast.parse(expression)) if isinstance(node, ast.Name)} & _ROOTS.keys()
+    return eval(expression, {root: importlib.import_module(_ROOTS[root]) for root in roots})
 
 
 def _module(log: Log, dotted: str) -> ModuleType:

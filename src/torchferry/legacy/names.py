@@ -38,6 +38,10 @@ NAMES: dict[str, dict[str, Name]] = {
         "in1d": Name("numpy 2.4", "lambda *args, **kwargs: np.isin(*args, **kwargs).ravel()", "np.isin"),
     },
     "collections": {name: Name("Python 3.10", f"collections.abc.{name}") for name in _ABSTRACT.split()},
+    "numpy.lib": _same("numpy 2.0", pad="np.pad"),
+    "time": _same("Python 3.8", clock="time.perf_counter"),
+    "fractions": _same("Python 3.9", gcd="math.gcd"),
+    "inspect": {"getargspec": Name("Python 3.11", "old.getargspec", "inspect.getfullargspec")},
     "PIL.Image": _same(
         "Pillow 10.0", ANTIALIAS="PIL.Image.LANCZOS", LINEAR="PIL.Image.BILINEAR", CUBIC="PIL.Image.BICUBIC"
     ),
@@ -45,8 +49,10 @@ NAMES: dict[str, dict[str, Name]] = {
         "rfft": Name("torch 1.8", "old.rfft", "torch.fft.rfftn"),
         "irfft": Name("torch 1.8", "old.irfft", "torch.fft.irfftn"),
         "ifft": Name("torch 1.8", "old.ifft", "torch.fft.ifftn"),
+        "set_deterministic": Name("torch 1.10", "torch.use_deterministic_algorithms"),
         "gesv": Name("torch 1.2", "old.solve", "torch.linalg.solve(A, B)"),
     },
+    "torch.nn.modules.linear": _same("torch 1.9", _LinearWithBias="torch.nn.Linear"),
     "torch._utils": {"_accumulate": Name("torch 2.3", "itertools.accumulate")},
     "torch.autograd.gradcheck": {"zero_gradients": Name("torch 1.9", "old.zero_gradients", "x.grad = None")},
     "torch.hub": _same("torch 1.12", _download_url_to_file="torch.hub.download_url_to_file"),

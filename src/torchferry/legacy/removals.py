@@ -17,6 +17,8 @@ REMOVED = Rule(
     "Use the modern spelling that the finding names.",
 )
 
+_MODULE_OF = {"Pillow": "PIL", "PyYAML": "yaml"}
+
 
 class Removal(NamedTuple):
     what: str
@@ -26,7 +28,7 @@ class Removal(NamedTuple):
     @property
     def has_happened(self) -> bool:
         package, version = self.release.split()
-        installed = sys.version if package == "Python" else sys.modules[package.replace("Pillow", "PIL")].__version__
+        installed = sys.version if package == "Python" else sys.modules[_MODULE_OF.get(package, package)].__version__
         return Releases(version).hold(str(installed))
 
     def record(self, log: Log) -> None:
