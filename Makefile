@@ -12,6 +12,7 @@ demo: $(VENV)/.runtime
 # The simulator runs on Linux. On a Mac the same flag uses the real device.
 # The redirect's tests then run again without it, because an MPS device can hide faults of a machine that has none.
 test: $(VENV)/.development
+	@$(BIN)/python -m compileall -q src  # hundreds of tests start a Python, which may be set to cache nothing
 	$(BIN)/pytest --simulate-mps -n 2
 	$(BIN)/pytest -n 2 $(REDIRECT_TESTS)
 

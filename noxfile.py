@@ -34,4 +34,5 @@ RELEASES = {
 def tests(session: nox.Session, release: str) -> None:
     _, packages, has_simulator = RELEASES[release]
     session.install(*packages, "-r", "requirements/tests.txt", "-e", ".")
+    session.run("python", "-m", "compileall", "-q", "src")  # as in `make test`
     session.run("pytest", "-n", "2", *["--simulate-mps"] * has_simulator, *session.posargs)

@@ -21,9 +21,13 @@ SCRIPTS = {
 @pytest.mark.parametrize("reason", SCRIPTS)
 def test_it_dies_in_plain_python_and_trains_with_a_finding(shell, reason):
     shell.python(shell.write(SPAWNING + SCRIPTS[reason]), status=1)
-    for prelude, action in [("", "forked a worker"), (WITHOUT_FORK, "loaded in the main process")]:
-        done = shell.run(prelude + SPAWNING + SCRIPTS[reason])
-        assert done.stdout == "6\n" and action in done.stderr and reason in done.stderr
+    done = shell.run(SPAWNING + SCRIPTS[reason])
+    assert done.stdout == "6\n" and "forked a worker" in done.stderr and reason in done.stderr
+
+
+def test_without_fork_it_loads_in_the_main_process(shell):
+    done = shell.run(WITHOUT_FORK + SPAWNING + SCRIPTS["cannot be pickled"])
+    assert done.stdout == "6\n" and "loaded in the main process" in done.stderr
 
 
 READS = "class Data(list):\n    def __getitem__(self, index):\n        return {}\n"

@@ -43,7 +43,10 @@ def install(patches: Patches, target: Target) -> None:
             if not (is_loaded and target.pretend) or callsite.is_in_a_try(callsite.caller()):
                 raise target.refuse(_OPERATOR, f"The CUDA extension {given['name']!r}", _PLAIN_PATH)
             target.log.record(UNBUILT_EXTENSION, f"The CUDA extension {given['name']!r}")
-            return sys.modules.setdefault(given["name"], _unbuilt(target, given["name"]))
+            module = _unbuilt(target, name := given["name"])
+            if sys.modules.setdefault(name, module) is module:  # some scripts import it after building it
+                patches.on_undo(lambda: sys.modules.pop(name, None))
+            return module
 
         return build
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchferry._patch.conditions import When
+from torchferry._patch.conditions import Releases, When
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
@@ -37,7 +37,7 @@ _PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 @fix(
     SPAWNED_WORKERS,
     NO_WORKERS,
-    when=When("cpu", "mps", "xpu"),
+    when=When("cpu", "mps", "xpu", torch=Releases("1.12")),
     issue=162612,
     verified="cpu",
     reproducer="""
