@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import linecache
 import sys
 from types import ModuleType
 from typing import Any
@@ -75,9 +74,6 @@ def _unbuilt(target: Target, extension: str) -> ModuleType:
 
 
 def _tests_for_the_cpu(file: str) -> bool:
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except (SyntaxError, ValueError):
-        return False
+    nodes = ast.walk(callsite.syntax_tree(file))
     conditions = (ast.unparse(node.test) for node in nodes if isinstance(node, ast.If | ast.IfExp))
     return any("is_cpu" in text or (".device" in text and "'cpu'" in text) for text in conditions)

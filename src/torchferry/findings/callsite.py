@@ -8,7 +8,10 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    import ast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -132,19 +135,26 @@ def is_in_a_try(frame: FrameType | None) -> bool:
     return False
 
 
+def syntax_tree(filename: str) -> ast.Module:
+    """Empty if the file cannot be read or parsed."""
+    import ast
+    import linecache
+
+    try:
+        return ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):
+        return ast.parse("")
+
+
 @functools.cache
 def _guarded_lines(filename: str, errors: tuple[str, ...]) -> list[range]:
     import ast
-    import linecache
 
     def catches(handler: ast.ExceptHandler) -> bool:
         caught = "Exception" if handler.type is None else ast.unparse(handler.type)
         return any(name in caught for name in errors) and not isinstance(handler.body[-1], ast.Raise)
 
-    try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError):
-        return []
+    tree = syntax_tree(filename)
     blocks = (node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and any(map(catches, node.handlers)))
     return [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in blocks]
 

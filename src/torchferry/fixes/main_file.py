@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import dis
 import functools
-import linecache
 import multiprocessing
 import sys
 import threading
@@ -17,6 +16,8 @@ from torchferry.findings import callsite
 
 _DEPTH = 6  # reaches a function that a dataset inside a subset calls
 _CHANGING_METHODS = ("update", "merge", "set", "append", "extend", "add", "load", "parse", "clear", "pop", "defrost")
+
+_parsed = functools.cache(callsite.syntax_tree)
 
 
 def why_not_spawn(work: list[Any]) -> str:
@@ -40,14 +41,6 @@ def why_not_spawn(work: list[Any]) -> str:
         if name in rebound or name in altered or (name in scope and id(scope[name]) in changed_objects):
             return f"it uses `{name}`, which the script sets as it runs"
     return ""
-
-
-@functools.cache
-def _parsed(file: str) -> ast.Module:
-    try:
-        return ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return ast.parse("")
 
 
 def _guards(file: str) -> list[ast.If]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
 import re
 import traceback
 
@@ -80,10 +79,7 @@ def explain(error: BaseException, log: Log, tensor_device: str) -> None:
 def _compares_a_device(error: BaseException) -> bool:
     """Whether the failing statement, or a condition that led to it, reads a tensor's device and concerns CUDA."""
     site = sites.of_error(error)
-    try:
-        tree = ast.parse("".join(linecache.getlines(site.file)))
-    except (SyntaxError, ValueError):
-        return False
+    tree = callsite.syntax_tree(site.file)
     around = [n for n in ast.walk(tree) if isinstance(n, ast.stmt) and n.lineno <= site.line <= (n.end_lineno or 0)]
     conditions = [node.test for node in around if isinstance(node, ast.If | ast.While)]
     code = " ".join(map(ast.unparse, [*conditions, *(node for node in around if not hasattr(node, "body"))]))
