@@ -56,7 +56,7 @@ class Shell:
         path.write_text(textwrap.dedent(source).lstrip("\n"))
         return name
 
-    def python(self, *args, status=0, env=None, **options):
+    def python(self, *args, status=0, env=None, timeout=240, **options):
         command = [sys.executable, *map(str, args)]
         done = subprocess.run(
             command,
@@ -64,7 +64,7 @@ class Shell:
             env={**self.env, **(env or {})},
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=timeout,
             **options,
         )
         assert status is None or done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"

@@ -125,12 +125,53 @@ def test_after_a_signal_there_is_a_summary_and_a_fresh_report_and_no_process_lef
 
 def test_the_script_sees_and_may_replace_the_default_handler_of_sigterm(shell):
     script = """
-        import os, signal
-        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        assert signal.signal(signal.SIGTERM, lambda *_: print("saved")) is signal.SIG_DFL
+        import asyncio, os, signal, time
+        assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and signal.set_wakeup_fd(-1) == -1
+        def save(*_):
+            print("saved")
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        assert signal.signal(signal.SIGTERM, save) is signal.SIG_DFL
         os.kill(os.getpid(), signal.SIGTERM)
+        async def serve():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, print, "served")
+            os.kill(os.getpid(), signal.SIGTERM)
+            await asyncio.sleep(0.05)
+        asyncio.run(serve())
+        time.sleep(1)
         """
-    assert shell.run(script).stdout == "saved\n"
+    assert shell.run(script).stdout == "saved\nserved\n"
+
+
+def test_sigterm_ends_a_child_that_has_only_just_been_forked(shell):
+    """As a Pool ends its workers. It waits for ever for one that misses the signal."""
+    script = """
+        import os, signal, time
+        for _ in range(10):
+            if not (child := os.fork()):
+                time.sleep(1)
+                os._exit(0)
+            os.kill(child, signal.SIGTERM)
+            assert os.waitpid(child, 0)[1] == signal.SIGTERM
+        """
+    shell.run(script)
+
+
+def test_sigterm_ends_a_script_that_is_stuck_in_a_call(shell):
+    script = """
+        import hashlib, os, subprocess
+        subprocess.Popen(f"sleep 0.3; kill {os.getpid()}", shell=True)
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 2 * 10**9)
+        """
+    shell.run(script, "--report=report.json", status=-signal.SIGTERM, timeout=30)
+    assert json.loads((shell.folder / "report.json").read_text())["findings"] == []
+
+
+def test_a_run_that_is_killed_leaves_no_earlier_report(shell):
+    earlier = [shell.folder / shell.write('"stale"', name) for name in ("report.json", "linked.json")]
+    (shell.folder / "link.json").symlink_to("linked.json")
+    for report in ("report.json", "link.json"):
+        shell.run("import os\nos.kill(os.getpid(), 9)", f"--report={report}", status=-signal.SIGKILL)
+    assert not earlier[0].exists() and earlier[1].read_text() == ""
 
 
 @pytest.mark.parametrize("command", ["-m project.train", "python -m project.train", "./train"])

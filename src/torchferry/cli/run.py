@@ -29,8 +29,8 @@ def main(options: argparse.Namespace) -> int:
         devices.device(device)  # raises, listing what is here
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = "-1" if os.name == "nt" else ""  # Windows drops an empty variable
-    if report and os.path.isfile(report) and not os.path.islink(report):
-        os.unlink(report)  # a run that is killed must not leave an earlier run's
+    if report and os.path.isfile(report):  # a run that is killed must not leave an earlier run's
+        os.truncate(report, 0) if os.path.islink(report) else os.unlink(report)
     settings = {name: getattr(options, name) for name in _SETTINGS}
     job = jobs.Job.create(device=device, report=report, **settings)
     variables.update(jobs.as_variables([job]))
