@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import subprocess
@@ -23,6 +24,7 @@ _NOT_INHERITED = (
 
 
 def pytest_configure(config):
+    gc.set_threshold(100_000)  # fewer collections save minutes
     config.addinivalue_line("markers", "torch_from(major, minor): needs this torch or a newer one")
     config.addinivalue_line("markers", "simulator: needs the simulated Mac itself, not just any mps device")
 
@@ -43,10 +45,8 @@ class Shell:
     def __init__(self, folder):
         self.folder = folder
         self.env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        paths = [
-            path for path in self.env.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith("_boot")
-        ]
-        self.env.update({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
+        paths = [path for path in self.env.get("PYTHONPATH", "").split(os.pathsep) if path and "_boot" not in path]
+        self.env["PYTHONPATH"] = os.pathsep.join([os.path.join(os.path.dirname(__file__), "quick_start"), *paths])
         self.env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), self.env.get("PATH", os.defpath)])
         self.env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
 

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import sys
 import types
@@ -41,6 +42,16 @@ def test_a_module_is_patched_when_it_is_imported(tmp_path, monkeypatch):
     assert module.value == 2 and type(module.__loader__).__name__ == "SourceFileLoader"
     patches.undo()
     assert sys.modules.pop("late_module").value == 1
+
+
+def test_the_collector_is_paused_for_a_watched_import_even_one_that_fails(tmp_path, monkeypatch):
+    (tmp_path / "failing.py").write_text("import gc\nraise KeyError(gc.isenabled())")
+    monkeypatch.syspath_prepend(tmp_path)
+    (patches := Patches()).when_imported("failing", print)
+    with pytest.raises(KeyError, match="False"):
+        __import__("failing")
+    patches.undo()
+    assert gc.isenabled()
 
 
 def test_a_module_that_is_half_loaded_is_patched_when_it_is_whole(tmp_path, monkeypatch):

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -104,15 +101,3 @@ def is_compiling() -> bool:
     return VERSION >= (2, 3) and (
         torch.compiler.is_compiling() or C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
     )
-
-
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """For code that makes many lasting objects. Each full collection has to visit all of torch's objects too."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()

@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from torchferry import _gc
+
 Callback = Callable[[ModuleType], object]
 
 # Guards the tables and sys.meta_path. Callbacks run outside it, because they import and could deadlock.
@@ -90,9 +92,10 @@ class _Loader:
 
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._real
-        _call_back(_before, self._spec.name, module)
-        self._real.exec_module(module)
-        _call_back(_after, self._spec.name, module)
+        with _gc.paused():  # which wins back the time that the callbacks take
+            _call_back(_before, self._spec.name, module)
+            self._real.exec_module(module)
+            _call_back(_after, self._spec.name, module)
 
 
 class _Finder:

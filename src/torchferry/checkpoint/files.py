@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from torchferry import _torch, devices, tensors
+from torchferry import _gc, devices, tensors
 from torchferry._files import atomic
 from torchferry._files.explaining import explaining, name_of, with_cure
 from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
@@ -75,7 +75,7 @@ def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ())
 
 
 def write(obj: Any, path: File, allowed: AllowedNames, progress: raw.Progress | None = None) -> None:
-    with explaining("save", path), _torch.gc_paused():
+    with explaining("save", path), _gc.paused():
         if name_of(path).lower().endswith(".safetensors"):
             flattened = safetensors_format.Flattened(obj)
             with sink_for(path, progress) as sink:
@@ -89,7 +89,7 @@ def write(obj: Any, path: File, allowed: AllowedNames, progress: raw.Progress | 
 def read(
     path: File, builder: Builder, allowed: AllowedNames, verify: bool = True, progress: raw.Progress | None = None
 ) -> Contents:
-    with explaining("load", path), source_for(path, progress) as source, _torch.gc_paused():
+    with explaining("load", path), source_for(path, progress) as source, _gc.paused():
         contents = _reader_for(source)(source, builder, allowed, verify)
         if any(origin.stored and origin.stored.is_damaged for origin in builder.origins.values()):
             named = builder.named_origins(contents.obj)

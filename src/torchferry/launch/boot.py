@@ -73,11 +73,8 @@ def _join_jobs(patches: Patches) -> None:
         raise AttributeError(f"module 'collections' has no attribute {name!r}")
 
     def on_torch(_: ModuleType) -> None:
-        from torchferry import _torch
-
-        with _torch.gc_paused():
-            for scope in scopes():
-                _exit_on_error(scope.begin)
+        for scope in scopes():
+            _exit_on_error(scope.begin)
 
     def finish() -> None:
         if opened or any(job.owner == (os.getppid() if job.checking else os.getpid()) for job in inherited):
