@@ -16,6 +16,8 @@ VERSION: Version = tuple(int(part) for part in re.findall(r"\d+", torch.__versio
 C: Any = torch._C
 TORCH: Any = torch
 
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # neither has a `__torch_function__` of its own
+
 CAN_WRAP_KERNELS = VERSION >= (2, 9)
 
 FLOAT8_TYPES = frozenset(

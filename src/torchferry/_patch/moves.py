@@ -9,6 +9,7 @@ from sys import _getframe
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function_unary
 
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, Handlers, Stage, intercept
@@ -32,9 +33,9 @@ _TYPE_NAME = re.compile(r"torch\.(?:(cuda|mps)\.)?([A-Z]\w+Tensor)")
 
 _plain_to = _torch.C._TensorBase.to
 is_on_cpu = _torch.C._TensorBase.is_cpu.__get__ if _torch.VERSION >= (1, 13) else lambda t: t.device.type == "cpu"
-_index_of = _torch.C._TensorBase.get_device  # -1 on the CPU
+_device_of = _torch.C._TensorBase.device.__get__
+_is_tracing = _torch.C._is_tracing
 _Tensor, _dtype = torch.Tensor, torch.dtype
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 # Does the whole of a move that its line repeats with the same arguments and type. None declines the tensor.
 Shortcut = Callable[[torch.Tensor], torch.Tensor | None]
@@ -62,7 +63,7 @@ class Move:
 Handler = Callable[[Move], bool]
 
 _MOST_REPEATS = 4096  # code that is compiled at run time has no end of call sites
-# By call site: its arguments, the tensor's type and device index, a shortcut, and the code whose id is in the key.
+# By call site: its arguments, the tensor's type and device, a shortcut, and the code whose id is in the key.
 # There is no shortcut where the tensor was left as it was, and no handler minded.
 _repeats: dict[tuple[int, int, str, type], tuple[Any, ...]] = {}
 _handlers: Handlers[Handler] = Handlers(on_change=_repeats.clear)
@@ -84,10 +85,11 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
             caller = _getframe()
         site = id(caller.f_code), caller.f_lasti, operator, type(tensor)
         if repeat := _repeats.get(site):
-            known_args, known_kwargs, dtype, index, shortcut, _ = repeat
+            known_args, known_kwargs, dtype, device, shortcut, _ = repeat
             if args == known_args and kwargs == known_kwargs and tensor.dtype is dtype:
-                if shortcut is None and _index_of(tensor) == index:
-                    return original(tensor, *args, **kwargs)
+                if shortcut is None and _device_of(tensor) == device:
+                    must_run = has_torch_function_unary(tensor) or _is_tracing() or "memory_format" in kwargs
+                    return original(tensor, *args, **kwargs) if must_run else tensor
                 if shortcut and (result := shortcut(tensor)) is not None:
                     return result
         move = Move()  # filled in here, which is faster than through an __init__
@@ -106,10 +108,10 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
         else:
             result = original(tensor, *args, **kwargs)
         may_repeat = move.shortcut or (result is tensor and not (is_changed or move.afterwards or move.depends_on_side))
-        if may_repeat and type(tensor) in _PLAIN_TENSORS and not nests.operands([*args, *kwargs.values()]):
+        if may_repeat and type(tensor) in _torch.PLAIN_TENSORS and not nests.operands([*args, *kwargs.values()]):
             if len(_repeats) > _MOST_REPEATS:
                 _repeats.clear()
-            _repeats[site] = args, kwargs, tensor.dtype, _index_of(tensor), move.shortcut, caller.f_code
+            _repeats[site] = args, kwargs, tensor.dtype, _device_of(tensor), move.shortcut, caller.f_code
         return result if move.afterwards is None else move.afterwards(result)
 
     return move_tensor

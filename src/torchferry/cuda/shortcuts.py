@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch.overrides import has_torch_function_unary
 
 from torchferry import _torch
 from torchferry._patch import moves
@@ -11,6 +12,7 @@ from torchferry.cuda.target import Target
 
 _base = _torch.C._TensorBase
 _to, _clone, _real_device = _base.to, _base.clone, _base.device.__get__
+_is_tracing = _torch.C._is_tracing
 
 
 def for_redirected(target: Target, move: moves.Move) -> moves.Shortcut | None:
@@ -29,7 +31,7 @@ def for_redirected(target: Target, move: moves.Move) -> moves.Shortcut | None:
             return None
         for finding in findings:
             finding.count += 1
-        return _to(tensor, device)
+        return _to(tensor, device) if has_torch_function_unary(tensor) or _is_tracing() else tensor
 
     def send_to_the_gpus_side(tensor: torch.Tensor) -> torch.Tensor | None:
         if log.tallies is not tallies or (follower and follower.is_on) or not tensor.is_cpu:

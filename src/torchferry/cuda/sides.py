@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry._torch import PLAIN_TENSORS
 
 HOST, GPU, UNKNOWN = (torch.device("cpu") for _ in range(3))
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _KEEPS_STORAGES = _torch.VERSION >= (2, 2)
 _real_device = _torch.C._TensorBase.device.__get__
 # Python keeps one copy of each literal, while `x.device.type` and `str(x.device)` build a new string.
@@ -52,7 +52,7 @@ def of(tensor: torch.Tensor) -> torch.device:
 
 def device_of(tensor: torch.Tensor) -> torch.device:
     """The real device or, on the CPU, the side."""
-    if _KEEPS_STORAGES and type(tensor) in _PLAIN_TYPES and tensor.is_cpu:  # spelled out, since optimizers ask often
+    if _KEEPS_STORAGES and type(tensor) in PLAIN_TENSORS and tensor.is_cpu:  # spelled out, since optimizers ask often
         try:
             return getattr(tensor.untyped_storage(), "_torchferry_side", UNKNOWN)
         except RuntimeError:
@@ -107,10 +107,10 @@ def note_all_as_host() -> None:
         inherit(tensor, [])
 
 
-def _storage_of(tensor: Any) -> Any:
+def storage_of(tensor: Any) -> Any:
     """None for a tensor that has no storage, such as a sparse one, or one inside vmap."""
     try:
-        if type(tensor) in _PLAIN_TYPES:
+        if type(tensor) in PLAIN_TENSORS:
             return tensor.untyped_storage()
         with _torch.C.DisableTorchFunction():
             return _torch.C._TensorBase.untyped_storage(tensor)
@@ -144,4 +144,4 @@ class _Notes:
         return self._notes.get(storage._cdata) or self._notes.setdefault(storage._cdata, _Note(storage))
 
 
-_holder_of: Callable[[Any], Any] = _storage_of if _KEEPS_STORAGES else _Notes().of
+_holder_of: Callable[[Any], Any] = storage_of if _KEEPS_STORAGES else _Notes().of
