@@ -74,6 +74,31 @@ def test_restoring_one_stream_leaves_the_other_alone(real):
     assert torch.rand(4).tolist() == first[0] and torch.rand(4, device="cuda").tolist() != first[1]
 
 
+def test_a_restored_gpu_state_repeats_its_draws_though_the_host_drew_in_between(real):
+    def draws(count):
+        return [tuple(torch.rand(4, device=side).tolist()) for _ in range(count) for side in ("cpu", "cuda")]
+
+    torch.rand(9999)  # the simulated device's stream would keep in step with the host's
+    draws(300)
+    state, first = torch.cuda.get_rng_state(), draws(2)
+    for _ in range(2):
+        torch.cuda.set_rng_state(state)
+        again = draws(4)
+        assert again[1:4:2] == first[1::2] and len({*first, *again}) == 10
+
+
+@pytest.mark.parametrize("has_its_own_seed", [False, True])
+def test_a_fork_of_the_host_alone_replays_none_of_the_gpus_draws(real, has_its_own_seed):
+    if has_its_own_seed:
+        torch.cuda.manual_seed(7)
+    host, gpu = set(), set()
+    for _ in range(3):
+        with torch.random.fork_rng(devices=[]):
+            host.add(torch.rand(1).item())
+            gpu.add(torch.rand(1, device="cuda").item())
+    assert (len(host), len(gpu)) == (1, 3)
+
+
 @pytest.mark.parametrize("has_its_own_seed", [False, True])
 def test_saving_both_states_resumes_both(real, has_its_own_seed):
     if has_its_own_seed:
@@ -101,6 +126,9 @@ def test_a_script_that_seeds_once_keeps_the_losses_of_a_port():
         torch.manual_seed(3)
         torch.cuda.manual_seed_all(3)
         model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)).to(device)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(4)
+            torch.rand(1)
         batches = DataLoader(torch.randn(12, 4), 4, shuffle=True)
         return [model(batch.to(device) + torch.randn(4, device=device)).sum().item() for batch in batches]
 

@@ -6,11 +6,13 @@ seeds or restores one of them alone, the GPU gets a generator of its own, so tha
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +31,14 @@ _DROPOUTS = [
 ]
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _MOST_REMEMBERED = 256  # draws, at 5 kB each
+_MOST_SAVED_STATES = 8
 _SEED_BYTES = 8  # at the start of a state
 
 
 class _Draw(NamedTuple):
     call: tuple[Any, ...]
     state: torch.Tensor  # before it
+    is_continued: bool = False  # whether the GPU's stream goes on from here when the draw is repeated
 
 
 class SharedGenerator:
@@ -47,6 +51,9 @@ class SharedGenerator:
         # The GPU's first draws from the shared generator. Giving the GPU that seed again must repeat them.
         self._first_draws: tuple[_Draw, ...] = ()
         self._to_repeat: tuple[_Draw, ...] = ()
+        # The same since each of its latest saved states, as the host may have drawn in between.
+        self._saved: deque[tuple[torch.Tensor, list[_Draw]]] = deque(maxlen=_MOST_SAVED_STATES)
+        self._forks_of_the_host = self._shared_draws = 0
         self._lock, self._is_drawing = threading.RLock(), False
         self._patch_draws(patches)
         self._patch_host_state(patches)
@@ -63,8 +70,9 @@ class SharedGenerator:
         return self._host.initial_seed() if self._own is None else self._own_seed
 
     def get_state(self) -> torch.Tensor:
-        self._to_repeat = ()
-        return (self._own or self._host).get_state()
+        if self._own is None:
+            self._saved.append((self._host.get_state(), []))
+        return self._state()
 
     def set_state(self, state: torch.Tensor) -> None:
         host = self._host.get_state()
@@ -78,6 +86,11 @@ class SharedGenerator:
             self._host.set_state(branch)
         self._own = torch.Generator()
         self._own.set_state(state)
+        self._to_repeat = next((tuple(draws) for saved, draws in self._saved if torch.equal(saved, state)), ())
+
+    def _state(self) -> torch.Tensor:
+        self._to_repeat = ()
+        return (self._own or self._host).get_state()
 
     def _patch_draws(self, patches: Patches) -> None:
         def make(name: str, original: Function) -> Function:
@@ -107,7 +120,8 @@ class SharedGenerator:
 
     def _draw_on_gpu(self, name: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Few operators take a generator, so the GPU's state is lent to the default one for the call."""
-        is_routine = self._own is None and len(self._first_draws) >= _MOST_REMEMBERED
+        remembered = len(self._saved[-1][1] if self._saved else self._first_draws)
+        is_routine = self._own is None and remembered >= _MOST_REMEMBERED and not self._forks_of_the_host
         if is_routine or kwargs.get("generator") is not None or _torch.is_compiling() or torch._C._get_tracing_state():
             return function(*args, **kwargs)
         with self._lock:
@@ -125,7 +139,11 @@ class SharedGenerator:
         if self._own is None:
             result = draw()
             if not torch.equal(host, self._host.get_state()):
-                self._first_draws += (_Draw(call, host),)
+                self._shared_draws += 1
+                if len(self._first_draws) < _MOST_REMEMBERED:
+                    self._first_draws += (_Draw(call, host),)
+                for _, draws in self._saved:
+                    draws += [_Draw(call, host, is_continued=True)] * (len(draws) < _MOST_REMEMBERED)
             return result
         if self._target.guesses:
             self._target.guesses.follower.never_pause()  # each draw's side now decides its stream
@@ -137,7 +155,7 @@ class SharedGenerator:
         finally:
             after = self._host.get_state()
             self._host.set_state(host)
-            if not is_repeat:
+            if not is_repeat or self._to_repeat[0].is_continued:
                 self._own.set_state(after)
             if self._to_repeat and not torch.equal(before, after):
                 self._to_repeat = self._to_repeat[1:] if is_repeat else ()
@@ -149,6 +167,7 @@ class SharedGenerator:
         def make_seed(original: Function) -> Function:
             def seed_both(*args: Any, **kwargs: Any) -> Any:
                 self._own, self._first_draws, self._to_repeat = None, (), ()
+                self._saved.clear()
                 return original(*args, **kwargs)
 
             return seed_both
@@ -164,7 +183,7 @@ class SharedGenerator:
 
         def make_set(original: Function) -> Function:
             def set_rng_state(new_state: torch.Tensor) -> None:
-                before = self.get_state()
+                before = self._state()
                 original(new_state)
                 if not self._target.caller_sees_cuda():
                     own, self._first_draws, self._to_repeat = saved_with.get(id(new_state), (None, (), ()))
@@ -176,6 +195,15 @@ class SharedGenerator:
 
             return set_rng_state
 
+        def make_fork(original: Function) -> Function:
+            def fork_rng(devices: Any = None, *args: Any, **kwargs: Any) -> Any:
+                fork = original(devices, *args, **kwargs)
+                is_enabled = args[0] if args else kwargs.get("enabled", True)
+                spares_the_gpu = is_enabled and devices in ([], ()) and self._target.caller_sees_cuda()
+                return self._fork_the_host(fork) if spares_the_gpu else fork
+
+            return fork_rng
+
         def make_generators(original: Function) -> Function:
             return lambda **options: {**original(**options), **({"cuda": self} if self._own else {})}
 
@@ -183,10 +211,28 @@ class SharedGenerator:
         for owner in (torch, torch.random):
             for name, make in makers.items():
                 wrap_method(patches, owner, name, make)
+        wrap_method(patches, torch.random, "fork_rng", make_fork)
         patches.when_imported(
             "torchferry.checkpoint.randomness",
             lambda module: patches.wrap(module, "_device_generators", make_generators),
         )
+
+    @contextlib.contextmanager
+    def _fork_the_host(self, fork: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+        """The GPU's stream goes on after the block, or its draws in there would be replayed."""
+        own, draws = self._own, self._shared_draws
+        self._forks_of_the_host += 1
+        try:
+            with fork:
+                try:
+                    yield
+                finally:
+                    if self._own is None and self._shared_draws != draws:
+                        own, self._own_seed = _generator_from(_bytes_of(self._state())), self._host.initial_seed()
+                    own = self._own or own
+        finally:
+            self._own = own
+            self._forks_of_the_host -= 1
 
 
 def _bytes_of(state: torch.Tensor) -> bytes:
