@@ -107,6 +107,21 @@ def test_each_side_has_its_own_regions(real):
             assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.float32, torch.float16)
 
 
+@pytest.mark.torch_from(2, 9)
+def test_switching_one_side_off_leaves_the_others_region_on(real):
+    host, gpu = torch.rand(4, 4), torch.rand(4, 4).cuda()
+    with ferry.activate(real, precision="keep", quiet=True):
+        with torch.autocast("cuda"), torch.autocast("cpu", enabled=False):
+            assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.float32, torch.float16)
+            with torch.autocast("cuda", enabled=False):
+                assert (gpu @ gpu).dtype is torch.float32
+        with torch.autocast("cpu"), torch.autocast("cuda", enabled=False):
+            assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.bfloat16, torch.float32)
+        with torch.autocast("cuda"), torch.autocast(gpu.device.type, enabled=False):
+            assert (gpu @ gpu).dtype is torch.float32
+        assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.float32, torch.float32)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_a_write_through_numpy_reaches_a_result_of_a_replaced_type(real, precision):
     x = torch.ones(2, 2).cuda()

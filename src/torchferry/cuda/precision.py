@@ -74,6 +74,7 @@ class _Regions:
         self._patches, self._target, self._half_kernels = patches, target, half_kernels
         self._kind = target.device.type
         self._has_autocast = bool(target.backend.autocast_types(target.device))
+        self._has_two_sides = self._kind == "cpu" and target.pretend and _torch.VERSION >= (2, 4)
         self._open = _OpenRegions()
         self._table: CudaTable | None = None
         self._gpu_types: set[torch.dtype] = set()
@@ -102,6 +103,8 @@ class _Regions:
             if enabled:
                 self._half_kernels.prepare_for(dtype)
             region._is_for_the_gpu = is_for_the_gpu
+            names_a_side = kind != self._kind or not (is_for_the_gpu or is_reentry)
+            region._is_idle_for_one_side = not enabled and names_a_side and self._has_two_sides
             if dtype is not torch.float32 or not (is_for_the_gpu or dtype in self._replacements):
                 return original(region, self._kind, dtype, enabled, cache_enabled)
             # An autocast to float32 rather than none, so that explicit `.half()` inputs are still cast.
@@ -115,9 +118,19 @@ class _Regions:
 
     def make_enter(self, original: Function) -> Function:
         def enter(region: Any) -> Any:
-            if hasattr(region, "_is_for_the_gpu"):
-                self._open.are_for_the_gpu.append(region._is_for_the_gpu)
-            return original(region)
+            if not hasattr(region, "_is_for_the_gpu"):
+                return original(region)
+            opened = self._open.are_for_the_gpu
+            # On the CPU one flag serves both sides, and switching one side off must leave the other's region on.
+            if not (region._is_idle_for_one_side and opened[-1:] == [not region._is_for_the_gpu]):
+                opened.append(region._is_for_the_gpu)
+                return original(region)
+            was_enabled, dtype = torch.is_autocast_enabled("cpu"), _torch.autocast_dtype("cpu")
+            opened.append(opened[-1])
+            entered = original(region)
+            torch.set_autocast_enabled("cpu", was_enabled)
+            torch.set_autocast_dtype("cpu", dtype)
+            return entered
 
         return enter
 
