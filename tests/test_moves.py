@@ -221,6 +221,33 @@ def test_a_guess_is_reported_only_if_it_matters(shell):
     assert strict.stdout.endswith("tensor([3., 3.])\ntensor(0.)\n") and "guessed" not in strict.stderr
 
 
+@pytest.mark.torch_from(2, 5)
+def test_a_guess_after_compiled_code_is_reported_and_stops_a_strict_run(capsys):
+    def write_through_a_move():
+        computed = torch.compile(lambda x: x + 1, backend="eager")(gpu())
+        computed.cuda().add_(1)
+        return computed
+
+    with ferry.activate("cpu"):
+        write_through_a_move().cpu()
+    assert "guessed whether this move copies" in capsys.readouterr().err
+    with ferry.activate("cpu", strict=True, quiet=True), pytest.raises(ferry.errors.StrictError, match="guessed"):
+        write_through_a_move().cpu()
+
+
+def test_a_repeated_idle_move_still_sees_layouts_and_tracers(real):
+    def ordered(x):
+        return x.to(memory_format=torch.channels_last)
+
+    def cast(x):
+        return x.to(torch.float32)
+
+    images = torch.ones(2, 2, 2, 2).cuda()
+    for _ in range(2):
+        assert ordered(last := ordered(images)) is last and cast(images) is images
+    assert ordered(images).stride() == last.stride() and "aten::to" in str(torch.jit.trace(cast, images).graph)
+
+
 def test_a_line_that_repeats_still_judges_each_tensor(real, capsys):
     with ferry.activate(real):
         tensors = [torch.ones(2), gpu(), torch.ones(2, dtype=torch.int64), nn.Parameter(gpu())]

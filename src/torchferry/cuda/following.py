@@ -28,16 +28,16 @@ _Mode: Any = torch.overrides.TorchFunctionMode if _CAN_FOLLOW else object  # tor
 
 class Follower(_Mode):  # type: ignore[misc]
     def __init__(self, patches: Patches, may_pause: Callable[[], bool]) -> None:
-        # Each is called after every operator until it returns True, or following pauses.
+        # Each is called after every operator (or move, without following) until it returns True, or following pauses.
         self.watchers: list[Callable[[], bool]] = []
         self.is_on = False
-        self._is_possible = _CAN_FOLLOW
+        self.is_possible = _CAN_FOLLOW
         self._thread = threading.current_thread()  # each thread has its own stack of modes
         self._seen: dict[tuple[int, int], object] = {}
         self._repeats, self._may_pause = 0, may_pause
         self._is_counting = False
         patches.on_undo(self._stop)
-        if self._is_possible:
+        if self.is_possible:
             wrap_method(patches, torch.overrides, "has_torch_function", self._make_has_torch_function)
             patches.when_imported("torch._dynamo", lambda dynamo: self._stop_when_compiling(patches, dynamo))
 
@@ -45,7 +45,7 @@ class Follower(_Mode):  # type: ignore[misc]
         self._repeats, self._is_counting = 0, self._may_pause()
         if not self._thread.is_alive():  # as in a process that another thread forked
             self._thread, self.is_on = threading.current_thread(), False
-        if self._is_possible and not self.is_on and self._may_join_the_stack():
+        if self.is_possible and not self.is_on and self._may_join_the_stack():
             _torch.C._push_on_torch_function_stack(self)
             self.is_on = True
 
@@ -53,6 +53,10 @@ class Follower(_Mode):  # type: ignore[misc]
         """For a script whose loop turns out to depend on sides that only following can tell."""
         self._may_pause = lambda: False
         self.resume()
+
+    def run_watchers(self) -> None:
+        watchers, self.watchers = self.watchers, []  # they call operators, and may raise
+        self.watchers += [watch for watch in watchers if not watch()]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
@@ -63,7 +67,7 @@ class Follower(_Mode):  # type: ignore[misc]
             for tensor in results if operands else ():
                 sides.inherit(tensor, operands)
         if self.watchers:
-            self.watchers = [watch for watch in self.watchers if not watch()]
+            self.run_watchers()
         if self._is_counting:
             self._count(sys._getframe().f_back)
         return result
@@ -96,7 +100,7 @@ class Follower(_Mode):  # type: ignore[misc]
         return not self.is_on
 
     def _stop(self) -> None:
-        self._is_possible = False
+        self.is_possible = False
         if self.is_on:
             self._pause()
             self.is_on = False

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable
@@ -10,9 +12,12 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry._patch import moves
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.following import Follower
 from torchferry.cuda.sides import UNKNOWN
+from torchferry.errors import StrictError
 from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
@@ -39,6 +44,14 @@ class Guesses:
         self._usual: dict[tuple[Any, ...], torch.device] = {}
         self._doubted: set[sites.Site] = set()
         self._visited: set[tuple[Any, ...]] = set()
+        atexit.register(self._look_a_last_time)
+        patches.on_undo(lambda: atexit.unregister(self._look_a_last_time))
+        patches.on_undo(self._look_a_last_time)
+
+    @property
+    def can_watch(self) -> bool:
+        """Not during a pause, when each call has been watched before."""
+        return self.follower.is_on or not self.follower.is_possible
 
     def follow_if_new(self) -> None:
         """The script has left its loop if the running entry point was never called from here before."""
@@ -72,7 +85,9 @@ class Guesses:
 
     def doubt(self, operator: str, original: torch.Tensor, moved: torch.Tensor) -> None:
         """Whether a move should have copied matters only if either tensor is written to while both are alive."""
-        if moved.layout is not torch.strided or moved.dtype is not original.dtype or not original.is_cpu:
+        if moved.layout is not torch.strided or moved.dtype is not original.dtype or not moves.is_on_cpu(original):
+            return
+        if _torch.VERSION < (2, 3) or type(original) not in _torch.PLAIN_TENSORS or sides.storage_of(original) is None:
             return
         if hasattr(original.untyped_storage(), "_torchferry_is_loaded"):
             return  # a file does not tell the side, and what was loaded is hardly ever read again after a move
@@ -93,6 +108,10 @@ class Guesses:
             return is_written
 
         self.follower.watchers.append(is_settled)
+
+    def _look_a_last_time(self) -> None:
+        with contextlib.suppress(StrictError):  # too late to stop, but it is in the summary
+            self.follower.run_watchers()
 
 
 def _watch(tensor: torch.Tensor) -> Callable[[], bool]:

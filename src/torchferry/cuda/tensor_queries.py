@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from sys import _getframe
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torchferry import _torch
 from torchferry._patch import moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import sides
+from torchferry.cuda import guarded_moves, sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 
@@ -21,6 +22,7 @@ _real_is_cuda = _torch.C._TensorBase.is_cuda.__get__
 def install(patches: Patches, target: Target) -> None:
     if not target.pretend:
         return
+    real_device = sides.device_of if target.device is sides.GPU else _torch.C._TensorBase.device.__get__
 
     def shows_cuda(tensor: torch.Tensor) -> bool:
         return target.caller_sees_cuda() and target.holds(tensor)
@@ -40,6 +42,13 @@ def install(patches: Patches, target: Target) -> None:
     def device_for_own_code(tensor: torch.Tensor) -> torch.device:
         return torch.device("cuda", target.current.index) if shows_cuda(tensor) else sides.device_of(tensor)
 
+    @callsite.entry_point
+    def true_device(tensor: torch.Tensor) -> Any:
+        caller = _getframe().f_back
+        if caller and guarded_moves.READS[caller.f_code.co_filename] and guarded_moves.is_read_in_a_guard(caller):
+            return guarded_moves.ComparedDevice(real_device(tensor), target.holds(tensor), target.current.index)
+        return real_device(tensor)
+
     def name_cuda_in_type(move: moves.Move) -> bool:
         asks_for_the_name = move.operator == "Tensor.type" and move.dtype is None and not move.type_name
         if asks_for_the_name and shows_cuda(move.tensor):
@@ -52,8 +61,8 @@ def install(patches: Patches, target: Target) -> None:
         patches.set(torch.Tensor, "device", property(device_for_own_code))
         patches.wrap(torch.Tensor, "is_cpu", lambda _: property(is_cpu))
         moves.add_handler(patches, name_cuda_in_type, Stage.OBSERVE, ["type"])
-    elif target.device is sides.GPU:
-        target.on_first_use.append(functools.partial(patches.set, torch.Tensor, "device", property(sides.device_of)))
+    else:
+        target.on_first_use.append(functools.partial(patches.set, torch.Tensor, "device", property(true_device)))
 
 
 def as_cuda_type(name: Any) -> Any:

@@ -73,6 +73,8 @@ class _Transfers:
             self._target.notice_earlier_use(tensor)
         if not self._target.was_used:
             return False
+        if self._follower.watchers and not self._follower.is_on:
+            self._follower.run_watchers()
         if request is None:
             if move.dtype is not None and move.dtype is not tensor.dtype:
                 move.afterwards = _NOTE_AS[id(sides.of(tensor))]
@@ -93,7 +95,7 @@ class _Transfers:
         elif destination is HOST:
             self._guesses.follow_if_new()
         is_guess = source is UNKNOWN or destination is UNKNOWN
-        is_doubted = is_guess and self._follower.is_on and self._target.caller_sees_cuda()
+        is_doubted = is_guess and self._guesses.can_watch and self._target.caller_sees_cuda()
         if not _crosses(source, destination, move.device):
             if move.dtype is not None and move.dtype is not tensor.dtype:
                 move.afterwards = _NOTE_AS[id(source)]
@@ -142,7 +144,7 @@ class _Transfers:
         if (
             is_tensor
             and (source is UNKNOWN or side is UNKNOWN)
-            and self._follower.is_on
+            and self._guesses.can_watch
             and self._target.caller_sees_cuda()
         ):
             call.afterwards += (functools.partial(self._doubt, call.operator, data, side if crosses else source),)

@@ -10,7 +10,7 @@ Kind = Literal[
     "unsupported", "refused", "crash", "guess", "ranks", "legacy",
 ]  # fmt: skip
 
-# They may change results, so they are announced, but strict mode lets them pass.
+# They may change results, so they are announced.
 UNCERTAIN_KINDS = ("guess", "ranks")
 
 # Filled as the modules that declare rules are imported. `launch.catalogue` imports them all.
@@ -36,7 +36,7 @@ class Rule:
     @property
     def is_refused_when_strict(self) -> bool:
         """A fallback gives the same results, but can cost most of the device's speed."""
-        return self.changes_results or self.kind == "fallback"
+        return self.changes_results or self.kind in ("fallback", "guess")
 
 
 TAKE_THE_OTHER_BRANCH = "If the script has a branch for machines without CUDA, `--gpus 0` lets it take that."

@@ -70,7 +70,7 @@ def _blame(positions: Iterable[_Position]) -> Site:
     if blamed is None:
         return Site("<unknown>", 0)
     through = f"{_path(library[0])}:{library[1]}" if own and library else ""
-    return Site(_path(blamed[0]), blamed[1], through, *_span(blamed[0], blamed[2]))
+    return Site(_path(blamed[0]), blamed[1], through, *span(blamed[0], blamed[2]))
 
 
 def _path(code: CodeType) -> str:
@@ -80,19 +80,19 @@ def _path(code: CodeType) -> str:
 _spans: dict[tuple[int, int], tuple[_Span, CodeType]] = {}  # holding the code keeps its id unique
 
 
-def _span(code: CodeType, offset: int) -> _Span:
+def span(code: CodeType, offset: int) -> _Span:
     """The first column, last line and end column of an instruction's expression. Python 3.10 does not record them."""
     if (id(code), offset) not in _spans:
         known = itertools.islice(getattr(code, "co_positions", tuple)(), max(offset, 0) // 2, None)
         line, end_line, start, end = next(known, (None,) * 4)
-        span: _Span = None, None, None
+        found: _Span = None, None, None
         if line and end_line and start is not None and end is not None:
-            span = _column(code, line, start), end_line, _column(code, end_line, end)
-        _spans[id(code), offset] = span, code
+            found = column(code.co_filename, line, start), end_line, column(code.co_filename, end_line, end)
+        _spans[id(code), offset] = found, code
     return _spans[id(code), offset][0]
 
 
-def _column(code: CodeType, line: int, byte_offset: int) -> int:
+def column(filename: str, line: int, byte_offset: int) -> int:
     """Python counts UTF-8 bytes from 0, and editors count characters from 1."""
-    before = linecache.getline(code.co_filename, line).encode()[:byte_offset]
+    before = linecache.getline(filename, line).encode()[:byte_offset]
     return 1 + byte_offset - (len(before) - len(before.decode(errors="ignore")))
