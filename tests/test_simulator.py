@@ -127,6 +127,25 @@ def test_the_build_survives_a_kill_a_race_and_a_cut_file(shell):
     assert [racer.returncode for racer in racers] == [0, 0] and said.count("building") == 1
 
 
+@simulator
+def test_a_script_may_end_while_autograds_thread_is_still_tidying_up(shell):
+    script = """
+        import ctypes, os, sys, time, torch
+        class SlowToEnd:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.5)
+        kept, sleep_holding_the_gil = SlowToEnd(), ctypes.PyDLL(None).usleep
+        sys.setswitchinterval(0.3)
+        # As on a loaded machine, that thread runs only when this one does not.
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        x = torch.ones(2, device="mps", requires_grad=True)
+        x.register_hook(lambda _: os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0)))
+        (x * x).sum().backward()
+        sleep_holding_the_gil(100_000)
+        """
+    assert shell.ferry("simulate", shell.write(script)).stderr == ""
+
+
 SUITE = """
     import pytest, torch
 

@@ -61,3 +61,7 @@ class Core:
         arguments = (text.encode() for text in (f"aten::{operator}", key, host_key))
         if error := self._library.torchferry_register(*arguments, mode, watched_types):
             raise SimulatorError(f"cannot simulate aten::{operator}: {error.decode().splitlines()[0]}")
+
+    def wait_for_autograd(self) -> None:
+        """Called as a C function rather than through PyDLL, so that the GIL is released."""
+        ctypes.CFUNCTYPE(None)(("torchferry_wait_for_autograd", self._library))()

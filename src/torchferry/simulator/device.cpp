@@ -10,6 +10,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <chrono>
+#include <thread>
 
 State torchferry_state;
 
@@ -201,3 +202,15 @@ const bool registered = [] {
 #pragma GCC visibility pop
 
 extern "C" const char* torchferry_type_name(int type) { return c10::toString(static_cast<c10::ScalarType>(type)); }
+
+// The device's autograd thread takes its tasks in turn, so once it has run this one it has let go of all earlier ones.
+// This one holds nothing of Python's: a new thread has none of its modes.
+extern "C" void torchferry_wait_for_autograd() {
+  std::thread([] {
+    try {
+      auto leaf = simulated::empty({0}, at::kFloat, {}, {}, {}, {}).set_requires_grad(true);
+      leaf.backward(leaf.detach());
+    } catch (const std::exception&) {  // as in a forked child, which has no such thread
+    }
+  }).join();
+}

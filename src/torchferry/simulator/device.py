@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from typing import Any
 
 import torch
@@ -62,3 +63,11 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
         for key in ("MPS", "AutogradMPS"):
             core.register(operator, key, Mode.COMPOSITE, watched(operator))
     modules.install(Patches(), core, mac)
+    atexit.register(_let_autograd_finish, core)
+
+
+def _let_autograd_finish(core: Core) -> None:
+    """Its thread frees Python objects after `backward()` has returned, and aborts if Python is ending by then."""
+    if core.state.high_water:
+        with torch.autograd.set_detect_anomaly(False):  # which would give the last task Python objects too
+            core.wait_for_autograd()
