@@ -1,14 +1,21 @@
 """`run`, `simulate` and `check` in front of a README's own command."""
 
 import json
+import os
+import shutil
 import signal
 import site
 import subprocess
+import sys
 import time
 import venv
+from pathlib import Path
 
 import pytest
 import torch
+
+import torchferry
+from torchferry.launch import processes
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
 
@@ -85,11 +92,14 @@ def test_the_python_on_path_is_reached_though_pythonpath_is_replaced(shell, othe
     assert done.stdout == f"trained 1.0 {other_environment}\n"
 
 
-def test_installed_apart_it_uses_the_python_on_path(shell, other_environment):
-    import torchferry
-
+@pytest.mark.parametrize("marker", [None, "pipx_metadata.json", "uv-receipt.toml"])
+def test_installed_apart_it_uses_the_python_on_path(shell, other_environment, marker):
     venv.create(tool := shell.folder / "tool")
-    (next(tool.glob("lib/*/site-packages")) / "torchferry").symlink_to(torchferry.__path__[0])
+    packages = next(tool.glob("lib/*/site-packages"))
+    (packages / "torchferry").symlink_to(torchferry.__path__[0])
+    if marker:  # these tools install a torch of their own
+        (tool / marker).touch()
+        (packages / "torch.py").touch()
     command = [tool / "bin/python", "-m", "torchferry", "run", "train.py"]
     env = {**shell.env, "PATH": f"{other_environment}/bin:{shell.env['PATH']}"}
     done = subprocess.run(command, cwd=shell.folder, env=env, text=True, **PIPES)
@@ -101,6 +111,28 @@ def test_a_python_that_is_not_reached_is_named(shell):
     said = shell.ferry("run", "--report", "report.json", "sh", "-c", "python -I alone.py; true").stderr
     assert "could not reach `python -I alone.py`" in said
     assert not json.loads((shell.folder / "report.json").read_text())["complete"]
+
+
+def test_a_python_that_is_too_old_is_named(shell):
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    if not (old := next(pyenv.glob("versions/3.[6-9].*/bin/python"), None)):
+        pytest.skip("needs a Python older than 3.10 in pyenv")
+    shell.write("", "torch.py")
+    said = shell.ferry("run", "--report=report.json", old, "-c", "import torch").stderr
+    assert "older than 3.10" in said and not json.loads((shell.folder / "report.json").read_text())["complete"]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("ps"), reason="compares ps with /proc")
+def test_a_macs_way_of_listing_processes_finds_the_same(monkeypatch):
+    command = ["sh", "-c", f"{sys.executable} -c 'print(flush=True); input()'; true"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        child.stdout.readline()
+        in_proc = processes.tree(child.pid)
+        monkeypatch.setattr(sys, "platform", "darwin")
+        by_ps = processes.tree(child.pid)
+        monkeypatch.undo()
+        child.communicate(b"\n")
+    assert by_ps == in_proc and [process.is_python for process in by_ps] == [False, True]
 
 
 SLEEPER = "import os, time, torch\ntorch.ones(1).cuda()\nprint(os.getpid(), flush=True)\ntime.sleep(60)"

@@ -62,6 +62,21 @@ def test_the_cpu_itself_lacks_them(name):
         ONLY_ON_CUDA[name](torch.rand(2, 4, 8, 8).half())
 
 
+@pytest.mark.torch_from(2, 13)
+def test_every_16_bit_type_that_opinfo_gives_only_to_cuda_runs(shell):
+    pytest.importorskip("expecttest")
+    script = """
+        import torch
+        from torch.testing._internal.common_methods_invocations import op_db  # which freezes torch's flags
+        for op in op_db:
+            for dtype in {torch.float16, torch.bfloat16} & set(op.dtypesIfCUDA) - set(op.dtypes) if op.dtypes else ():
+                sample = next(iter(op.sample_inputs("cpu", dtype)))
+                op(sample.input, *sample.args, **sample.kwargs)
+                print(op.name)
+        """
+    assert len(shell.run(script).stdout.split()) > 20
+
+
 def test_a_float16_convolution_by_fft(real):
     x = torch.rand(2, 16, device="cuda").half().requires_grad_()
     spectrum = torch.fft.rfft(x)

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import json
+import runpy
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 import torchferry as ferry
 from torchferry import _torch
-from torchferry.legacy import names
+from torchferry.legacy import explanations, names
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -157,3 +158,52 @@ def test_local_rank_reaches_the_script(shell, launcher):
 def test_what_cannot_be_restored_is_explained_after_the_traceback(shell, line, cure):
     last = shell.run(f"import numpy as np\n{line}", status=1).stderr.splitlines()[-1]
     assert cure in last and "device is not the cause" in last
+
+
+# Each ran on the release before, and fails today.
+UNRESTORABLE = {
+    "np.array([300], np.uint8)": "numpy<2.0",
+    "np.array([1], copy=False)": "numpy<2.0",
+    "np.ones(1).ptp()": "numpy<2.0",
+    "np.ones(1).tostring()": "numpy<2.3",
+    "np.linspace(0, 1, 2.0)": "numpy<1.18",
+    "np.stack(x for x in [[1]])": "numpy<1.25",
+    "import numpy.lib.function_base": "numpy<2.0",
+    "signal.sum()[0]": "torch<1.0",
+    "import torch.legacy": "torch<1.0",
+    "import torch._thnn": "torch<1.3",
+    "torch.potrf(m)": "torch<1.2",
+    "torch.fft(m, 1)": "torch<1.8",
+    "torch.lstsq(m, m)": "torch<1.13",
+    "signal[torch.tensor(2) / 2]": "torch<1.6",
+    "(m > 1) - (m > 0)": "torch<1.2",
+    "from torch.utils.data.dataloader import _DataLoaderIter": "torch<1.2",
+    "torch.nn.BCELoss()(torch.ones(2), torch.full((2,), 1))": "torch<1.6",
+    "torch.nn.BCELoss()(torch.ones(2, 1), torch.ones(2))": "torch<1.7",
+    "weight.sum().backward(); sgd.zero_grad(); weight.grad.zero_()": "torch<2.0",
+    "optim.lr_scheduler.StepLR(sgd, 1).verbose": "torch<2.7",
+    "class F(torch.autograd.Function): pass\nF()(m)": "torch<1.5",
+}
+NEVER_WORKED = ["m @ signal", "signal[9]", "np.ones(2) + np.ones(3)", "torch.no_such_name", "None.zero_()"]
+
+
+@pytest.mark.torch_from(2, 7)
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.3.0", reason="this numpy still has some of them")
+@pytest.mark.parametrize(("source", "requirement"), [*UNRESTORABLE.items(), *dict.fromkeys(NEVER_WORKED).items()])
+def test_a_real_error_is_traced_to_its_release(tmp_path, source, requirement):
+    (script := tmp_path / "old_script.py").write_text(PRELUDE + source)
+    with pytest.raises(
+        (ImportError, AttributeError, TypeError, ValueError, RuntimeError, LookupError, OverflowError)
+    ) as error:
+        runpy.run_path(str(script))
+    explanation = explanations.of(error.value)
+    assert explanation.endswith(f"pip install '{requirement}'") if requirement else explanation is None
+
+
+def test_numpys_old_names_have_their_old_values(restored):
+    assert (np.Inf, np.infty, np.PINF, -np.NINF) == (np.inf,) * 4 and np.isnan([np.NaN, np.NAN]).all()
+    kinds = np.int, np.float, np.complex, np.object, np.float_, np.cfloat, np.bool8, np.int0, np.string_, np.unicode_
+    assert "".join(np.dtype(kind).char for kind in kinds) == "ldDOdD?lSU"
+    assert (np.product([2, 3]), np.alltrue([1, 0]), np.sometrue([1, 0]), np.trapz([1, 3])) == (6, False, True, 2)
+    assert np.cumproduct([2, 3]).tolist() == [2, 6] and np.in1d([[1], [2]], [2]).tolist() == [False, True]
+    assert np.asfarray([1]).dtype == float and np.asscalar(np.ones((1, 1))) == 1 and (np.mat("1 2") * [[3], [4]]) == 11

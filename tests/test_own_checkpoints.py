@@ -5,6 +5,8 @@ import fractions
 import os
 import pickle
 import re
+import runpy
+import sys
 import tempfile
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from redirecting import stored
 
 import torchferry as ferry
+from torchferry.checkpoint import checksums
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
 refusing_torch = pytest.mark.torch_from(2, 6)
@@ -130,3 +133,11 @@ def test_one_refusal_has_every_flag(real):
     names = re.findall(r"--allow ([\w.]+\w)", str(refusal.value))
     with ferry.activate(real, quiet=True, allow=names):
         assert torch.load(stored(torch.nn.Sequential(torch.nn.Linear(1, 1))))(torch.ones(1)).shape == (1,)
+
+
+def test_checksums_are_the_same_in_an_environment_without_zlib_ng(monkeypatch):
+    monkeypatch.setitem(sys.modules, "zlib_ng.zlib_ng", None)
+    plain = runpy.run_path(checksums.__file__)
+    first, second = b"one part", bytes(range(256)) * 9
+    combined = plain["crc32_combine"](plain["crc32"](first), plain["crc32"](second), len(second))
+    assert plain["crc32"] is not checksums.crc32 and combined == checksums.crc32(first + second)
