@@ -155,6 +155,37 @@ def test_after_a_signal_there_is_a_summary_and_a_fresh_report_and_no_process_lef
     assert json.loads((shell.folder / "report.json").read_text())["findings"][0]["line"] == 2
 
 
+COUNTS_SIGNALS = """
+import signal, time
+received = []
+for number in (signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, lambda number, frame: received.append(number))
+print("ready", flush=True)
+while not received:
+    time.sleep(0.01)
+time.sleep(1)
+print(*received)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=str)
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["alone", "to-the-group"])
+def test_a_signal_reaches_the_script_once(shell, send, number):
+    detached = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    child = shell.start("-m", "torchferry", "run", "python", shell.write(COUNTS_SIGNALS), **PIPES, **detached)
+    child.stdout.readline()
+    send(child.pid, number)
+    assert (child.communicate(timeout=60)[0], child.returncode) == (f"{int(number)}\n", 0)
+
+
+def test_a_signal_to_the_group_reaches_a_command_that_has_left_it(shell):
+    script = shell.write("import os\nos.setpgid(0, 0)" + COUNTS_SIGNALS)
+    child = shell.start("-m", "torchferry", "run", "python", script, **PIPES, start_new_session=True)
+    child.stdout.readline()
+    os.killpg(child.pid, signal.SIGTERM)
+    assert child.communicate(timeout=60)[0] == f"{int(signal.SIGTERM)}\n"
+
+
 def test_the_script_sees_and_may_replace_the_default_handler_of_sigterm(shell):
     script = """
         import asyncio, os, signal, time
@@ -240,6 +271,7 @@ def test_spawned_ranks_share_the_cores(shell):
 
 def test_a_shell_script_can_count_gpus(shell):
     counting = "nvidia-smi -L | wc -l; nvidia-smi --query-gpu=index --format=csv,noheader"
+    counting += "; nvidia-smi --query-compute-apps=pid --format=csv,noheader"  # nobody is using them
     assert shell.ferry("run", "--gpus", "2", "sh", "-c", counting).stdout.split() == ["2", "0", "1"]
 
 

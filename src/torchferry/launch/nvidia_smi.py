@@ -10,6 +10,8 @@ _NAME = "torchferry stand-in"
 
 def answer(count: int, arguments: list[str]) -> list[str]:
     text = " ".join(arguments).replace("--query-gpu ", "--query-gpu=")
+    if "--query-compute-apps" in text:  # a script may wait until this lists no process
+        return [] if "noheader" in text else ["pid"]
     fields = text.partition("--query-gpu=")[2].partition(" --")[0].replace(",", " ").split()
     if not fields:
         return [f"GPU {index}: {_NAME} (UUID: GPU-{index})" for index in range(count)]
@@ -24,4 +26,4 @@ def answer(count: int, arguments: list[str]) -> list[str]:
 
 
 if __name__ == "__main__":
-    print("\n".join(answer(int(sys.argv[1]), sys.argv[2:])))
+    sys.stdout.writelines(f"{line}\n" for line in answer(int(sys.argv[1]), sys.argv[2:]))

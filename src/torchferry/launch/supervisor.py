@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torchferry._patch import children
 from torchferry.errors import TorchferryError
 from torchferry.launch import processes, shims
+from torchferry.launch.group_witness import GroupWitness
 from torchferry.launch.program import Program
 from torchferry.launch.roll_call import RollCall
 
@@ -84,10 +85,13 @@ def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
 
     def forward(number: int, frame: Any) -> None:
         is_a_key = signal.Signals(number).name in ("SIGINT", "SIGQUIT")
-        if is_a_key and _is_in_the_foreground():
-            return  # the terminal has sent it to all
+        if is_a_key and os.name == "nt":
+            return  # the console has sent it to all
         below = [process for process in processes.tree(child.pid) if process.pid != child.pid]
         pythons = {process.pid for process in below if process.is_python}
+        if witness.has_received(number) and not _has_left_our_group(child.pid):
+            orphans.update(dict.fromkeys(pythons, 0))  # to be waited for, with no second signal
+            return
         child.send_signal(number)
         for process in below:
             if is_a_key:  # as a terminal would; a shell acts on it only after its command has ended
@@ -96,16 +100,20 @@ def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
                 orphans[process.pid] = number
 
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+    witness = GroupWitness()
     before = {n: signal.signal(n, forward) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}
     try:
         yield
-        alive = [pid for pid, number in list(orphans.items()) if child.returncode == -number and _signal(pid, number)]
+        was_ended = child.returncode < 0
+        left = {pid: number for pid, number in list(orphans.items()) if was_ended and number in (0, -child.returncode)}
+        alive = [pid for pid, number in left.items() if _signal(pid, number)]
         deadline = time.monotonic() + _SECONDS_FOR_ORPHANS
         while any(map(processes.tree, alive)) and time.monotonic() < deadline:
             time.sleep(0.05)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+        witness.close()
 
 
 def _signal(pid: int, number: int) -> bool:
@@ -116,11 +124,9 @@ def _signal(pid: int, number: int) -> bool:
     return True
 
 
-def _is_in_the_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
+def _has_left_our_group(pid: int) -> bool:
+    """As `timeout` does."""
     try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
+        return os.getpgid(pid) != os.getpgrp()
+    except OSError:  # it has ended
         return False
