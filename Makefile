@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
-REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves guarded_moves seeds cuda_autocast half_kernels files_that_name_cuda)
+REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves device_tests seeds cuda_autocast half_kernels files_that_name_cuda)
 
 .PHONY: demo test lint matrix benchmarks
 

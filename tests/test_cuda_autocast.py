@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchferry as ferry
+from torchferry.errors import StrictError
 
 pytestmark = [
     pytest.mark.torch_from(2, 4),
@@ -130,3 +131,43 @@ def test_a_write_through_numpy_reaches_a_result_of_a_replaced_type(real, precisi
             result = (x @ x).cpu()
         result.numpy()[0] = 7
     assert result.tolist() == [[7, 7], [2, 2]]
+
+
+def llamas_rotary_product(x):
+    kind = x.device.type
+    kind = kind if isinstance(kind, str) and kind != "mps" else "cpu"
+    with torch.autocast(device_type=kind, enabled=False):
+        return x @ x
+
+
+def product_for_cuda_or_else_the_cpu(x):
+    with torch.autocast("cuda" if x.device.type == "cuda" else "cpu", enabled=False):
+        return x @ x
+
+
+@pytest.mark.parametrize("product", [llamas_rotary_product, product_for_cuda_or_else_the_cpu])
+def test_a_region_that_falls_back_to_the_cpus_name_still_switches_the_gpus_off(torchferry_device, product):
+    with ferry.activate(torchferry_device, precision="keep", quiet=True), torch.autocast("cuda", torch.bfloat16):
+        assert product(torch.ones(2, 2).cuda()).dtype is torch.float32
+
+
+def test_the_state_can_be_set_without_a_region(torchferry_device):
+    with ferry.activate(torchferry_device, precision="keep", quiet=True):
+        x = torch.ones(2, 2).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            torch.set_autocast_enabled("cuda", False)
+            assert (x @ x).dtype is torch.float32
+        with torch.autocast("cuda", enabled=False):
+            torch.set_autocast_enabled(True)
+            assert (x @ x).dtype is torch.float16 and (x @ x).sum().dtype is torch.float32
+        assert (x @ x).dtype is torch.float32
+
+
+def test_a_region_for_one_side_is_not_on_for_the_other_and_both_at_once_are_reported():
+    with ferry.activate("cpu", precision="keep", strict=True, quiet=True):
+        torch.ones(1).cuda()
+        for inner, outer in itertools.permutations(["cpu", "cuda"]):
+            with torch.autocast(outer):
+                assert torch.is_autocast_enabled(outer) and not torch.is_autocast_enabled(inner)
+                with pytest.raises(StrictError, match="the outer region"):
+                    torch.autocast(inner)

@@ -290,3 +290,13 @@ def test_a_move_of_what_was_loaded_raises_no_doubt(real, capsys):
         images[:2].cuda().div_(255)
         assert images.tolist() == [255] * 4
     assert "guessed" not in capsys.readouterr().err
+
+
+@pytest.mark.torch_from(2, 3)
+def test_what_safetensors_loads_is_on_the_side_that_was_named(real, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    safetensors.save_file({"images": torch.full((2,), 255.0)}, path := tmp_path / "data.safetensors")
+    with ferry.activate(real, strict=True, quiet=True):
+        on_gpu, on_host = safetensors.load_file(path, "cuda")["images"], safetensors.load_file(path)["images"]
+        on_host.cuda().div_(255)
+        assert on_host.tolist() == [255] * 2 and not on_host.is_cuda and on_gpu.cuda() is on_gpu

@@ -466,3 +466,13 @@ def test_a_kernel_may_be_registered_before_its_schema(real):
     torch.ops.load_library(_ctypes.__file__)  # any shared library: loading one makes the fixes look for new operators
     assert _ctypes.__file__ in torch.ops.loaded_libraries
     library._destroy()
+
+
+@pytest.mark.parametrize("nothing", ["", "-1"])
+def test_a_script_can_hide_the_gpu_from_itself(torchferry_device, monkeypatch, nothing):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with ferry.activate(torchferry_device, quiet=True):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", nothing)
+        assert (torch.cuda.is_available(), torch.cuda.device_count()) == (False, 0)
+    with ferry.activate(torchferry_device, quiet=True):  # now it was set from outside
+        assert (torch.cuda.is_available(), torch.cuda.device_count()) == (True, 1)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import torchferry as ferry
+from torchferry.errors import StrictError
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
 
@@ -142,3 +143,31 @@ def test_a_loader_shuffles_under_a_default_device(real):
     with torch.device("cuda"):
         orders = [next(iter(DataLoader(range(12), 12, shuffle=True))).tolist() for _ in range(2)]
     assert orders[0] != orders[1] and sorted(orders[0]) == list(range(12))
+
+
+@pytest.mark.torch_from(2, 1)
+def test_dropout_is_replayed_from_the_states_that_checkpointings_helpers_save(real):
+    x = torch.ones(64).cuda()
+    host_state, (devices, states) = torch.get_rng_state(), torch.utils.checkpoint.get_device_states(x)
+    first, second = F.dropout(x), F.dropout(x)
+    with torch.random.fork_rng(devices=devices):
+        torch.set_rng_state(host_state)
+        torch.utils.checkpoint.set_device_states(devices, states)
+        assert torch.equal(F.dropout(x), first)
+    assert not any(map(F.dropout(x).equal, (first, second)))
+
+
+@pytest.mark.torch_from(2, 5)
+@pytest.mark.parametrize("compiler", ["compile", *["script"] * hasattr(torch.jit, "script")])
+def test_compiled_code_that_misses_the_gpus_own_seed_is_announced(compiler):
+    with ferry.activate("cpu", strict=True, quiet=True):
+        x, dropout = torch.ones(8).cuda(), nn.Dropout()
+        compiled = torch.compile(dropout, backend="aot_eager") if compiler == "compile" else torch.jit.script(dropout)
+        for seed in (1, 2):
+            torch.cuda.manual_seed(seed)
+            torch.manual_seed(seed)
+            compiled(x)
+        with pytest.raises(StrictError, match="compiled code draws"):
+            torch.cuda.manual_seed(3)
+            compiled(x)
+            torch.cuda.manual_seed(3)

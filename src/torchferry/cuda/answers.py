@@ -44,6 +44,8 @@ class _Identity:
         self.target = target
 
     def is_available(self) -> bool:
+        if self.target.is_hidden():
+            return False
         self.target.cuda_was_mentioned = True
         return True
 
@@ -53,9 +55,8 @@ class _Identity:
         self.is_available()
 
     def device_count(self) -> int:
-        self.target.cuda_was_mentioned = True
         ranks.note_listed_gpus(self.target)
-        return self.target.count()
+        return self.target.count() if self.is_available() else 0
 
     def is_bf16_supported(self, including_emulation: bool = True) -> bool:
         if including_emulation:

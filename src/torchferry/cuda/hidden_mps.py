@@ -26,6 +26,7 @@ def install(patches: Patches, target: Target) -> None:
         return
     _forget_cached_answers()
     patches.on_undo(_forget_cached_answers)
+    patches.when_imported("torch.utils.checkpoint", lambda module: _forget_default_device_type(patches, module))
     _answer(patches, target, torch.backends.mps, "is_available", False)
     _answer(patches, target, torch.backends.mps, "is_built", False)
     if hasattr(torch, "mps"):  # torch.accelerator asks these
@@ -55,3 +56,10 @@ def _forget_cached_answers() -> None:
                 function = getattr(function, name, None)
             if hasattr(function, "cache_clear"):
                 function.cache_clear()
+
+
+def _forget_default_device_type(patches: Patches, checkpoint: Any) -> None:
+    """Recent releases look it up on first use, and would keep the CPU after the undo."""
+    default: Any = getattr(checkpoint, "DefaultDeviceType", None)
+    if getattr(default, "_default_device_type", "cuda") is None:
+        patches.on_undo(lambda: default.set_device_type(None))

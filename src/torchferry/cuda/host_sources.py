@@ -54,6 +54,17 @@ def install(patches: Patches, target: Target) -> None:
         for name in TYPE_NAMES:
             constructors.wrap_constructor(patches, getattr(torch, name), build)
 
+    def make_load_file(original: Function) -> Function:
+        def load_file(filename: Any, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
+            tensors = original(filename, device, *args, **kwargs)
+            if target.was_used and target.caller_sees_cuda():
+                for tensor in tensors.values():
+                    sides.note(sides.HOST if str(device) == "cpu" and device is not sides.GPU else sides.GPU, tensor)
+            return tensors
+
+        return load_file
+
+    patches.when_imported("safetensors.torch", lambda module: wrap_method(patches, module, "load_file", make_load_file))
     for name in ("from_numpy", "frombuffer"):
         wrap_function(patches, torch, name, make_reader)
     wrap_method(patches, torch.Tensor, "pin_memory", make_reader, Stage.REDIRECT)

@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
+from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes import scaler
 from torchferry.amp import policy
-from torchferry.cuda import mixed_types, sides
+from torchferry.cuda import autocast_state, device_tests, mixed_types, sides
 from torchferry.cuda.autocast_table import CudaTable
 from torchferry.cuda.half_kernels import HalfKernels
-from torchferry.cuda.namespace import answer_own_code
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
@@ -34,6 +33,14 @@ AUTOCAST_TYPE = Rule(
     "precision",
     "An autocast region runs in another type, because the hardware emulates the script's or `--precision` says so.",
     "`--precision keep` uses the script's type.",
+    changes_results=True,
+)
+TWO_AUTOCASTS = Rule(
+    "two-autocasts",
+    "precision",
+    "Regions for the host and for the GPU are both switched on. The CPU has one switch, so only the inner one casts.",
+    "Open only the region for the side that computes, and put it innermost.",
+    "the outer region, which is for the other device, does not cast in here",
     changes_results=True,
 )
 CUDA_SCALER = Rule(
@@ -59,9 +66,9 @@ def install(patches: Patches, target: Target, half_kernels: HalfKernels) -> None
         wrap_method(patches, torch.autocast, "__init__", regions.make_init, Stage.REDIRECT)
         wrap_method(patches, torch.autocast, "__enter__", regions.make_enter)
         wrap_method(patches, torch.autocast, "__exit__", regions.make_exit)
-    if target.redirects:
-        _patch_queries(patches, target)
-        _patch_scaler(patches, target)
+        if target.redirects:
+            autocast_state.install(patches, target, regions.in_host_region)
+            _patch_scaler(patches, target)
 
 
 class _OpenRegions(threading.local):
@@ -85,6 +92,8 @@ class _Regions:
             region: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
         ) -> None:
             kind = device_type.partition(":")[0] if isinstance(device_type, str) else None
+            if kind == "cpu" and not enabled and self._is_a_fallback_for_the_gpu():
+                device_type = kind = "cuda"
             if kind not in (self._kind, *self._target.absent_types):
                 return original(region, device_type, dtype, enabled, cache_enabled)
             if not self._has_autocast:
@@ -102,6 +111,8 @@ class _Regions:
                 self._install_table(spares_the_host=True)  # which also keeps the host's region off the GPU's tensors
             if enabled:
                 self._half_kernels.prepare_for(dtype)
+                if not is_reentry:
+                    self._report_a_suspended_region(is_for_the_gpu)
             region._is_for_the_gpu = is_for_the_gpu
             names_a_side = kind != self._kind or not (is_for_the_gpu or is_reentry)
             region._is_idle_for_one_side = not enabled and names_a_side and self._has_two_sides
@@ -142,12 +153,22 @@ class _Regions:
 
         return exit_
 
+    def _is_a_fallback_for_the_gpu(self) -> bool:
+        """Llama's rotary embedding and its many copies switch autocast off for "cpu" where the device is not CUDA."""
+        is_in_a_gpu_region = self._open.are_for_the_gpu[-1:] == [True] and self._target.caller_sees_cuda()
+        return is_in_a_gpu_region and device_tests.passes_a_fallback_name(callsite.caller())
+
     def _means_the_gpu(self, device_type: str, kind: Any) -> bool:
         """The real device's name can come from `x.device.type`, or from a library that settled for that device."""
         if kind != self._kind:
             return True
         is_for_the_host = sides.is_literally_cpu(device_type) and self._target.caller_sees_cuda()
         return self._target.pretend and self._target.was_used and not is_for_the_host
+
+    def _report_a_suspended_region(self, is_for_the_gpu: bool) -> None:
+        is_in_the_others = self._open.are_for_the_gpu[-1:] == [not is_for_the_gpu]
+        if is_in_the_others and self._has_two_sides and torch.is_autocast_enabled("cpu"):
+            self._target.log.record(TWO_AUTOCASTS, "torch.autocast")
 
     def _default_type(self, is_for_the_gpu: bool) -> torch.dtype:
         """A region that names no type takes that of the region around it."""
@@ -180,11 +201,11 @@ class _Regions:
     def _install_table(self, spares_the_host: bool) -> None:
         # Under `check` the region is only repaired, and a Mac's own table is the one to check against.
         if self._target.pretend and _torch.VERSION >= (2, 2):
-            self._table = self._table or CudaTable(self._patches, self._target, self._in_host_region)
+            self._table = self._table or CudaTable(self._patches, self._target, self.in_host_region)
             if spares_the_host:
                 self._table.spare_the_host()
 
-    def _in_host_region(self) -> bool:
+    def in_host_region(self) -> bool:
         return self._open.are_for_the_gpu[-1:] == [False] and self._kind == "cpu"
 
 
@@ -194,34 +215,6 @@ def _is_entered_again_by_torch() -> bool:
     if frame is None or frame.f_code.co_name == "_enter_autocast":  # which is how compiled code opens a new one
         return False
     return frame.f_globals.get("__name__", "").startswith("torch.")
-
-
-def _patch_queries(patches: Patches, target: Target) -> None:
-    kind = target.device.type
-    if _torch.VERSION < (2, 4):
-        if kind == "cpu":
-            answer_own_code(patches, target, torch, "is_autocast_enabled", torch.is_autocast_cpu_enabled)
-        return
-    is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
-
-    def real(device_type: str) -> str:
-        return kind if device_type in target.absent_types else device_type
-
-    def dtype_for(device_type: str = "cuda") -> torch.dtype:
-        # Outside a region the script expects CUDA's default, which it may pass to the next one.
-        return get_dtype(real(device_type) if is_enabled(kind) else device_type)
-
-    def make_decorator(original: Function) -> Function:
-        return lambda *args, device_type, **kwargs: original(*args, device_type=real(device_type), **kwargs)
-
-    if target.backend.autocast_types(target.device):
-        answer_own_code(
-            patches, target, torch, "is_autocast_enabled", lambda device_type="cuda": is_enabled(real(device_type))
-        )
-        answer_own_code(patches, target, torch, "get_autocast_dtype", dtype_for)
-        answer_own_code(patches, target, torch, "get_autocast_gpu_dtype", dtype_for)
-        wrap_function(patches, torch.amp, "custom_fwd", make_decorator)
-        wrap_function(patches, torch.amp, "custom_bwd", make_decorator)
 
 
 def _patch_scaler(patches: Patches, target: Target) -> None:

@@ -23,6 +23,16 @@ from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_m
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides, transfers
 from torchferry.cuda.target import Target
+from torchferry.findings.rules import Rule
+from torchferry.tensors import nests
+
+COMPILED_DRAW = Rule(
+    "compiled-draw",
+    "guess",
+    "On the CPU, compiled code draws from the host's random stream, which a seed for the GPU alone does not reach.",
+    "Give `torch.manual_seed` that seed too.",
+    "compiled code draws from the host's stream, and the GPU has a seed of its own",
+)
 
 _METHODS = "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ multinomial normal_ random_ uniform_"
 _FUNCTIONS = "bernoulli binomial multinomial poisson native_dropout rrelu rrelu_ _sample_dirichlet _standard_gamma"
@@ -30,6 +40,7 @@ _DROPOUTS = [
     f"{kind}dropout{in_place}" for kind in ("", "alpha_", "feature_", "feature_alpha_") for in_place in ("", "_")
 ]
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_MOSTLY_IDLE = (*_RECURRENT, "scaled_dot_product_attention")  # they draw only for an option that is off by default
 _MOST_REMEMBERED = 256  # draws, at 5 kB each
 _MOST_SAVED_STATES = 8
 _SEED_BYTES = 8  # at the start of a state
@@ -55,13 +66,18 @@ class SharedGenerator:
         self._saved: deque[tuple[torch.Tensor, list[_Draw]]] = deque(maxlen=_MOST_SAVED_STATES)
         self._forks_of_the_host = self._shared_draws = 0
         self._lock, self._is_drawing = threading.RLock(), False
+        self._is_seeded_alone = False
         self._patch_draws(patches)
         self._patch_host_state(patches)
+        patches.when_imported("torch.utils.checkpoint", functools.partial(self._patch_device_states, patches))
 
     def manual_seed(self, seed: int) -> None:
         is_shared_seed = seed % 2**64 == self._host.initial_seed()
         if self._own is None and is_shared_seed and not self._first_draws:
             return
+        if self._is_seeded_alone and self._target.has_compiled_draws:  # the first time, the host's seed may be next
+            self._target.log.record(COMPILED_DRAW, "torch.cuda.manual_seed")
+        self._is_seeded_alone = not is_shared_seed
         # Not the seed itself, with which the GPU would repeat what the host has drawn.
         self._own, self._own_seed = _generator_from(str(seed).encode()), seed
         self._to_repeat = self._first_draws if is_shared_seed else ()
@@ -122,7 +138,10 @@ class SharedGenerator:
         """Few operators take a generator, so the GPU's state is lent to the default one for the call."""
         remembered = len(self._saved[-1][1] if self._saved else self._first_draws)
         is_routine = self._own is None and remembered >= _MOST_REMEMBERED and not self._forks_of_the_host
-        if is_routine or kwargs.get("generator") is not None or _torch.is_compiling() or torch._C._get_tracing_state():
+        if is_routine or kwargs.get("generator") is not None:
+            return function(*args, **kwargs)
+        if _torch.is_compiling() or torch._C._get_tracing_state():
+            self._notice_a_compiled_draw(name, args)
             return function(*args, **kwargs)
         with self._lock:
             if self._is_drawing:  # a function mode has sent the call through here again
@@ -133,6 +152,13 @@ class SharedGenerator:
                 return self._draw(call, functools.partial(function, *args, **kwargs))
             finally:
                 self._is_drawing = False
+
+    def _notice_a_compiled_draw(self, name: str, args: tuple[Any, ...]) -> None:
+        is_idle_dropout = "dropout" in name and not all(args[1:3])
+        if not is_idle_dropout and name not in _MOSTLY_IDLE:
+            self._target.has_compiled_draws = True
+            if self._is_seeded_alone and self._own:
+                self._target.log.record(COMPILED_DRAW, "torch.compile")
 
     def _draw(self, call: tuple[Any, ...], draw: Callable[[], Any]) -> Any:
         host = self._host.get_state()
@@ -168,6 +194,7 @@ class SharedGenerator:
             def seed_both(*args: Any, **kwargs: Any) -> Any:
                 self._own, self._first_draws, self._to_repeat = None, (), ()
                 self._saved.clear()
+                self._is_seeded_alone = False
                 return original(*args, **kwargs)
 
             return seed_both
@@ -216,6 +243,29 @@ class SharedGenerator:
             "torchferry.checkpoint.randomness",
             lambda module: patches.wrap(module, "_device_generators", make_generators),
         )
+
+    def _patch_device_states(self, patches: Patches, module: Any) -> None:
+        """GradCache and reversible networks replay dropout with these, which pass over tensors on the CPU."""
+
+        def make_get(original: Function) -> Function:
+            def get_device_states(*args: Any) -> Any:
+                tensors = [leaf for _, leaf in nests.leaves(args) if isinstance(leaf, torch.Tensor)]
+                if self._target.caller_sees_cuda() and (count := sum(map(self._target.holds, tensors))):
+                    return [self._target.current.index] * count, [self.get_state()] * count
+                return original(*args)
+
+            return get_device_states
+
+        def make_set(original: Function) -> Function:
+            def set_device_states(devices: Any, states: Any, **options: Any) -> None:
+                if states and self._target.caller_sees_cuda():
+                    return self.set_state(states[-1])
+                return original(devices, states, **options)
+
+            return set_device_states
+
+        wrap_method(patches, module, "get_device_states", make_get)
+        wrap_method(patches, module, "set_device_states", make_set)
 
     @contextlib.contextmanager
     def _fork_the_host(self, fork: contextlib.AbstractContextManager[None]) -> Iterator[None]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry._patch.moves import is_on_cpu
 from torchferry._torch import PLAIN_TENSORS
 
 HOST, GPU, UNKNOWN = (torch.device("cpu") for _ in range(3))
@@ -52,7 +53,7 @@ def of(tensor: torch.Tensor) -> torch.device:
 
 def device_of(tensor: torch.Tensor) -> torch.device:
     """The real device or, on the CPU, the side."""
-    if _KEEPS_STORAGES and type(tensor) in PLAIN_TENSORS and tensor.is_cpu:  # spelled out, since optimizers ask often
+    if _KEEPS_STORAGES and type(tensor) in PLAIN_TENSORS and is_on_cpu(tensor):  # spelled out, for speed
         try:
             return getattr(tensor.untyped_storage(), "_torchferry_side", UNKNOWN)
         except RuntimeError:

@@ -52,6 +52,9 @@ class Options(Protocol):
     @property
     def tensor_device(self) -> str: ...
 
+    @property
+    def visible_gpus(self) -> str | None: ...
+
 
 class _OfThread(threading.local):
     index = 0  # of the current GPU
@@ -74,6 +77,7 @@ class Target:
         self.was_used = False
         self.on_first_use: list[Callable[[], object]] = []
         self.on_new_call: Callable[[], object] = lambda: None  # a call in the script names CUDA for the first time
+        self.has_compiled_draws = False  # random numbers in TorchScript or under torch.compile
         self.guesses: Guesses | None = None  # only on the CPU
         self.types_named: set[torch.dtype] = set()  # the 16-bit types that tensors were given outside autocast
         # What a function tells the script's own code, for a compiler that must ask ahead of time.
@@ -97,17 +101,23 @@ class Target:
         gpus = self._options().gpus
         return gpus if gpus is not None else int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
+    def is_hidden(self) -> bool:
+        """Whether the script has asked to see no GPU. The same setting from outside may just keep it off a real one."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return visible in ("", "-1") and visible != self._options().visible_gpus and not self.was_used
+
     def caller_sees_cuda(self) -> bool:
         """Whether the entry point that is running was called by the script's own code, which is told of CUDA."""
         return self.pretend and callsite.is_own(callsite.caller())
 
-    def holds(self, tensor: torch.Tensor) -> bool:
+    def holds(self, tensor: torch.Tensor, if_unknown: bool = True) -> bool:
         """Whether a tensor would be on CUDA. On the CPU, one whose side is unknown most likely would."""
         if self.device is sides.GPU:
             self.notice_earlier_use(tensor)
             if not (self.guesses and self.was_used and tensor.device == self.device):
                 return False
-            return self.guesses.recall("on", sides.of(tensor)) is not sides.HOST
+            side = self.guesses.recall("on", sides.of(tensor))
+            return if_unknown if side is sides.UNKNOWN else side is sides.GPU
         return self.cuda_was_mentioned and tensor.device == self.device
 
     def with_side(self, request: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from sys import _getframe
 from typing import Any
 
@@ -12,7 +11,7 @@ from torchferry import _torch
 from torchferry._patch import moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import guarded_moves, sides
+from torchferry.cuda import compared_devices, device_tests, sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 
@@ -29,7 +28,11 @@ def install(patches: Patches, target: Target) -> None:
 
     @callsite.entry_point
     def is_cuda(tensor: torch.Tensor) -> bool:
-        return shows_cuda(tensor) or _real_is_cuda(tensor)
+        if not target.caller_sees_cuda():
+            return _real_is_cuda(tensor)
+        is_unknown = target.device is sides.GPU and sides.of(tensor) is sides.UNKNOWN
+        read = device_tests.running_read(_getframe(1)) if is_unknown else None
+        return compared_devices.is_taken_for_the_gpus(target, read, tensor) or _real_is_cuda(tensor)
 
     @callsite.entry_point
     def is_cpu(tensor: torch.Tensor) -> bool:
@@ -45,9 +48,21 @@ def install(patches: Patches, target: Target) -> None:
     @callsite.entry_point
     def true_device(tensor: torch.Tensor) -> Any:
         caller = _getframe().f_back
-        if caller and guarded_moves.READS[caller.f_code.co_filename] and guarded_moves.is_read_in_a_guard(caller):
-            return guarded_moves.ComparedDevice(real_device(tensor), target.holds(tensor), target.current.index)
+        if caller and device_tests.READS[caller.f_code.co_filename] and (read := device_tests.running_read(caller)):
+            return compared_devices.device_for(target, read, tensor, real_device(tensor))
         return real_device(tensor)
+
+    @callsite.entry_point
+    def true_is_cpu(tensor: torch.Tensor) -> bool:
+        caller = _getframe().f_back
+        if caller and device_tests.READS[caller.f_code.co_filename] and (read := device_tests.running_read(caller)):
+            return moves.is_on_cpu(tensor) and compared_devices.is_cpu_for(target, read, tensor)
+        return moves.is_on_cpu(tensor)
+
+    def watch_tests() -> None:
+        patches.set(torch.Tensor, "device", property(true_device))
+        if target.device is sides.GPU:
+            patches.wrap(torch.Tensor, "is_cpu", lambda _: property(true_is_cpu))
 
     def name_cuda_in_type(move: moves.Move) -> bool:
         asks_for_the_name = move.operator == "Tensor.type" and move.dtype is None and not move.type_name
@@ -62,7 +77,7 @@ def install(patches: Patches, target: Target) -> None:
         patches.wrap(torch.Tensor, "is_cpu", lambda _: property(is_cpu))
         moves.add_handler(patches, name_cuda_in_type, Stage.OBSERVE, ["type"])
     else:
-        target.on_first_use.append(functools.partial(patches.set, torch.Tensor, "device", property(true_device)))
+        target.on_first_use.append(watch_tests)
 
 
 def as_cuda_type(name: Any) -> Any:

@@ -15,6 +15,8 @@ from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 
+_DRAWS = ("aten::dropout", "aten::rand", "aten::bernoulli", "aten::normal", "aten::uniform", "aten::multinomial")
+
 # A graph cannot know its tensors' sides, so on the CPU `.cuda()` and `.cpu()` always copy.
 _HELPERS = """
 def place(device: Device) -> Device:
@@ -124,6 +126,7 @@ def _rewrite(graph: Any, target: Target, helpers: Any, sees_cuda: bool) -> None:
 
     for node in list(_nodes(graph)):
         kind, inputs = node.kind(), list(node.inputs())
+        target.has_compiled_draws |= kind.startswith(_DRAWS)
         if kind == "aten::cuda" or (kind in ("prim::is_cuda", "aten::cpu") and sees_cuda):
             if kind == "aten::cuda":
                 target.redirect("cuda", "torch.jit.script")

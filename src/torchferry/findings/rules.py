@@ -7,11 +7,11 @@ from typing import Literal
 
 Kind = Literal[
     "redirect", "cuda", "substitute", "downcast", "overflow", "precision", "fallback", "limit", "hazard",
-    "unsupported", "refused", "crash", "guess", "ranks", "legacy",
+    "unsupported", "refused", "crash", "guess", "ranks", "branch", "legacy",
 ]  # fmt: skip
 
 # They may change results, so they are announced.
-UNCERTAIN_KINDS = ("guess", "ranks")
+UNCERTAIN_KINDS = ("guess", "ranks", "branch")
 
 # Filled as the modules that declare rules are imported. `launch.catalogue` imports them all.
 CATALOGUE: dict[str, Rule] = {}

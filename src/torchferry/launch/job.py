@@ -19,6 +19,7 @@ TENSOR_DEVICES = ("real", "cuda")
 class Job(NamedTuple):
     journal: Journal
     owner: int  # the process that collects the journal
+    visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES as the job found it
     device: str = "auto"
     precision: str = "auto"
     gpus: int | None = None
@@ -35,7 +36,7 @@ class Job(NamedTuple):
 
     @classmethod
     def create(cls, **settings: Any) -> Job:
-        return cls(Journal.create(), os.getpid(), **settings)
+        return cls(Journal.create(), os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), **settings)
 
 
 def inherited() -> list[Job]:
