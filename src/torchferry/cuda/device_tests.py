@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple, TypeGuard
 
@@ -19,6 +20,8 @@ _DEVICE_NAME = re.compile(r"'(cuda|cpu|mps|xpu)\b")
 _NAMES_A_TYPE = re.compile(r"dtype|torch\.(b?float|half|double|u?int|long|bool)")
 _TRIVIAL = (ast.Assign, ast.Return, ast.Pass, ast.Continue, ast.Name, ast.Attribute, ast.Subscript, ast.Constant)
 _PORTABLE_CALLS = "detach clone contiguous numpy float pin_memory device isinstance append next parameters print"
+
+Scope = list[ast.AST]  # the nodes of a module or function, without those of the functions inside it
 
 
 class Read(NamedTuple):
@@ -36,10 +39,12 @@ class _Reads(dict[str, dict[int, dict[int, Read]]]):
     def __missing__(self, filename: str) -> dict[int, dict[int, Read]]:
         lines = self[filename] = {}
         if callsite.is_own_file(filename):
-            tree = callsite.syntax_tree(filename)
-            tested = dict([*_stored_and_tested(tree), *_tested(tree), *_in_guards(tree)])
+            scopes = [scope for scope in _scopes(callsite.syntax_tree(filename)) if any(map(_is_a_query, scope))]
+            tested = dict(
+                read for find in (_stored_and_tested, _tested, _in_guards) for scope in scopes for read in find(scope)
+            )
             lines.update({node.end_lineno or 0: {} for node in tested})
-            for node in ast.walk(tree) if lines else ():
+            for node in itertools.chain(*scopes):
                 if _is_a_query(node) and (line := node.end_lineno or 0) in lines:
                     lines[line][sites.column(filename, line, node.end_col_offset or 0)] = tested.get(node, Read())
         return lines
@@ -82,38 +87,37 @@ def _falls_back_to_cpu(value: ast.expr) -> bool:
     return any(getattr(arm, "value", None) == "cpu" for arm in (value.body, value.orelse))
 
 
-def _tested(tree: ast.Module) -> Iterator[tuple[ast.expr, Read]]:
+def _tested(scope: Scope) -> Iterator[tuple[ast.expr, Read]]:
     """Outside assertions, whose failure is loud already."""
-    asserted = {node for check in ast.walk(tree) if isinstance(check, ast.Assert) for node in ast.walk(check)}
-    for operand, node, names in _operands(tree):
+    asserted = {node for check in scope if isinstance(check, ast.Assert) for node in ast.walk(check)}
+    for operand, node, names in _operands(scope):
         if _is_a_query(node) and node.attr != "is_cuda" and node not in asserted:
             yield node, Read(names, is_only_compared=operand is node and not names)
 
 
-def _stored_and_tested(tree: ast.Module) -> Iterator[tuple[ast.expr, Read]]:
+def _stored_and_tested(scope: Scope) -> Iterator[tuple[ast.expr, Read]]:
     """As in `device = weight.device`, and later `if device.type == "cuda"`."""
-    for scope in _scopes(tree):
-        stored = {name: node for name, value in _assignments(scope) if _is_a_query(node := _without_type(value))}
-        for branch in scope if stored else ():
-            for _, node, names in _operands(branch.test) if isinstance(branch, ast.If | ast.IfExp) else ():
-                if names and isinstance(node, ast.Name) and node.id in stored:
-                    yield stored[node.id], Read(names)
+    stored = {name: node for name, value in _assignments(scope) if _is_a_query(node := _without_type(value))}
+    for test, _steps in _branches(scope) if stored else ():
+        for _, node, names in _operands(ast.walk(test)):
+            if names and isinstance(node, ast.Name) and node.id in stored:
+                yield stored[node.id], Read(names)
 
 
-def _in_guards(tree: ast.Module) -> Iterator[tuple[ast.expr, Read]]:
-    for test, steps in _branches(tree):
-        if not (moves := _moves_alone(steps)):
+def _in_guards(scope: Scope) -> Iterator[tuple[ast.expr, Read]]:
+    for test, steps in _branches(scope):
+        if not (any(map(_is_a_query, ast.walk(test))) and (moves := _moves_alone(steps))):
             continue
         uploaded = {_moved_tensor(move) for move in moves if _name_of(move) != "cpu" and _names_in(move) != {"cpu"}}
-        for _, node, names in _operands(test):
+        for _, node, names in _operands(ast.walk(test)):
             is_a_workaround = names & {"mps", "xpu"} and "cuda" not in names  # which must still be taken
             if _is_a_query(node) and not is_a_workaround:
                 yield node, Read(names, True, True, ast.unparse(node.value) in uploaded)
 
 
-def _operands(test: ast.AST) -> Iterator[tuple[ast.expr, ast.expr, frozenset[str]]]:
+def _operands(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.expr, ast.expr, frozenset[str]]]:
     """Each compared value, the same without `.type` or `str()`, and the device types that the comparison names."""
-    for node in ast.walk(test):
+    for node in nodes:
         if _is_a_query(node) and node.attr != "device":
             yield node, node, frozenset([node.attr.removeprefix("is_")])
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "startswith":
@@ -131,9 +135,9 @@ def _without_type(value: ast.expr) -> ast.expr:
     return value.args[0] if isinstance(value, ast.Call) and _name_of(value) == "str" and value.args else value
 
 
-def _branches(tree: ast.Module) -> Iterator[tuple[ast.expr, list[ast.AST]]]:
+def _branches(scope: Scope) -> Iterator[tuple[ast.expr, list[ast.AST]]]:
     """Each test, with the steps that it chooses between."""
-    for node in ast.walk(tree):
+    for node in scope:
         if isinstance(node, ast.IfExp):
             yield node.test, [node.body, node.orelse]
         for _, block in ast.iter_fields(node):
@@ -169,20 +173,17 @@ def _moved_tensor(move: ast.Call) -> str:
     return ast.unparse(node)
 
 
-def _scopes(tree: ast.Module) -> Iterator[list[ast.AST]]:
-    """The nodes of the module and of each function, without those of the functions inside it."""
+def _scopes(tree: ast.Module) -> Iterator[Scope]:
     pending: list[ast.AST] = [tree]
     for root in pending:
-        nodes = list(ast.iter_child_nodes(root))
+        nodes = [root]
         for node in nodes:
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-                pending.append(node)
-            else:
-                nodes += ast.iter_child_nodes(node)
+            for child in ast.iter_child_nodes(node):
+                (pending if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef) else nodes).append(child)
         yield nodes
 
 
-def _assignments(scope: list[ast.AST]) -> Iterator[tuple[str, ast.expr]]:
+def _assignments(scope: Scope) -> Iterator[tuple[str, ast.expr]]:
     for node in scope:
         if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             yield node.targets[0].id, node.value
