@@ -300,3 +300,15 @@ def test_what_safetensors_loads_is_on_the_side_that_was_named(real, tmp_path):
         on_gpu, on_host = safetensors.load_file(path, "cuda")["images"], safetensors.load_file(path)["images"]
         on_host.cuda().div_(255)
         assert on_host.tolist() == [255] * 2 and not on_host.is_cuda and on_gpu.cuda() is on_gpu
+
+
+@pytest.mark.torch_from(2, 6)
+def test_a_snapshot_of_adams_state_stays_as_it_was(real):
+    weight = torch.ones(2, device="cuda", requires_grad=True)
+    optimizer = torch.optim.Adam([weight], betas=(torch.tensor(0.5), torch.tensor(0.5)))
+    snapshots = []
+    for _ in range(20):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        snapshots.append(optimizer.state[weight]["exp_avg"].cpu())
+    assert [snapshot[0].item() for snapshot in snapshots] == [1 - 0.5**step for step in range(1, 21)]

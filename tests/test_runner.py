@@ -204,3 +204,8 @@ def test_a_missing_torch_gets_one_line(shell):
     (shell.folder / "lib/torchferry").symlink_to(torchferry.__path__[0])
     done = shell.python("-S", "-m", "torchferry", "run", shell.write(""), env={"PYTHONPATH": "lib"}, status=2)
     assert done.stderr.count("\n") == 1 and "pip install torch" in done.stderr
+
+
+def test_objects_that_the_script_froze_stay_frozen(shell):
+    script = shell.write("import gc\ngc.freeze()\nimport torch\nprint(gc.get_freeze_count() > 1000, gc.isenabled())")
+    assert shell.ferry("run", script).stdout.split() == ["True", "True"]

@@ -1,4 +1,4 @@
-"""Pausing Python's garbage collector."""
+"""Sparing Python's garbage collector needless work."""
 
 from __future__ import annotations
 
@@ -17,3 +17,10 @@ def paused() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+def promote_all() -> None:
+    """Make every object old without visiting it, which after a long pause saves two slow collections."""
+    if not gc.get_freeze_count():  # what the program has frozen must stay so
+        gc.freeze()
+        gc.unfreeze()

@@ -96,6 +96,8 @@ class _Loader:
             _call_back(_before, self._spec.name, module)
             self._real.exec_module(module)
             _call_back(_after, self._spec.name, module)
+            if self._spec.name == "torch":
+                _gc.promote_all()
 
 
 class _Finder:

@@ -35,6 +35,8 @@ def install(patches: Patches, target: Target) -> None:
         drop_optimizer_flags(
             patches, target.device, lambda name, flag: target.log.record(OPTIMIZER_OPTION, f"{name}({flag}=True)")
         )
+        # No graph is captured here, and each step would ask our `torch.accelerator` whether one is.
+        patches.wrap(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", lambda _: lambda optimizer: None)
 
 
 def _patch_tensors(patches: Patches, target: Target) -> None:

@@ -34,7 +34,7 @@ def for_redirected(target: Target, move: moves.Move) -> moves.Shortcut | None:
         return _to(tensor, device) if has_torch_function_unary(tensor) or _is_tracing() else tensor
 
     def send_to_the_gpus_side(tensor: torch.Tensor) -> torch.Tensor | None:
-        if log.tallies is not tallies or (follower and follower.is_on) or not tensor.is_cpu:
+        if log.tallies is not tallies or (follower and follower.is_on) or not moves.is_on_cpu(tensor):
             return None
         try:
             side = tensor.untyped_storage()._torchferry_side  # type: ignore[attr-defined]

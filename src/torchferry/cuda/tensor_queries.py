@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from sys import _getframe
+from types import CodeType
 from typing import Any
 
 import torch
@@ -16,12 +18,14 @@ from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 
 _real_is_cuda = _torch.C._TensorBase.is_cuda.__get__
+_plain_device = _torch.C._TensorBase.device.__get__
 
 
 def install(patches: Patches, target: Target) -> None:
     if not target.pretend:
         return
-    real_device = sides.device_of if target.device is sides.GPU else _torch.C._TensorBase.device.__get__
+    real_device = sides.device_of if target.device is sides.GPU else _plain_device
+    optimizer_steps = _optimizer_steps()
 
     def shows_cuda(tensor: torch.Tensor) -> bool:
         return target.caller_sees_cuda() and target.holds(tensor)
@@ -47,8 +51,13 @@ def install(patches: Patches, target: Target) -> None:
 
     @callsite.entry_point
     def true_device(tensor: torch.Tensor) -> Any:
-        caller = _getframe().f_back
-        if caller and device_tests.READS[caller.f_code.co_filename] and (read := device_tests.running_read(caller)):
+        try:
+            caller = _getframe(1)
+        except ValueError:  # this is a thread's target
+            return real_device(tensor)
+        if id(caller.f_code) in optimizer_steps:
+            return _plain_device(tensor)
+        if device_tests.READS[caller.f_code.co_filename] and (read := device_tests.running_read(caller)):
             return compared_devices.device_for(target, read, tensor, real_device(tensor))
         return real_device(tensor)
 
@@ -78,6 +87,14 @@ def install(patches: Patches, target: Target) -> None:
         moves.add_handler(patches, name_cuda_in_type, Stage.OBSERVE, ["type"])
     else:
         target.on_first_use.append(watch_tests)
+
+
+def _optimizer_steps() -> set[int]:
+    """The ids of torch's code that reads each parameter's device on every step, and has no use for its side."""
+    names = (("adam", "_single_tensor_adam"), ("optimizer", "_default_to_fused_or_foreach"))
+    functions = [getattr(import_module(f"torch.optim.{module}"), name, None) for module, name in names]
+    codes = [function.__code__ for function in functions if function]
+    return {id(part) for code in codes for part in (code, *code.co_consts) if isinstance(part, CodeType)}
 
 
 def as_cuda_type(name: Any) -> Any:
