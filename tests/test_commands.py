@@ -51,6 +51,11 @@ def test_a_script_as_windows_saves_it(shell):
     assert {shell.ferry("run", *start, "bin/go.sh", "well").stdout for start in ([], ["bash"])} == {"bin well\n"}
 
 
+def test_a_script_whose_lines_end_in_carriage_returns_alone(shell):
+    (shell.folder / "go.sh").write_bytes(b"#!/bin/bash\recho python $1\r")
+    assert {shell.ferry("run", *start, "go.sh", "well").stdout for start in ([], ["bash"])} == {"python well\n"}
+
+
 def test_a_python_file_without_a_suffix_is_still_a_script(shell):
     assert "trained" in shell.ferry("run", shell.write(TRAIN, "train")).stdout
 

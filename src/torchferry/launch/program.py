@@ -111,7 +111,7 @@ def _with_unix_lines(command: list[str]) -> list[str]:
         return command
     with open(command[at], "rb") as script:
         saved = script.read()
-    clean = saved.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    clean = saved.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n" if b"\n" in saved else b"\r", b"\n")
     if clean == saved or "-c" in command[:at]:
         return command
     text = re.sub(r"BASH_SOURCE(\[0\])?", "0", os.fsdecode(clean))  # with -c, only $0 has the script's path
@@ -121,7 +121,7 @@ def _with_unix_lines(command: list[str]) -> list[str]:
 def _first_line(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            return file.readline(256).removeprefix(b"\xef\xbb\xbf")
+            return file.readline(256).removeprefix(b"\xef\xbb\xbf").partition(b"\r")[0]
     except OSError as error:
         raise TorchferryError(f"cannot open {path!r}: {error.strerror}") from None
 
