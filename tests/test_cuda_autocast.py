@@ -55,10 +55,11 @@ TYPES = list(itertools.product([torch.float16, torch.float32], repeat=2))
 def types_on_cuda(operator):
     """Fake CUDA tensors need no GPU, and go through torch's own AutocastCUDA kernels."""
     from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.nn.attention import SDPBackend, sdpa_kernel
 
     torch.set_autocast_enabled("cuda", True)
     try:
-        with FakeTensorMode():
+        with FakeTensorMode(), sdpa_kernel(SDPBackend.MATH):  # choosing another kernel would ask cuDNN
             return [operator(*(torch.empty(4, 4, device="cuda", dtype=t) for t in pair)).dtype for pair in TYPES]
     finally:
         torch.set_autocast_enabled("cuda", False)
@@ -171,3 +172,14 @@ def test_a_region_for_one_side_is_not_on_for_the_other_and_both_at_once_are_repo
                 assert torch.is_autocast_enabled(outer) and not torch.is_autocast_enabled(inner)
                 with pytest.raises(StrictError, match="the outer region"):
                     torch.autocast(inner)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_half_norms_and_buffers_take_results_of_a_replaced_type(torchferry_device, precision):
+    with ferry.activate(torchferry_device, precision=precision, quiet=True):
+        linear, norm = nn.Linear(4, 4).cuda(), nn.BatchNorm1d(4).cuda().half()
+        rows = torch.zeros(2, 4, device="cuda").half()
+        with torch.autocast("cuda"):
+            hidden = linear(torch.randn(2, 4, device="cuda"))
+            assert norm(hidden).dtype is torch.float16
+            assert torch.equal(rows.index_copy(0, torch.arange(2, device="cuda"), hidden), hidden.half())

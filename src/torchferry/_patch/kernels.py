@@ -20,4 +20,6 @@ def register_kernels(patches: Patches, key: str, kernels: dict[str, Any], **opti
             if namespace not in libraries:
                 libraries[namespace] = library = torch.library.Library(namespace, "IMPL")
                 patches.on_undo(library._destroy)
+            # Older releases refuse to override a kernel that is listed as coming from Python.
+            torch.library._impls.discard(f"{name.replace('::', '/')}/{key}")
             libraries[namespace].impl(name, kernel, key, **options)

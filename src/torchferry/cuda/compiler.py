@@ -70,14 +70,14 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
 
         return get_device
 
-    def make_type(original: Function) -> Function:
-        def type_name(tensor: Any, tracer: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(tensor, tracer, *args, **kwargs)
-            if args or kwargs or result is None or not shows_cuda(tensor, tracer):
+    def make_call_method(original: Function) -> Function:
+        def call_method(tensor: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+            result = original(tensor, tracer, name, args, kwargs)
+            if name != "type" or args or kwargs or not (result.is_python_constant() and shows_cuda(tensor, tracer)):
                 return result
             return variables.ConstantVariable.create(as_cuda_type(result.as_python_constant()))
 
-        return type_name
+        return call_method
 
     def make_wrap(original: Function) -> Function:
         """On a CUDA build our events and streams pass for torch's, which the compiler would ask the driver about."""
@@ -89,7 +89,7 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
 
     wrap_method(patches, variables.builder.VariableBuilder, "_wrap", make_wrap)
     if target.tensor_device == "cuda":
-        wrap_method(patches, variables.TensorVariable, "method_type", make_type)
+        wrap_method(patches, variables.TensorVariable, "call_method", make_call_method)
         wrap_method(patches, variables.TensorVariable, "method_attr_device", make_get_device)
     wrap_method(patches, dynamo.symbolic_convert.InstructionTranslatorBase, "call_function", make_call)
     wrap_method(patches, variables.TensorVariable, "method_attr_is_cuda", make_getattr)

@@ -186,6 +186,7 @@ class _Regions:
             cure = CUDA_AUTOCAST.cure if target.redirects and not target.pretend else None
             target.log.record(AUTOCAST_TYPE, "torch.autocast", action, problem, cure)
             if dtype not in self._replacements:
+                self._install_table(spares_the_host=False)  # first, since the next kernels override some of its own
                 mixed_types.install(self._patches, target, dtype, first=not self._replacements)
                 self._replacements.add(dtype)
         elif kind != self._kind:
