@@ -58,3 +58,10 @@ def test_what_can_be_spawned_still_is(shell):
     script = SPAWNING + "print('imported')\nsize = 1\n" + READS.format("torch.ones(size)") + guarded
     done = shell.run(script)
     assert done.stdout.count("imported") == 2 and "forked" not in done.stderr
+
+
+@pytest.mark.parametrize("passed", ["args=([[Data()]],)", "kwargs={'data': [[Data()]]}"])
+def test_a_late_global_is_found_in_nested_arguments(shell, passed):
+    top = "size = 0\n" + READS.format("size") + "def show(data):\n    print(data[0][0][0])\n"
+    guarded = f"    size = 6\n    multiprocessing.Process(target=show, {passed}).start()"
+    assert shell.run(f"{SPAWNING}{top}if __name__ == '__main__':\n{guarded}").stdout == "6\n"

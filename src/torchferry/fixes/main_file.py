@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import dis
 import functools
+import itertools
 import multiprocessing
 import sys
 import threading
@@ -14,7 +15,8 @@ from typing import Any
 
 from torchferry.findings import callsite
 
-_DEPTH = 6  # reaches a function that a dataset inside a subset calls
+_DEPTH = 7  # reaches a function that a dataset inside a subset calls
+_ITEMS_SAMPLED = 16  # of a container, which may be a whole data set
 _CHANGING_METHODS = ("update", "merge", "set", "append", "extend", "add", "load", "parse", "clear", "pop", "defrost")
 
 _parsed = functools.cache(callsite.syntax_tree)
@@ -36,7 +38,7 @@ def why_not_spawn(work: list[Any]) -> str:
     if multiprocessing.context._default_context._default_context._name == "fork":  # type: ignore[attr-defined]
         return ""  # the script chose to spawn, so it is written for that
     changed_objects = {id(main[name]) for name in _changed_late(file)[1] if name in main}
-    for scope, name in _globals_used_by(work, _DEPTH, set()):
+    for scope, name in _globals_used_by(work, _DEPTH, {}):
         rebound, altered = _changed_late(scope.get("__file__") or "")
         if name in rebound or name in altered or (name in scope and id(scope[name]) in changed_objects):
             return f"it uses `{name}`, which the script sets as it runs"
@@ -94,14 +96,19 @@ def _is_own(scope: dict[str, Any]) -> bool:
     return bool(scope.get("__file__")) and callsite.is_own_file(scope["__file__"])
 
 
-def _globals_used_by(value: Any, depth: int, seen: set[int]) -> Iterator[tuple[dict[str, Any], str]]:
+def _parts_of(value: Any) -> list[Any]:
+    if type(value) in (list, tuple, dict):
+        return list(itertools.islice(value.values() if type(value) is dict else value, _ITEMS_SAMPLED))
+    return list(getattr(value, "__dict__", {}).values())
+
+
+def _globals_used_by(value: Any, depth: int, seen: dict[int, int]) -> Iterator[tuple[dict[str, Any], str]]:
     """What a worker would look up in the script's own modules: functions, classes, and the globals that they read."""
-    if not depth or id(value) in seen or isinstance(value, ModuleType):
+    if depth <= seen.get(id(value), 0) or isinstance(value, ModuleType):
         return
-    seen.add(id(value))
+    seen[id(value)] = depth  # a shorter way to the same value reaches further
     if not isinstance(value, FunctionType | type):
-        inside = value[:16] if type(value) in (list, tuple) else list(getattr(value, "__dict__", {}).values())
-        for item in [type(value), *inside]:
+        for item in [type(value), *_parts_of(value)]:
             yield from _globals_used_by(item, depth - 1, seen)
         return
     scope = getattr(sys.modules.get(value.__module__), "__dict__", {})
