@@ -35,6 +35,7 @@ LATE = {
     "a default": ("size = 0\n" + READS.format("size"), "size = 6"),
     "a global": ("def main():\n    global size\n    size = 6\n" + READS.format("size"), "main()"),
     "a table": ("sizes = {'image': 0}\n" + READS.format("sizes['image']"), "sizes.update(image=6)"),
+    "a call": ("import config\nfrom data import Data\n", "setattr(config, 'size', 6)"),
     "another module": ("import config\nfrom data import Data\n", "config.size = 6"),
 }
 
@@ -65,3 +66,58 @@ def test_a_late_global_is_found_in_nested_arguments(shell, passed):
     top = "size = 0\n" + READS.format("size") + "def show(data):\n    print(data[0][0][0])\n"
     guarded = f"    size = 6\n    multiprocessing.Process(target=show, {passed}).start()"
     assert shell.run(f"{SPAWNING}{top}if __name__ == '__main__':\n{guarded}").stdout == "6\n"
+
+
+INDIRECT = """import functools, config, helpers
+size = 0
+def read(*_):
+    return size
+def decorate(function):
+    return lambda *args: function(*args)
+class Reader:
+    def __call__(self):
+        return size
+    def method(self):
+        return size
+class Sample:
+    def __init__(self):
+        self.size = size
+class Box:
+    __slots__ = ("content",)
+reader, box = Reader(), Box()
+box.content = read
+class Data(list):
+    def __init__(self, call=None):
+        self.call = call
+    def __len__(self):
+        return 1
+    def __getitem__(self, index):
+        return {}
+    {}
+if __name__ == '__main__':
+    size = 6
+    config.size = 6
+    print(int(next(iter(torch.utils.data.DataLoader(Data({}), num_workers=1)))))
+"""
+WAYS = {
+    "a comprehension": ("[size for _ in 'x'][0]", "", ""),
+    "a lambda": ("(lambda: size)()", "", ""),
+    "a property": ("self.value", "value = property(read)", ""),
+    "a static method": ("self.value()", "value = staticmethod(read)", ""),
+    "a decorator": ("self.value()", "value = decorate(read)", ""),
+    "a global object": ("reader()", "", ""),
+    "a constructor": ("Sample().size", "", ""),
+    "a partial": ("self.call()", "", "functools.partial(read, 1)"),
+    "a bound method": ("self.call()", "", "Reader().method"),
+    "a slot": ("self.call.content()", "", "box"),
+    "deep nesting": ("self.call[0][0][0][0][0][0][0][0]()", "", "[[[[[[[[read]]]]]]]]"),
+    "a module's function": ("helpers.read()", "", ""),
+    "a module's import": ("helpers.config.size", "", ""),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_late_global_is_found_however_the_worker_reaches_it(shell, way):
+    shell.write("size = 0", "config.py")
+    shell.write("import config\ndef read():\n    return config.size", "helpers.py")
+    assert shell.run(SPAWNING + INDIRECT.format(*WAYS[way])).stdout == "6\n"

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import ast
-import dis
 import functools
-import itertools
 import multiprocessing
 import sys
 import threading
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from torchferry.findings import callsite
+from torchferry.fixes import worker_globals
 
-_DEPTH = 7  # reaches a function that a dataset inside a subset calls
-_ITEMS_SAMPLED = 16  # of a container, which may be a whole data set
 _CHANGING_METHODS = ("update", "merge", "set", "append", "extend", "add", "load", "parse", "clear", "pop", "defrost")
 
 _parsed = functools.cache(callsite.syntax_tree)
@@ -38,7 +35,7 @@ def why_not_spawn(work: list[Any]) -> str:
     if multiprocessing.context._default_context._default_context._name == "fork":  # type: ignore[attr-defined]
         return ""  # the script chose to spawn, so it is written for that
     changed_objects = {id(main[name]) for name in _changed_late(file)[1] if name in main}
-    for scope, name in _globals_used_by(work, _DEPTH, {}):
+    for scope, name in worker_globals.used_by(work):
         rebound, altered = _changed_late(scope.get("__file__") or "")
         if name in rebound or name in altered or (name in scope and id(scope[name]) in changed_objects):
             return f"it uses `{name}`, which the script sets as it runs"
@@ -65,13 +62,15 @@ def _changed_late(file: str) -> tuple[set[str], set[str]]:
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
             root = _root_of(node.func)
             altered.update([root] if node.func.attr.startswith(_CHANGING_METHODS) and root not in _libraries() else [])
+        elif isinstance(node, ast.Call) and _root_of(node.func).startswith(_CHANGING_METHODS):
+            altered.update(map(_root_of, node.args[:1]))  # as in `setattr(config, ...)` or `update_config(config)`
     return rebound, altered - _libraries()
 
 
 def _libraries() -> set[str]:
     """Names that stand for installed modules, as in `torch.set_num_threads(1)`."""
     named = vars(sys.modules["__main__"]).items()
-    return {name for name, value in named if isinstance(value, ModuleType) and not _is_own(vars(value))}
+    return {name for name, value in named if isinstance(value, ModuleType) and not worker_globals.is_own(vars(value))}
 
 
 def _root_of(node: ast.expr) -> str:
@@ -90,36 +89,3 @@ def _names_bound_by(node: ast.AST) -> Iterator[str]:
     else:
         for child in ast.iter_child_nodes(node):
             yield from _names_bound_by(child)
-
-
-def _is_own(scope: dict[str, Any]) -> bool:
-    return bool(scope.get("__file__")) and callsite.is_own_file(scope["__file__"])
-
-
-def _parts_of(value: Any) -> list[Any]:
-    if type(value) in (list, tuple, dict):
-        return list(itertools.islice(value.values() if type(value) is dict else value, _ITEMS_SAMPLED))
-    return list(getattr(value, "__dict__", {}).values())
-
-
-def _globals_used_by(value: Any, depth: int, seen: dict[int, int]) -> Iterator[tuple[dict[str, Any], str]]:
-    """What a worker would look up in the script's own modules: functions, classes, and the globals that they read."""
-    if depth <= seen.get(id(value), 0) or isinstance(value, ModuleType):
-        return
-    seen[id(value)] = depth  # a shorter way to the same value reaches further
-    if not isinstance(value, FunctionType | type):
-        for item in [type(value), *_parts_of(value)]:
-            yield from _globals_used_by(item, depth - 1, seen)
-        return
-    scope = getattr(sys.modules.get(value.__module__), "__dict__", {})
-    if not _is_own(scope):
-        return
-    yield scope, value.__qualname__.partition(".")[0]
-    if isinstance(value, type):
-        used = [*value.__bases__, *(member for name, member in vars(value).items() if name != "__init__")]
-    else:
-        names = [step.argval for step in dis.get_instructions(value) if step.opname == "LOAD_GLOBAL"]
-        yield from ((scope, name) for name in names)
-        used = [scope.get(name) for name in names]
-    for item in used:
-        yield from _globals_used_by(item, depth - 1, seen) if isinstance(item, FunctionType | type) else ()
