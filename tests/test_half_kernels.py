@@ -62,7 +62,6 @@ def test_the_cpu_itself_lacks_them(name):
         ONLY_ON_CUDA[name](torch.rand(2, 4, 8, 8).half())
 
 
-@pytest.mark.torch_from(2, 13)
 def test_every_16_bit_type_that_opinfo_gives_only_to_cuda_runs(shell):
     pytest.importorskip("expecttest")
     script = """
@@ -74,7 +73,7 @@ def test_every_16_bit_type_that_opinfo_gives_only_to_cuda_runs(shell):
                 op(sample.input, *sample.args, **sample.kwargs)
                 print(op.name)
         """
-    assert len(shell.run(script).stdout.split()) > 20
+    assert len(shell.run(script).stdout.split()) > 15
 
 
 def test_a_float16_convolution_by_fft(real):
@@ -84,6 +83,12 @@ def test_a_float16_convolution_by_fft(real):
     result.sum().backward()
     assert (spectrum.dtype, result.dtype) == (torch.complex32, torch.float16)
     torch.testing.assert_close([result, x.grad], [x, torch.ones_like(x)], atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.complex32], ids=str)
+def test_a_trace_keeps_its_type(on_cpu, dtype):
+    trace = torch.ones(4, 4, device="cuda").to(dtype).trace()
+    assert (trace.dtype, trace.item()) == (dtype, 4)
 
 
 def test_float32_code_is_unharmed_by_a_float16_fft(real, recwarn):

@@ -32,13 +32,13 @@ _INEXACT = """
 _MISSING = """
     avg_pool3d avg_pool3d_backward _upsample_bilinear2d_aa _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa
     _upsample_bicubic2d_aa_backward multi_margin_loss multi_margin_loss_backward multilabel_margin_loss_forward
-    multilabel_margin_loss_backward rrelu_with_noise rrelu_with_noise_ polygamma _fft_r2c _fft_c2r _fft_c2c
+    multilabel_margin_loss_backward rrelu_with_noise rrelu_with_noise_ polygamma trace _fft_r2c _fft_c2r _fft_c2c
 """
 # The same in complex32, which only the FFT of a float16 tensor is likely to make. Not `div`: a Python
 # kernel cannot hand a plain number back to it.
 _MISSING_FOR_COMPLEX = """
     acos acosh angle asin asinh atan atanh cos cosh exp lerp log logaddexp nansum pow prod rsqrt sigmoid sin
-    sinh sqrt sum tan tanh trace sigmoid_backward tanh_backward
+    sinh sqrt sum tan tanh sigmoid_backward tanh_backward
 """
 # These refuse 16-bit input before they reach a kernel, on every device but CUDA.
 _FFTS = [f"aten::fft_{kind}fft{axes}" for kind in ("", "i", "r", "ir", "h", "ih") for axes in ("", "2", "n")]
