@@ -55,6 +55,11 @@ def test_ctrl_c_reaches_the_script_and_the_summary_follows(shell):
     assert child.returncode == -signal.SIGINT and "KeyboardInterrupt" in said and "script.py:2" in said
 
 
+def test_the_summary_starts_on_a_fresh_line_after_a_progress_bar(shell):
+    said = shell.run("import sys, torch\ntorch.ones(1).cuda()\nsys.stderr.write('50%|##')").stderr
+    assert "50%|##\ntorchferry: what was changed" in said
+
+
 def test_os_exit_keeps_its_signature_and_the_summary(shell):
     assert "script.py:2" in shell.run("import os, torch\ntorch.ones(1).cuda()\nos._exit(status=3)", status=3).stderr
 
