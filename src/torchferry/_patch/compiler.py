@@ -10,7 +10,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.findings.callsite import PACKAGE_FOLDER
 
 # The library proper is left to be traced, so that `torchferry.autocast` and the scaler work in compiled code.
-_TRACED = ("amp", "checkpoint", "devices", "export", "simulator", "tensors")
+_TRACED = ("amp", "checkpoint", "devices", "export", "simulator", "stand_ins", "tensors")
 
 
 def hide_our_patches(patches: Patches) -> None:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from torchferry import __version__
 from torchferry.errors import TorchferryError
+from torchferry.stand_ins import options as stand_in_options
 
 _PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGS...]"
 
@@ -85,6 +86,15 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
             metavar="PACKAGE",
             help="count an installed package as the script's own code (repeatable)",
         )
+        command.add_argument(
+            "--stand-in",
+            action="append",
+            default=[],
+            dest="stand_ins",
+            metavar="PACKAGE[=FILE]",
+            help="supply a CUDA-only package from your own FILE; with no FILE, supply it even where the script "
+            "has a fallback (repeatable)",
+        )
     for command in (run, check, simulate):
         command.add_argument("--macos", metavar="VERSION", help="the simulated Mac's system (default: 15.6)")
         command.add_argument("--memory", metavar="SIZE", help="the simulated Mac's memory (default: 16GB)")
@@ -133,4 +143,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if program in ([], ["-m"]):
         launcher.error("name a script, a module after -m, or a command")
     options.program = program
+    if getattr(options, "stand_ins", None):
+        try:
+            options.stand_ins = stand_in_options.checked(options.stand_ins)
+        except ValueError as error:
+            launcher.error(f"argument --stand-in: {error}")
     return options

@@ -14,7 +14,9 @@ from torchferry.launch.program import Program
 def main(options: argparse.Namespace) -> int:
     program = Program.parse(options.program)
     variables = simulator_variables(options)
-    job = jobs.Job.create(device="mps", quiet=True, own=options.own, checking=True, steps=options.steps)
+    job = jobs.Job.create(
+        device="mps", quiet=True, own=options.own, stand_ins=options.stand_ins, checking=True, steps=options.steps
+    )
     if not job.journal.folder:
         raise verdict.cannot_check(verdict.NO_JOURNAL)
     # Only the program's own setting counts: its users will not have this shell's.

@@ -9,7 +9,7 @@ from torchferry.launch import hardware
 from torchferry.launch import job as jobs
 from torchferry.launch.program import Program
 
-_SETTINGS = ("precision", "gpus", "strict", "quiet", "own", "tensor_device", "allow", "legacy")
+_SETTINGS = ("precision", "gpus", "strict", "quiet", "own", "tensor_device", "allow", "legacy", "stand_ins")
 
 
 def main(options: argparse.Namespace) -> int:

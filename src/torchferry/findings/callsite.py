@@ -124,6 +124,21 @@ def is_probing(frame: FrameType | None, errors: tuple[str, ...] = _BROAD) -> boo
     return any(frame.f_lineno in lines and (not is_own(frame) or len(lines) <= 4) for lines in blocks)
 
 
+# `hasattr`, `getattr` and `find_spec` are calls, so they are none of these.
+_USES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME")
+_CAUGHT_BY_PROBES = ("Exception", "AttributeError", "ImportError", "ModuleNotFoundError")
+
+
+def is_needed_by(frame: FrameType | None, besides: tuple[str, ...] = ()) -> bool:
+    """Whether the code that looks a name up uses it, and does not only ask whether it exists."""
+    import opcode
+
+    while frame is not None and frame.f_code.co_filename.startswith(("<frozen importlib", PACKAGE_FOLDER)):
+        frame = frame.f_back
+    instruction = frame and opcode.opname[frame.f_code.co_code[frame.f_lasti]]
+    return instruction in _USES and instruction not in besides and not is_probing(frame, _CAUGHT_BY_PROBES)
+
+
 def is_in_a_try(frame: FrameType | None) -> bool:
     """Whether an error would be caught in this frame, or by the script's own code in one of the next two."""
     for depth in range(3):
@@ -140,8 +155,9 @@ def syntax_tree(filename: str) -> ast.Module:
     import ast
     import linecache
 
+    is_the_command = filename == "<string>" and sys.argv[:1] == ["-c"]
     try:
-        return ast.parse("".join(linecache.getlines(filename)))
+        return ast.parse(sys.orig_argv[-len(sys.argv)] if is_the_command else "".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return ast.parse("")
 

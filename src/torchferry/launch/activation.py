@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torchferry._patch.session import SESSION
 from torchferry.launch.job import LEGACY, PRECISIONS, TENSOR_DEVICES, Job
 from torchferry.launch.process import JobScope
+from torchferry.stand_ins import options
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +55,7 @@ def activate(
     tensor_device: str = "real",
     allow: Iterable[str] = (),
     legacy: str = "auto",
+    stand_ins: Iterable[str] = (),
 ) -> Activation:
     """Redirect CUDA in this process and its children, as `torchferry run` does with the same options.
 
@@ -76,6 +78,8 @@ def activate(
         tensor_device: "cuda" makes `tensor.device` and `tensor.type()` name CUDA to the script's own code.
         allow: The dotted names of classes that `torch.load` may build, where its default refuses a file.
         legacy: Whether to restore what newer releases removed: "on", "off", or "auto" for on except on real CUDA.
+        stand_ins: Each "PACKAGE=FILE" supplies a CUDA-only package from your own file. A plain "PACKAGE" is supplied
+            even where the script has a fallback for it.
 
     Returns:
         A handle with `device` and `undo()`, which is also a context manager.
@@ -103,6 +107,7 @@ def activate(
         tensor_device=tensor_device,
         allow=[allow] if isinstance(allow, str) else list(allow),
         legacy=legacy,
+        stand_ins=options.checked([stand_ins] if isinstance(stand_ins, str) else stand_ins),
     )
     try:
         (scope := JobScope(job)).begin()

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import atexit
 import collections
+import importlib
 import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from torchferry import stand_ins
 from torchferry._patch import children, imports
 from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
 from torchferry.launch import job as jobs
 from torchferry.launch import own_project, termination, tracebacks
+from torchferry.stand_ins import finder, options
 
 if TYPE_CHECKING:
     from torchferry.launch.process import JobScope
@@ -88,6 +91,7 @@ def _join_jobs(patches: Patches) -> None:
             exit(status)
 
     imports.after_import("torch", on_torch)
+    _supply_stand_ins_before_torch(inherited[-1])
     tracebacks.on_uncaught.append(lambda error: _report_crash(error, scopes()))
     for module in ("numpy", "argparse", "yaml", "PIL.Image"):
         imports.after_import(module, open_early)
@@ -96,6 +100,19 @@ def _join_jobs(patches: Patches) -> None:
     if any(job.owner == os.getpid() for job in inherited):
         termination.install(patches, finish)
     patches.set(os, "_exit", exit_at_once)
+
+
+def _supply_stand_ins_before_torch(job: jobs.Job) -> None:
+    """A script's first import may be a CUDA-only package. Only torch can tell whether it needs a stand-in."""
+
+    def supply(dotted: str, error: BaseException) -> ModuleType:
+        importlib.import_module("torch")  # which opens the session
+        return importlib.import_module("torchferry.stand_ins.installing").supply(dotted, error)
+
+    if job.gpus != 0:
+        files, forced = options.files_and_forced(job.stand_ins)
+        finder.Finder({*stand_ins.PACKAGES, *files}, forced, supply).install(patches := Patches())
+        imports.before_import("torch", lambda _: patches.undo())
 
 
 def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:

@@ -11,7 +11,7 @@ from torchferry.fixes.definition import Fix
 
 def all_rules() -> dict[str, Rule]:
     registry.all_fixes()
-    for module in ("cuda", "launch.crashes", "legacy.loading"):
+    for module in ("cuda", "launch.crashes", "legacy.loading", "stand_ins.installing"):
         importlib.import_module(f"torchferry.{module}")
     return dict(sorted(CATALOGUE.items()))
 

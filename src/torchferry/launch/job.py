@@ -29,6 +29,7 @@ class Job(NamedTuple):
     own: Sequence[str] = ()
     allow: Sequence[str] = ()
     legacy: str = "auto"
+    stand_ins: Sequence[str] = ()
     report: str | None = None
     checking: bool = False
     steps: int | None = None

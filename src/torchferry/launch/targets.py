@@ -13,6 +13,7 @@ from torchferry._patch import children
 from torchferry._patch.session import SESSION, Part
 from torchferry.fixes import registry
 from torchferry.launch.job import Job
+from torchferry.stand_ins import installing
 
 
 def choose(job: Job) -> torch.device:
@@ -27,7 +28,9 @@ def choose(job: Job) -> torch.device:
 
 def parts(device: torch.device, options: Callable[[], Job], pretend: bool) -> list[Part]:
     fixes = [fix.part for fix in registry.needed(device.type)]
-    return [*fixes, cuda.redirect(device, options, pretend)]
+    lacks_cuda = device.type != "cuda" and options().gpus != 0
+    stand_ins = [installing.part(device, options().stand_ins, pretend)] if lacks_cuda else []
+    return [*fixes, cuda.redirect(device, options, pretend), *stand_ins]
 
 
 def opening_line(job: Job, device: torch.device) -> str:

@@ -15,7 +15,7 @@ from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_m
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
 from torchferry.findings.log import Log
-from torchferry.legacy import functions, missing
+from torchferry.legacy import functions
 from torchferry.legacy.removals import Removal
 
 _SAMPLER = Removal("Sampler.__init__(data_source)", "torch 2.10", "super().__init__()")
@@ -55,7 +55,7 @@ def _data_loading(patches: Patches, log: Log) -> None:
             following(*args, **kwargs)
 
     def get_attribute(iterator: Any, name: str) -> Any:
-        if name != "next" or not missing.is_needed_by(sys._getframe()):
+        if name != "next" or not callsite.is_needed_by(sys._getframe()):
             raise AttributeError(f"{type(iterator).__name__!r} object has no attribute {name!r}")
         _NEXT.record(log)
         return iterator.__next__

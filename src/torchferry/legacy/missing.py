@@ -5,21 +5,17 @@ from __future__ import annotations
 import ast
 import functools
 import importlib
-import opcode
 import sys
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from torchferry._patch.ledger import Patches
-from torchferry.findings import callsite
+from torchferry.findings.callsite import is_needed_by
 from torchferry.findings.log import Log
 from torchferry.legacy.names import MODULES, NAMES, Name
 from torchferry.legacy.removals import Removal
 
-# `hasattr`, `getattr` and `find_spec` are calls, so they are none of these.
-_USES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME")
-_CAUGHT_BY_PROBES = ("Exception", "AttributeError", "ImportError", "ModuleNotFoundError")
 _PLAIN_ROOTS = (
     "torch",
     "torchvision",
@@ -40,14 +36,6 @@ def install(patches: Patches, log: Log) -> None:
         patches.when_imported(owner, functools.partial(_supply_names, patches, log))
     sys.meta_path.append(finder := _Finder(log))
     patches.on_undo(lambda: sys.meta_path.remove(finder) if finder in sys.meta_path else None)
-
-
-def is_needed_by(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code.co_filename.startswith(("<frozen importlib", callsite.PACKAGE_FOLDER)):
-        frame = frame.f_back
-    if frame is None or opcode.opname[frame.f_code.co_code[frame.f_lasti]] not in _USES:
-        return False
-    return not callsite.is_probing(frame, _CAUGHT_BY_PROBES)
 
 
 def _supply_names(patches: Patches, log: Log, module: ModuleType) -> None:

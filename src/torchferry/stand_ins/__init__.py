@@ -1,0 +1,14 @@
+"""Stand-ins for packages that need an NVIDIA GPU, made of torch's own operators.
+
+A launched process imports this file before the script starts, so it imports nothing slow.
+"""
+
+# Each package, and the module here that defines its `PACKAGE`.
+PACKAGES = {
+    "apex": "apex",
+    "flash_attn": "flash_attn",
+    "flash_attn_interface": "flash_attn_3",
+    "pynvml": "pynvml",
+    "triton": "triton",
+    "xformers": "xformers",
+}

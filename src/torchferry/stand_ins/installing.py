@@ -1,0 +1,122 @@
+"""The stand-ins as a part of a session."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from torchferry._patch.interceptor import Function, wrap_function
+from torchferry._patch.ledger import Patches
+from torchferry._patch.session import Part
+from torchferry.findings import callsite, sites
+from torchferry.findings.log import Log
+from torchferry.stand_ins import PACKAGES, definition, finder, guards, kernels, options
+from torchferry.stand_ins.definition import CUDA_PACKAGE, Package
+from torchferry.stand_ins.supplying import Tree
+
+_suppliers: list[_Supplier] = []
+
+
+def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
+    """`requests` are the values of `--stand-in`."""
+
+    def install(patches: Patches, log: Log) -> None:
+        files, forced = options.files_and_forced(requests)
+        _suppliers.append(supplier := _Supplier(log, files))
+        patches.on_undo(lambda: _suppliers.remove(supplier))
+        finder.Finder({*PACKAGES, *files}, forced, supplier.supply).install(patches)
+        for package in {*PACKAGES, *files}:
+            patches.when_imported(package, functools.partial(supplier.cover_if_real, patches))
+        kernels.install(patches, log, device, pretend)
+
+    return Part("stand-ins", install, settings=(device, tuple(requests), pretend))
+
+
+def supply(dotted: str, error: BaseException) -> ModuleType:
+    """For an import that began before torch was imported. Raises its error if no stand-in is wanted after all."""
+    if not _suppliers:
+        raise error
+    return _suppliers[-1].supply(dotted, error)
+
+
+class _Supplier:
+    def __init__(self, log: Log, files: dict[str, str]) -> None:
+        self._log, self._files = log, files
+        self._trees: dict[str, Tree] = {}
+        self._recorded: set[tuple[str, sites.Site]] = set()
+
+    def supply(self, dotted: str, error: BaseException) -> ModuleType:
+        site = sites.of_frame(guards.importer(sys._getframe()))
+        if "." not in dotted and (dotted, site) not in self._recorded:  # `import a.b` asks for `a` twice
+            self._recorded.add((dotted, site))
+            self._log.record(CUDA_PACKAGE, f"import {dotted}", problem=f"{type(error).__name__}: {error}", site=site)
+        return self._tree(dotted.partition(".")[0]).module(dotted)
+
+    def cover_if_real(self, patches: Patches, real: ModuleType) -> None:
+        """An installed package may import, and still have no kernel for this device."""
+        file = vars(real).get("__file__")
+        if file and sys.modules.get(real.__name__) is real and not callsite.is_own_file(file):
+            package = self._tree(real.__name__).package
+            for dotted, names in package.modules.items() if package.if_installed != "keep" else ():
+                cover = functools.partial(self._cover, patches, package, names)
+                patches.when_imported(
+                    dotted.replace("*", real.__name__), functools.partial(_once_loaded, patches, cover)
+                )
+
+    def _cover(self, patches: Patches, package: Package, names: Mapping[str, Any], real: ModuleType) -> None:
+        for name, stand_in in names.items():
+            if package.if_installed == "replace" and callable(stand_in):
+                patches.set(real, name, stand_in)
+            elif callable(stand_in) and not isinstance(stand_in, type):
+                wrap_function(patches, real, name, functools.partial(self._make_for_the_script, stand_in))
+        if package.if_installed == "replace":
+            self._log.record(definition.STAND_IN, real.__name__)
+
+    def _make_for_the_script(self, stand_in: Function, original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not callsite.is_own(callsite.caller()):
+                return original(*args, **kwargs)
+            self._log.record(definition.STAND_IN, f"{original.__module__}.{original.__name__}")
+            return stand_in(*args, **kwargs)
+
+        return call
+
+    def _tree(self, name: str) -> Tree:
+        if name not in self._trees:
+            package = definition.built_in(name) if name in PACKAGES else Package({}, "")
+            self._trees[name] = Tree(
+                _with_file(package, name, self._files[name]) if name in self._files else package, self._log
+            )
+        return self._trees[name]
+
+
+def _with_file(package: Package, name: str, file: str) -> Package:
+    """A user's file supplies its public names in every module of the package, ahead of any of ours."""
+    spec: Any = importlib.util.spec_from_file_location(f"torchferry_stand_in_for_{name}", file)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    public = [key for key, value in vars(module).items() if key[0] != "_" and not isinstance(value, ModuleType)]
+    names = {key: getattr(module, key) for key in (*public, "__version__") if hasattr(module, key)}
+    modules = {dotted: {**ours, **names} for dotted, ours in package.modules.items()}
+    return Package({**modules, "*": names}, f"Define it in {file}.")
+
+
+def _once_loaded(patches: Patches, cover: Function, module: ModuleType) -> None:
+    """While the rest of a real package loads, it must find its own classes."""
+    package = module.__name__.partition(".")[0]
+    loading = [
+        name
+        for name, other in list(sys.modules.items())
+        if name.partition(".")[0] == package and other is not module
+        if getattr(vars(other).get("__spec__"), "_initializing", False)
+    ]
+    if loading:
+        patches.when_imported(loading[0], lambda _: cover(module))
+    else:
+        cover(module)

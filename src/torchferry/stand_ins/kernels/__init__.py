@@ -1,0 +1,12 @@
+"""Kernels that come with torch or Triton, and that only CUDA can run as they are."""
+
+from __future__ import annotations
+
+import torch
+
+from torchferry._patch.ledger import Patches
+from torchferry.findings.log import Log
+
+
+def install(patches: Patches, log: Log, device: torch.device, pretend: bool) -> None:
+    """`pretend` is false under `check`, where what a Mac would reject is repaired and reported."""

@@ -1,0 +1,28 @@
+"""The values of `--stand-in`: `PACKAGE=FILE` adds a user's own, and `PACKAGE` overrides the script's fallback."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from torchferry.stand_ins import PACKAGES
+
+
+def checked(requests: Iterable[str]) -> list[str]:
+    """With absolute paths, since the script may change its folder. Raises ValueError for a bad one."""
+    parsed = [request.partition("=") for request in requests]
+    known = {*PACKAGES, *(package for package, has_file, _ in parsed if has_file)}
+    for package, has_file, file in parsed:
+        if not package.isidentifier():
+            raise ValueError(f"{package!r} is not the name that a package is imported by, such as mamba_ssm")
+        if has_file and not (file.endswith(".py") and os.path.isfile(os.path.expanduser(file))):
+            raise ValueError(f"the stand-in for {package} must be a .py file that exists, and {file!r} is not")
+        if package not in known:
+            ours = ", ".join(PACKAGES)
+            raise ValueError(f"there are stand-ins for {ours}, but none for {package}. Add yours as {package}=FILE.py")
+    return [f"{name}={os.path.abspath(os.path.expanduser(file))}" if file else name for name, _, file in parsed]
+
+
+def files_and_forced(requests: Iterable[str]) -> tuple[dict[str, str], set[str]]:
+    parsed = [request.partition("=") for request in requests]
+    return {package: file for package, _, file in parsed if file}, {package for package, _, file in parsed if not file}
