@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from types import FunctionType, MethodDescriptorType
 from typing import Any
 
 from torchferry._patch.ledger import Patches
@@ -25,8 +26,21 @@ def hide_our_patches(patches: Patches) -> None:
 
         skip([*rules.SKIP_DIRS, *hidden])
         patches.on_undo(lambda: skip([folder for folder in rules.SKIP_DIRS if folder not in hidden]))
+        patches.wrap(rules, "get_tensor_method", _with_our_methods)
 
     patches.when_imported("torch._dynamo", hide)
+
+
+def _with_our_methods(known_methods: Any) -> Any:
+    """A function mode is handed our wrapper of a tensor's method, which the compiler must know for that method."""
+    on_tensor = vars(sys.modules["torch"].Tensor)
+
+    def methods() -> frozenset[Any]:
+        wrappers = (method for method in on_tensor.values() if isinstance(method, FunctionType))
+        return known_methods().union(m for m in wrappers if type(vars(m).get("__wrapped__")) is MethodDescriptorType)
+
+    vars(methods)["cache_clear"] = known_methods.cache_clear
+    return methods
 
 
 def forget_compiled_code() -> None:
