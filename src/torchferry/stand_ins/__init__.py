@@ -7,6 +7,7 @@ A launched process imports this file before the script starts, so it imports not
 PACKAGES = {
     "apex": "apex",
     "flash_attn": "flash_attn",
+    "flash_attn_3": "flash_attn_3",
     "flash_attn_interface": "flash_attn_3",
     "pynvml": "pynvml",
     "triton": "triton",

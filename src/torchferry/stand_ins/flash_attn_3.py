@@ -1,5 +1,144 @@
-"""flash_attn_3."""
+"""FlashAttention 3. `num_splits`, `pack_gqa`, `sm_margin` and `deterministic` only tune its CUDA kernels."""
 
-from torchferry.stand_ins.definition import Package
+from __future__ import annotations
 
-PACKAGE = Package({}, "Switch the script to its plain PyTorch implementation.", if_installed="keep")
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchferry.stand_ins import unpacking
+from torchferry.stand_ins.attention import dense, opaque, packed
+from torchferry.stand_ins.attention.dense import Options
+from torchferry.stand_ins.definition import Package, named, refuse_arguments
+from torchferry.stand_ins.flash_attn import cache, functions
+
+
+def _options(
+    scale: Any, causal: bool, window: Sequence[int], chunk: int, softcap: float, **unsupported: Any
+) -> Options:
+    refuse_arguments("flash_attn_interface", **{name: value is not None for name, value in unsupported.items()})
+    options = functions.options_of(0.0, scale, causal, window, softcap, None)
+    return options._replace(band=options.band._replace(chunk=chunk))
+
+
+def _check_type(q: Tensor) -> None:
+    refuse_arguments("flash_attn_interface", **{"q in float8": q.element_size() == 1})
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    _check_type(q)
+    scales = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
+    out = dense.attend(q, k, v, options)
+    if return_attn_probs or unpacking.expected_by_caller() == 2:
+        return out, dense.log_sum_exp(q, k, options, -math.inf)
+    return out
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, softmax_scale: float | None = None, causal: bool = False, *, num_heads_q: Any = None, **kwargs: Any
+) -> Any:
+    if qkv.dim() == 5:
+        q, k, v = qkv.unbind(2)
+    else:
+        q, k, v = qkv.split([num_heads_q, *[(qkv.shape[2] - num_heads_q) // 2] * 2], dim=2)
+    return flash_attn_func(q, k, v, softmax_scale, causal, **kwargs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    _check_type(q)
+    scales = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
+    out = opaque.attend(q, k, v, [cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k], max_seqlen_q, options)
+    if return_attn_probs or unpacking.expected_by_caller() == 2:
+        spans = opaque.spans_in(cu_seqlens_q, seqused_q), opaque.spans_in(cu_seqlens_k, seqused_k)
+        return out, packed.log_sum_exp(q, k, *spans, options, -math.inf)
+    return out
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    **unsupported: Any,
+) -> Any:
+    _check_type(q)
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **unsupported)
+    held = cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
+    rotation = cache.Rotation(rotary_cos, rotary_sin, rotary_interleaved)
+    return cache.decode(q, k, v, held, rotation, options, -math.inf if return_softmax_lse else None)
+
+
+_FUNCTIONS = named(flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func, flash_attn_with_kvcache)
+
+PACKAGE = Package(
+    {"flash_attn_interface": _FUNCTIONS, "flash_attn_3.flash_attn_interface": _FUNCTIONS},
+    "Use torch.nn.functional.scaled_dot_product_attention.",
+    refused="flash_attn_interface.flash_attn_combine flash_attn_interface.get_scheduler_metadata",
+    limits="Refused arguments: float8 inputs and their `*_descale`; `qv`; and in `flash_attn_with_kvcache`, "
+    "`cu_seqlens_q`, `cu_seqlens_k_new`, `max_seqlen_q`, `rotary_seqlens` and `scheduler_metadata`. A line that "
+    "unpacks two values also gets the log-sum-exp, as from early releases.",
+)

@@ -16,7 +16,7 @@ from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
 from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
-from torchferry.stand_ins import PACKAGES, definition, finder, guards, kernels, options
+from torchferry.stand_ins import PACKAGES, definition, finder, guards, kernels, libraries, options
 from torchferry.stand_ins.definition import CUDA_PACKAGE, Package
 from torchferry.stand_ins.supplying import Tree
 
@@ -33,6 +33,7 @@ def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
         finder.Finder({*PACKAGES, *files}, forced, supplier.supply).install(patches)
         for package in {*PACKAGES, *files}:
             patches.when_imported(package, functools.partial(supplier.cover_if_real, patches))
+        libraries.install(patches, log, supplier.module)
         kernels.install(patches, log, device, pretend)
 
     return Part("stand-ins", install, settings=(device, tuple(requests), pretend))
@@ -56,6 +57,9 @@ class _Supplier:
         if "." not in dotted and (dotted, site) not in self._recorded:  # `import a.b` asks for `a` twice
             self._recorded.add((dotted, site))
             self._log.record(CUDA_PACKAGE, f"import {dotted}", problem=f"{type(error).__name__}: {error}", site=site)
+        return self.module(dotted)
+
+    def module(self, dotted: str) -> ModuleType:
         return self._tree(dotted.partition(".")[0]).module(dotted)
 
     def cover_if_real(self, patches: Patches, real: ModuleType) -> None:

@@ -1,0 +1,1 @@
+"""The attention that every package's stand-in computes, on tensors of shape (batch, length, heads, width)."""

@@ -1,0 +1,135 @@
+"""Libraries that refuse an attention option when its package is absent. Asked for by name, it gets the stand-in."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.findings.log import Log
+from torchferry.stand_ins.definition import CUDA_PACKAGE
+
+_FLASH = r"flash_attention_\d|kernels-community/(vllm-)?flash-attn\d?(@.*)?"
+_FLASH_UTILITIES = "transformers.modeling_flash_attention_utils"
+
+
+def install(patches: Patches, log: Log, module_named: Callable[[str], Any]) -> None:
+    patches.when_imported("transformers.modeling_utils", _Transformers(patches, log).patch)
+    for module in ("attention_processor", "attention"):
+        patches.when_imported(
+            f"diffusers.models.{module}", functools.partial(_patch_diffusers, patches, log, module_named)
+        )
+
+
+class _Transformers:
+    """Its own code then unpads, and keeps packed sequences apart, as it does for the real package."""
+
+    def __init__(self, patches: Patches, log: Log) -> None:
+        self._patches, self._log = patches, log
+
+    def patch(self, module: Any) -> None:
+        model = module.PreTrainedModel
+        wrap_method(self._patches, model, "_check_and_adjust_attn_implementation", self._make_choice)
+        for name in ("_flash_attn_can_dispatch", "_flash_attn_2_can_dispatch", "_flash_attn_3_can_dispatch"):
+            wrap_method(self._patches, model, name, self._make_check)
+        if check := vars(model).get("_check_and_enable_flash_attn_2"):  # before release 4.54
+            self._patches.set(
+                model, "_check_and_enable_flash_attn_2", classmethod(self._make_old_check(check.__func__))
+            )
+
+    def _make_choice(self, original: Function) -> Function:
+        def choose(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
+            if not (re.fullmatch(_FLASH, str(attn_implementation)) and self._enable(type(model))):
+                return original(model, attn_implementation, *args, **kwargs)
+            return "flash_attention_2" if "/" in attn_implementation else attn_implementation
+
+        return choose
+
+    def _make_check(self, original: Function) -> Function:
+        return lambda model, *args, **kwargs: self._enable(type(model)) or original(model, *args, **kwargs)
+
+    def _make_old_check(self, original: Function) -> Function:
+        def check(kind: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._enable(kind):
+                return original(kind, config, *args, **kwargs)
+            if not hasattr(config, "_attn_implementation"):
+                config._flash_attn_2_enabled = True
+            elif not kwargs.get("hard_check_only"):
+                config._attn_implementation = "flash_attention_2"
+            return config
+
+        return check
+
+    def _enable(self, kind: Any) -> bool:
+        """False for a model that cannot use FlashAttention 2, such as one with attention sinks."""
+        able = getattr(kind, "_compatible_flash_implementations", None) or ["flash_attention_2"]
+        is_supported = getattr(kind, "_supports_flash_attn", False) or getattr(kind, "_supports_flash_attn_2", False)
+        if not is_supported or "flash_attention_2" not in able:
+            return False
+        problem = "ImportError: FlashAttention2 has been toggled on, but it cannot be used"
+        cure = 'Pass attn_implementation="sdpa" unless `torch.cuda.is_available()`.'
+        self._log.record(CUDA_PACKAGE, 'attn_implementation="flash_attention_2"', problem=problem, cure=cure)
+        self._supply_names(kind)
+        return True
+
+    def _supply_names(self, kind: type) -> None:
+        """A model's file imports these only if the package is available."""
+        from torchferry.stand_ins import flash_attn
+
+        names = {**flash_attn.ATTENTION, **flash_attn.PADDING}
+        files = [sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ in sys.modules]
+        files = [file for file in files if not file.__name__.startswith(("torch.", "builtins"))]
+        if importlib.util.find_spec(_FLASH_UTILITIES):
+            files.append(utilities := importlib.import_module(_FLASH_UTILITIES))
+            self._replace_loader(utilities, dict(names))
+            names["_flash_attention_forward"] = utilities._flash_attention_forward
+        for file in dict.fromkeys(files):
+            for name, function in names.items():
+                if vars(file).get(name) is None:
+                    self._patches.set(file, name, function)
+            for flag in ("_flash_supports_window_size", "_flash_supports_window", "flash_241"):
+                if not vars(file).get(flag):
+                    self._patches.set(file, flag, True)
+
+    def _replace_loader(self, utilities: Any, names: dict[str, Any]) -> None:
+        """From release 4.55, the functions are looked up on first use."""
+        if hasattr(utilities, "_lazy_imports") and utilities._lazy_imports.__module__ != __name__:
+            cache = ["flash_attn_with_kvcache"] * hasattr(utilities, "_flash_with_kvcache_fn")
+            order = "flash_attn_func", "flash_attn_varlen_func", *cache, "pad_input", "unpad_input"
+            self._patches.set(utilities, "_lazy_imports", lambda *args, **kwargs: tuple(names[name] for name in order))
+
+
+def _patch_diffusers(patches: Patches, log: Log, module_named: Callable[[str], Any], module: Any) -> None:
+    def make(swaps_processors: bool, original: Any) -> Function:
+        def switch(layer: Any, use_memory_efficient_attention_xformers: bool, *args: Any, **kwargs: Any) -> Any:
+            if not use_memory_efficient_attention_xformers:
+                return original(layer, False, *args, **kwargs)
+            problem = "ModuleNotFoundError: xformers is not installed, and needs CUDA"
+            cure = "Leave this call out: diffusers uses torch's own fused attention by default."
+            log.record(CUDA_PACKAGE, "enable_xformers_memory_efficient_attention", problem=problem, cure=cure)
+            # The newer layers only change which kernel computes the same attention.
+            return _told_of_xformers(original)(layer, True, *args, **kwargs) if swaps_processors else None
+
+        return switch
+
+    if vars(module).get("xformers", False) is None:
+        patches.set(module, "xformers", module_named("xformers"))
+    for name in ("Attention", "AttentionModuleMixin"):
+        if getattr(vars(module).get(name), "__module__", None) == module.__name__:
+            make_for_it = functools.partial(make, name == "Attention")
+            wrap_method(patches, getattr(module, name), "set_use_memory_efficient_attention_xformers", make_for_it)
+
+
+def _told_of_xformers(function: Any) -> Function:
+    """A copy of diffusers' function whose two probes succeed, while everyone else's see the truth."""
+    with_cuda = types.SimpleNamespace(**{**vars(torch), "cuda": types.SimpleNamespace(is_available=lambda: True)})
+    names = {**function.__globals__, "is_xformers_available": lambda: True, "torch": with_cuda}
+    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
