@@ -167,3 +167,10 @@ def test_adaptive_pooling_needs_sizes_that_divide():
     assert F.adaptive_avg_pool2d(ones(1, 6, 6), 3).shape == (1, 3, 3)
     with pytest.raises(RuntimeError, match="input sizes must be divisible"):
         F.adaptive_avg_pool2d(ones(1, 7, 7), 3)
+
+
+@pytest.mark.torch_from(2, 3)
+def test_attention_gives_a_learned_mask_its_gradient():
+    q, bias = torch.randn(1, 2, 4, 8, requires_grad=True), torch.randn(1, 2, 4, 4, requires_grad=True)
+    outs = [F.scaled_dot_product_attention(*[q.to(device)] * 3, bias.to(device)) for device in ("mps", "cpu")]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), bias) for out in outs))

@@ -99,7 +99,8 @@ def _attention(
     refusals.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
     is_flash = False
     is_traced = type(query) is not torch.Tensor or _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
-    if not is_traced and query.dim() == 4 and query.numel() and key.numel():
+    is_learned = attn_mask is not None and attn_mask.requires_grad  # the fused kernel has no gradient for it
+    if not (is_traced or is_learned) and query.dim() == 4 and query.numel() and key.numel():
         choice = aten._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
         is_flash = choice == int(_torch.TORCH.nn.attention.SDPBackend.FLASH_ATTENTION)
     if attn_mask is not None and attn_mask.dtype is torch.bool:
