@@ -66,9 +66,9 @@ def test_errors_name_their_rule_operator_and_cure():
         with pytest.raises(StrictError) as strict:
             torch.autocast("cuda")
         with pytest.raises(UnsupportedError) as refusal:
-            torch.cuda.CUDAGraph()
+            torch.cuda.ExternalStream(0)
     assert (strict.value.rule, strict.value.operator) == ("autocast-type", "torch.autocast")
-    assert (refusal.value.rule, refusal.value.operator) == ("cuda-only", "torch.cuda.CUDAGraph")
+    assert (refusal.value.rule, refusal.value.operator) == ("cuda-only", "torch.cuda.ExternalStream")
     assert "--precision keep" in strict.value.cure and "--gpus 0" in refusal.value.cure
 
 

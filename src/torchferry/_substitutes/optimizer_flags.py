@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,13 @@ from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.tensors import nests
+
+_capturable: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def was_made_capturable(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the script asked for `capturable`, which has since been cleared."""
+    return optimizer in _capturable
 
 
 def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callable[[str, str], object]) -> None:
@@ -27,6 +35,10 @@ def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callabl
         flags = [flag for flag in ("capturable", "fused")[: 1 if has_fused else 2] if options.get(flag)]
         for flag in flags:
             report(names[0], flag)
+        if "capturable" in flags:
+            _capturable.add(optimizer)
+            if options.get("foreach") and nests.operands(value for name, value in options.items() if name != "params"):
+                flags.append("foreach")  # it takes a tensor's learning rate only when capturable
         return dict.fromkeys(flags, False)
 
     def make_init(original: Function) -> Function:

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,8 +38,10 @@ class Queue:
         self.Event: Any = type("Event", (_Event, event_base), shared)
         self._default = self.Stream()
         self._of_thread = threading.local()
+        self.before_waiting: Callable[[], None] = lambda: None  # a graph's capture refuses it
 
     def synchronize(self, device: Any = None) -> None:
+        self.before_waiting()
         devices.backend_of(self.device).synchronize(self.device)
 
     def default_stream(self, device: Any = None) -> Any:
@@ -126,6 +129,9 @@ class _Stream(_InOrder):
 
     def __exit__(self, *error: Any) -> None:
         self._queue.set_stream(self._entered_from[threading.get_ident()].pop())
+
+    def is_capturing(self) -> bool:
+        return False
 
     def record_event(self, event: Any = None) -> Any:
         event = event or self._queue.Event()

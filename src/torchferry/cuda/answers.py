@@ -223,7 +223,7 @@ class Answers(_Identity, _Random, _Memory):
     def __init__(self, patches: Patches, target: Target) -> None:
         super().__init__(target)
         self.shared_generator = SharedGenerator(patches, target) if target.device.type == "cpu" else None
-        queue = Queue(target.device, torch.cuda.Stream, torch.cuda.Event)
+        self.queue = queue = Queue(target.device, torch.cuda.Stream, torch.cuda.Event)
         queue.Event.ipc_handle = self._refuse_ipc
         self.Stream, self.Event, self.synchronize = queue.Stream, queue.Event, queue.synchronize
         self.stream = self.StreamContext = queue.stream
@@ -234,7 +234,7 @@ class Answers(_Identity, _Random, _Memory):
         raise self.target.refuse("torch.cuda.Event.ipc_handle", "CUDA IPC", "Use a multiprocessing.Event.")
 
     def is_current_stream_capturing(self) -> bool:
-        return False
+        return False  # a capture answers this itself
 
     def caching_allocator_disabled(self) -> Any:
         return contextlib.nullcontext()

@@ -18,6 +18,7 @@ class Group(NamedTuple):
 
 
 _STORAGES = " ".join(name.replace("Tensor", "Storage") for name in TYPE_NAMES)
+_GRAPH_EVENTS = "capture_start capture_end instantiate replay_start replay_end destroy"
 
 GROUPS = (
     Group(
@@ -66,6 +67,12 @@ GROUPS = (
         "Mixed precision on the real device",
     ),
     Group(
+        "honoured",
+        "elsewhere",
+        "CUDAGraph graph graph_pool_handle make_graphed_callables",
+        "A capture records the operators, and each replay runs them on the same memory",
+    ),
+    Group(
         "harmless",
         "nothing",
         "nvtx.range_push nvtx.range_pop nvtx.range_start nvtx.range_end nvtx.mark profiler.start profiler.stop "
@@ -93,9 +100,10 @@ GROUPS = (
     Group(
         "refused",
         "refuse",
-        "CUDAGraph graph graph_pool_handle make_graphed_callables export_dot export_graph_data",
-        "CUDA graph capture",
-        "Turn the script's CUDA graph option off, or run the captured code directly on each step.",
+        "export_dot export_graph_data "
+        + " ".join(f"graphs.register_graph_{event}_hook" for event in _GRAPH_EVENTS.split()),
+        "Inspection of the driver's own graph",
+        "Leave the call out.",
     ),
     Group(
         "refused",

@@ -12,7 +12,7 @@ import torch
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import constructors, name_table, sides
+from torchferry.cuda import constructors, graphs, name_table, sides
 from torchferry.cuda.answers import CUDA_VERSION, CUDNN_VERSION, Answers
 from torchferry.cuda.classes import Choose, patch_construction
 from torchferry.cuda.target import GUARD_THE_CALL, Target
@@ -49,6 +49,7 @@ def install(patches: Patches, target: Target) -> None:
                 submodule, _, attribute = name.rpartition(".")
                 patch = functools.partial(_patch, patches, target, attribute, *_behaviour(answers, group, name))
                 patches.when_imported(f"torch.cuda.{submodule}".rstrip("."), patch)
+    graphs.install(patches, answers)
     if target.pretend:
         _patch_accelerator(patches, answers)
         _patch_attributes(patches, answers)

@@ -104,6 +104,13 @@ class SharedGenerator:
         self._own.set_state(state)
         self._to_repeat = next((tuple(draws) for saved, draws in self._saved if torch.equal(saved, state)), ())
 
+    def draw_for_a_replay(self, operator: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """A graph knows its operators, and not the script's calls, so any draw that is due is repeated."""
+        if self._to_repeat and kwargs.get("generator") is None:
+            with self._lock:
+                return self._draw(self._to_repeat[0].call, functools.partial(operator, *args, **kwargs))
+        return self._draw_on_gpu("replay", operator, *args, **kwargs)
+
     def _state(self) -> torch.Tensor:
         self._to_repeat = ()
         return (self._own or self._host).get_state()

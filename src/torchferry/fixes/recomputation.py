@@ -49,7 +49,7 @@ def install(patches: Patches, log: Log) -> None:
     like_cuda = SimpleNamespace(
         _initialized=True,
         device=lambda index: contextlib.nullcontext(),
-        get_rng_state=torch.mps.get_rng_state,
+        get_rng_state=lambda *device: torch.mps.get_rng_state(*device),  # a graph's capture watches it
         set_rng_state=set_rng_state,
     )
 

@@ -1,0 +1,96 @@
+"""Optimizers and the gradient scaler in a capture.
+
+Here an optimizer runs without `capturable`, and reads its step count and learning rate on the host. So its update is
+recorded as one call, which each replay makes anew. Plain numbers stay as they were in the capture, as on CUDA.
+"""
+
+from __future__ import annotations
+
+import functools
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
+from torchferry._substitutes.optimizer_flags import was_made_capturable
+from torchferry.amp.skips import Skips
+from torchferry.cuda.graphs import compiled
+from torchferry.cuda.graphs.memory import Place
+from torchferry.cuda.graphs.recorder import Recorder
+from torchferry.cuda.graphs.steps import map_tensors, tensors_in
+
+_CAPTURABLE = ("adadelta", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop")
+
+
+def install(patches: Patches, recorder: Recorder) -> None:
+    updates = _Updates(recorder)
+    for name in _CAPTURABLE:
+        patches.wrap(import_module(f"torch.optim.{name}"), name, updates.make_update)
+    patches.wrap(import_module("torch.optim.sgd"), "sgd", updates.make_sgd)
+    for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
+        patches.wrap(torch.optim.Optimizer, name, lambda _: lambda optimizer: updates.check_capturable(optimizer))
+
+    def make_record(original: Function) -> Function:
+        return lambda *args: (functools.partial(recorder.defer, original) if recorder.is_recording() else original)(
+            *args
+        )
+
+    patches.wrap(Skips, "record", make_record)
+
+
+class _Updates:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._restarted: set[Any] = set()
+
+    def check_capturable(self, optimizer: Any) -> None:
+        """torch.compile makes an optimizer capturable by itself."""
+        is_capturable = was_made_capturable(optimizer) or all(
+            group.get("capturable") for group in optimizer.param_groups
+        )
+        if self._recorder.is_recording() and not (is_capturable or compiled.is_running()):
+            reason = "its param_groups' capturable is False"
+            raise self._recorder.refuse(f"{type(optimizer).__name__}.step", reason, "Pass `capturable=True`.")
+
+    def make_update(self, original: Function) -> Function:
+        def update(params: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
+            if not self._recorder.is_recording() or self._recorder.place_of(params) is Place.HOST:
+                return original(params, *args, **kwargs)
+            if any(type(t).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for t in params):
+                raise self._recorder.refuse(
+                    original.__name__, "torchferry cannot record the update of a tensor subclass"
+                )
+            for tensor in tensors_in(args):
+                self._restart_if_new(tensor)
+            with self._recorder.aside():
+                options = {name: self._option(name, value) for name, value in kwargs.items()}
+            return self._recorder.defer(original, params, *args, **options)
+
+        return update
+
+    def make_sgd(self, original: Function) -> Function:
+        """SGD's operators can be recorded one by one, unless they read a tensor's learning rate."""
+        as_one_call = self.make_update(original)
+
+        def sgd(params: Any, gradients: Any, buffers: Any, **options: Any) -> None:
+            is_whole = isinstance(options["lr"], torch.Tensor) and all(buffer is not None for buffer in buffers)
+            return (as_one_call if is_whole else original)(params, gradients, buffers, **options)
+
+        return sgd
+
+    def _option(self, name: str, value: Any) -> Any:
+        if name == "capturable":
+            return False
+        return value if isinstance(value, list) else map_tensors(self._recorder.memory.refer_or_freeze, value)
+
+    def _restart_if_new(self, tensor: torch.Tensor) -> None:
+        """State that is first made in a capture is made again by each replay. On CUDA that includes the step count."""
+        memory = self._recorder.memory
+        with self._recorder.aside():
+            is_new = memory.is_new(tensor) and memory.place_of(tensor) is Place.HOST
+            if is_new and (buffer := memory.view_of(tensor).buffer) not in self._restarted:
+                self._restarted.add(buffer)
+                self._recorder.defer(_torch.C._TensorBase.copy_, tensor, tensor.clone())

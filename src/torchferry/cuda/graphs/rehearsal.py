@@ -1,0 +1,91 @@
+"""Running an operator in a capture, to learn its results' shapes, while leaving no trace of the run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry.cuda.graphs.operators import Operator
+from torchferry.cuda.graphs.steps import dense_parts, leaves, map_tensors
+
+_functions = _torch.C._VariableFunctions
+
+
+class Rehearsal:
+    """CUDA runs nothing in a capture, so a script may leave its inputs unset. Harmless values then take their place."""
+
+    def __init__(self) -> None:
+        self._has_met_garbage = False
+
+    def run(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if operator.is_collective:
+            return call_and_wait(operator.overload, *args, **kwargs)
+        if self._has_met_garbage and "backward" in operator.name:  # these trust indices that the forward pass checked
+            return _run_on_fill(0, operator, args, kwargs)
+        try:
+            return operator.overload(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError):
+            for fill in (0, 1):  # a valid index, and a valid divisor or weight
+                with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                    result = _run_on_fill(fill, operator, args, kwargs)
+                    self._has_met_garbage = True
+                    return result
+            raise
+
+
+def _run_on_fill(fill: int, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    originals: dict[int, torch.Tensor] = {}
+
+    def filled(tensor: torch.Tensor) -> torch.Tensor:
+        if "" not in dense_parts(tensor):
+            return tensor
+        memory = _functions.full((_span(tensor),), fill, dtype=tensor.dtype, device=tensor.device)
+        originals[id(substitute := memory.as_strided(tensor.shape, tensor.stride()))] = tensor
+        return substitute
+
+    def restored(tensor: torch.Tensor) -> torch.Tensor:
+        original = originals.get(id(tensor), tensor)
+        return original if original.shape == tensor.shape else original.resize_(tensor.shape)
+
+    args, kwargs = map_tensors(filled, (args, kwargs))
+    return map_tensors(restored, operator.overload(*args, **kwargs))
+
+
+def call_and_wait(collective: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On a GPU, the stream keeps later work behind a collective."""
+    result = collective(*args, **kwargs)
+    for _, leaf in leaves(result):
+        if isinstance(leaf, torch.ScriptObject) and (work := _torch.TORCH.distributed.Work.unbox(leaf)) is not None:
+            work.wait()
+    return result
+
+
+@contextlib.contextmanager
+def restoring(tensors: list[torch.Tensor], generator: torch.Generator | None) -> Iterator[None]:
+    """Undo the block's writes to the tensors, and its draws from the generator."""
+    saved = [(memory, memory.clone()) for memory in map(_bytes_under, tensors)]
+    state = None if generator is None else generator.get_state()
+    try:
+        yield
+    finally:
+        for memory, before in saved:
+            if not torch.equal(memory, before):  # it may be read-only
+                memory.copy_(before)
+        if generator is not None and state is not None:
+            generator.set_state(state)
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """In elements, from its first to its last."""
+    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return reach + 1 if tensor.numel() else 0
+
+
+def _bytes_under(tensor: torch.Tensor) -> torch.Tensor:
+    storage, width = tensor.untyped_storage(), tensor.element_size()
+    window = _functions.empty(0, dtype=torch.uint8, device=storage.device)
+    return window.set_(storage, tensor.storage_offset() * width, (_span(tensor) * width,), (1,))
