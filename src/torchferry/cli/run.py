@@ -5,7 +5,7 @@ import os
 
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
-from torchferry.launch import hardware
+from torchferry.launch import hardware, nvidia_smi_path
 from torchferry.launch import job as jobs
 from torchferry.launch.program import Program
 
@@ -34,12 +34,14 @@ def main(options: argparse.Namespace) -> int:
     settings = {name: getattr(options, name) for name in _SETTINGS}
     job = jobs.Job.create(device=device, report=report, **settings)
     variables.update(jobs.as_variables([job]))
+    path = program.assignments.get("PATH", os.environ.get("PATH", os.defpath))
+    variables["PATH"] = nvidia_smi_path.for_job(path, job)
     if program.can_replace_this_process:
         program.replace_this_process(variables)
     from torchferry.launch import summary, supervisor
 
     try:
-        status, has_reached_all = supervisor.run(program, variables, gpus=1 if job.gpus is None else job.gpus)
+        status, has_reached_all = supervisor.run(program, variables)
     finally:
         found, facts, is_complete = job.journal.collect()
     summary.conclude(job, found, facts.get("device"), is_complete, has_reached_all)

@@ -15,9 +15,10 @@ from torchferry import stand_ins
 from torchferry._patch import children, imports
 from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
+from torchferry.findings import callsite
+from torchferry.launch import hardware, own_project, termination, tracebacks
 from torchferry.launch import job as jobs
-from torchferry.launch import own_project, termination, tracebacks
-from torchferry.stand_ins import finder, options
+from torchferry.stand_ins import finder, guards, options
 
 if TYPE_CHECKING:
     from torchferry.launch.process import JobScope
@@ -109,10 +110,16 @@ def _supply_stand_ins_before_torch(job: jobs.Job) -> None:
         importlib.import_module("torch")  # which opens the session
         return importlib.import_module("torchferry.stand_ins.installing").supply(dotted, error)
 
+    def open_for_the_script(_: ModuleType) -> None:
+        """The real package imports without a driver, and the script may call it before it imports torch."""
+        if callsite.is_own(guards.importer(sys._getframe())) and not hardware.leads_to_cuda(job.device):
+            importlib.import_module("torch")
+
     if job.gpus != 0:
         files, forced = options.files_and_forced(job.stand_ins)
         finder.Finder({*stand_ins.PACKAGES, *files}, forced, supply).install(patches := Patches())
         imports.before_import("torch", lambda _: patches.undo())
+        patches.when_imported("pynvml", open_for_the_script)
 
 
 def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:

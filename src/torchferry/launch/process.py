@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from torchferry._patch.session import SESSION, Part, Scope
 from torchferry.errors import TorchferryWarning
 from torchferry.findings import callsite, records
 from torchferry.findings.log import Tally
-from torchferry.launch import hardware, summary
+from torchferry.launch import hardware, nvidia_smi_path, summary
 from torchferry.launch import job as jobs
 
 if TYPE_CHECKING:
@@ -48,6 +49,8 @@ class JobScope(Scope):
     def parts(self) -> Iterator[Part]:
         if self._restores_legacy():
             yield from legacy.parts(self.device is not None, _allowed_names)
+        job = self.job._replace(device=self.device.type) if self.device else self.job
+        yield Part("nvidia-smi", functools.partial(nvidia_smi_path.install, job), settings=job.journal)
         if self.device is None:
             return
         from torchferry.launch import atomic_save, targets, watching

@@ -1,11 +1,9 @@
-"""Small commands at the front of a shell script's PATH: for another environment's Python, and for nvidia-smi."""
+"""Small commands at the front of a shell script's PATH, for another environment's Python."""
 
 from __future__ import annotations
 
 import os
-import shlex
 import shutil
-import sys
 from pathlib import Path
 
 from torchferry._patch import children
@@ -25,13 +23,10 @@ exec "${{0##*/}}" "$@"
 """
 
 
-def on_path(folder: str, path: str, gpus: int) -> str:
+def on_path(folder: str, path: str) -> str:
     """Write the shims that are needed, and return the new PATH. Our own environment's commands come last."""
     found = {name: shutil.which(name, path=path) for name in _LAUNCHERS}
     scripts = {name: _RESTORING for name, file in found.items() if file and os.path.dirname(file) != scripts_folder()}
-    if gpus and not shutil.which("nvidia-smi", path=path):
-        command = shlex.join([sys.executable, "-m", "torchferry.launch.nvidia_smi", str(gpus)])
-        scripts["nvidia-smi"] = f'#!/bin/sh\nexec {command} "$@"\n'
     entries = path.split(os.pathsep)
     if scripts and os.name != "nt":
         os.mkdir(folder)

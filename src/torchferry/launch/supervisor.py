@@ -28,12 +28,11 @@ class Outcome(NamedTuple):
     has_reached_all: bool
 
 
-def run(program: Program, variables: dict[str, str], gpus: int = 0, stdout_to_stderr: bool = False) -> Outcome:
-    """`gpus` is how many a stand-in for nvidia-smi lists. With 0 there is none."""
+def run(program: Program, variables: dict[str, str], stdout_to_stderr: bool = False) -> Outcome:
     with _scratch_folder() as folder:
         environment = program.environment({**variables, children.ROLL_VARIABLE: folder})
         if folder and not program.is_our_python:
-            environment["PATH"] = shims.on_path(os.path.join(folder, "bin"), environment.get("PATH", os.defpath), gpus)
+            environment["PATH"] = shims.on_path(os.path.join(folder, "bin"), environment.get("PATH", os.defpath))
         try:
             stdout = sys.stderr if stdout_to_stderr else None
             child = subprocess.Popen(program.command, env=environment, stdout=stdout, close_fds=False)
