@@ -16,7 +16,7 @@ from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
 from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
-from torchferry.stand_ins import PACKAGES, definition, finder, guards, kernels, libraries, options
+from torchferry.stand_ins import PACKAGES, definition, finder, guards, kernels, libraries, options, style_gan
 from torchferry.stand_ins.definition import CUDA_PACKAGE, Package
 from torchferry.stand_ins.supplying import Tree
 
@@ -34,6 +34,7 @@ def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
         for package in {*PACKAGES, *files}:
             patches.when_imported(package, functools.partial(supplier.cover_if_real, patches))
         libraries.install(patches, log, supplier.module)
+        style_gan.install(patches, log)
         kernels.install(patches, log, device, pretend)
 
     return Part("stand-ins", install, settings=(device, tuple(requests), pretend))
