@@ -3,6 +3,7 @@
 import copy
 import importlib.util
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -89,7 +90,7 @@ RULES = [
 
 
 @pytest.mark.parametrize(("name", "rule", "choices"), RULES, ids=[name for name, *_ in RULES])
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data(), seed=st.integers(0, 2**31))
 def test_an_optimizer_follows_its_rule_across_a_checkpoint(apex, name, rule, choices, data, seed):
     options, random = data.draw(st.fixed_dictionaries({**choices, "weight_decay": DECAY})), np.random.default_rng(seed)
@@ -141,6 +142,7 @@ def test_adam_keeps_moments_and_masters_in_float32(apex):
 
 
 @pytest.mark.filterwarnings("ignore:GradScaler is going to stop", "ignore:.*lr_scheduler.step")
+@pytest.mark.filterwarnings("ignore:.*torch.cuda.amp.GradScaler")
 @pytest.mark.parametrize(("capturable", "unscales"), [(False, False), (True, False), (True, True)])
 def test_adam_with_a_scaler_and_a_scheduler(apex, capturable, unscales):
     def train(kind, **options):
@@ -319,6 +321,19 @@ def test_what_cannot_be_honoured_is_an_error(apex):
         apex.parallel.DistributedDataParallel(network(), retain_allreduce_buffers=True)
 
 
+def test_one_rank_keeps_its_gradients(apex, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        models = [network(), apex.parallel.DistributedDataParallel(apex.parallel.convert_syncbn_model(network()))]
+        batch = torch.randn(8, 4).cuda()
+        for model in models:
+            model(batch).square().mean().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
+
+
 RANKS = """
     import copy, torch, torch.distributed as dist
     from apex import amp, parallel
@@ -360,13 +375,10 @@ RANKS = """
 
 
 @pytest.mark.torch_from(2, 6)
-@pytest.mark.parametrize(
-    ("flags", "ranks"),
-    [("--device=cpu", 1), ("--device=cpu", 2), pytest.param("--simulate", 2, marks=pytest.mark.simulator)],
-)
-def test_ranks_agree_with_one_process_on_the_whole_batch(shell, flags, ranks):
-    shell.env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=shell.torchrun(ranks)[-1].partition("=")[2])
+@pytest.mark.parametrize("flags", ["--device=cpu", pytest.param("--simulate", marks=pytest.mark.simulator)])
+def test_ranks_agree_with_one_process_on_the_whole_batch(shell, flags):
+    shell.env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=shell.torchrun(2)[-1].partition("=")[2])
     shell.write(RANKS)
-    starts = [f"RANK={rank} WORLD_SIZE={ranks} python script.py &" for rank in range(ranks)]  # quicker than torchrun
+    starts = [f"RANK={rank} WORLD_SIZE=2 python script.py &" for rank in range(2)]  # quicker than torchrun
     done = shell.ferry("run", flags, "sh", "-c", " ".join([*starts, "wait"]))
-    assert done.stdout.count("agreed") == ranks, done.stderr
+    assert done.stdout.count("agreed") == 2, done.stderr

@@ -8,11 +8,27 @@ pretended GPU from the host.
 from __future__ import annotations
 
 from torchferry._patch.ledger import Patches
-from torchferry.cuda.integrations import accelerate, accelerate_launch, device_maps, lightning, transformers
+from torchferry.cuda.integrations import (
+    accelerate,
+    accelerate_launch,
+    bitsandbytes,
+    deepspeed,
+    device_maps,
+    lightning,
+    transformers,
+)
 from torchferry.cuda.target import Target
 
 
 def install(patches: Patches, target: Target) -> None:
     if target.pretend:
-        for integration in (accelerate, accelerate_launch, device_maps, lightning, transformers):
+        for integration in (
+            accelerate,
+            accelerate_launch,
+            bitsandbytes,
+            deepspeed,
+            device_maps,
+            lightning,
+            transformers,
+        ):
             integration.install(patches, target)

@@ -22,7 +22,7 @@ LIBRARY_OPTION = Rule(
 
 Arguments = dict[str, Any]
 
-_PACKAGES = ("accelerate", "diffusers", "peft", "transformers")
+_PACKAGES = ("accelerate", "bitsandbytes", "deepspeed", "diffusers", "peft", "transformers")
 
 
 def wrap(patches: Patches, path: str, make: Maker) -> None:

@@ -76,7 +76,7 @@ class FusedAdam(FusedOptimizer):
                     moment = state_dict["state"][key][name]
                     self.state[parameter][name] = moment.to(parameter.device, wide_type(parameter), copy=True)
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         grads: Any = None,

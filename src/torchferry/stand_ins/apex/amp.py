@@ -74,7 +74,7 @@ def _properties(opt_level: str, **overrides: Any) -> Properties:
         raise RuntimeError(f"Unexpected optimization level {opt_level}. Options are 'O0' to 'O3', with the letter O.")
     given = {name: value for name, value in overrides.items() if value is not None}
     if opt_level == "O1":
-        senseless = [name for name in ("keep_batchnorm_fp32", "master_weights") if name in given]
+        senseless: list[str] = [name for name in ("keep_batchnorm_fp32", "master_weights") if name in given]
         senseless += ["cast_model_type"] * (given.get("cast_model_type", False) not in (False, torch.float32))
     else:
         senseless = ["patch_torch_functions"] * bool(given.get("patch_torch_functions"))
@@ -136,7 +136,7 @@ def scale_loss(
     if not (STATE.opt_properties.master_weights or scaler.dynamic or scaler.loss_scale() != 1):
         yield loss.float()
         return
-    listed = [optimizers] if isinstance(optimizers, _OPTIMIZERS) else optimizers
+    listed: Any = [optimizers] if isinstance(optimizers, _OPTIMIZERS) else optimizers
     stashes: list[Stash] = [optimizer._amp_stash for optimizer in listed]
     for stash in stashes:
         stash.before_backward()

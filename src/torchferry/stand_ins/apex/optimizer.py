@@ -20,7 +20,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         else:
             super().zero_grad()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
             self._update()

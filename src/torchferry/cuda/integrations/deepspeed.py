@@ -1,0 +1,78 @@
+"""DeepSpeed's accelerator for the real device gets what its CUDA one has: float16, several slots and the optimizers."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from types import ModuleType
+from typing import Any
+
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
+from torchferry.cuda.integrations import deepspeed_kernels, hooks
+from torchferry.cuda.target import Target
+
+_ACCELERATORS = {"cpu": "cpu_accelerator:CPU_Accelerator", "mps": "mps_accelerator:MPS_Accelerator"}
+_BUILDERS = {
+    "adam.fused_adam": "FusedAdamBuilder",
+    "adam.cpu_adam": "CPUAdamBuilder",
+    "lamb.fused_lamb": "FusedLambBuilder",
+    "lion.fused_lion": "FusedLionBuilder",
+}
+_CHOICE = "DS_ACCELERATOR"
+
+
+def install(patches: Patches, target: Target) -> None:
+    if target.device.type not in _ACCELERATORS:
+        return
+    patches.when_imported("deepspeed.accelerator.real_accelerator", lambda _: _choose_accelerator(patches, target))
+    accelerator = f"deepspeed.accelerator.{_ACCELERATORS[target.device.type]}"
+    hooks.replace(patches, f"{accelerator}.is_fp16_supported", lambda self: True)
+    hooks.replace(patches, f"{accelerator}.device_count", lambda self: target.count())
+    hooks.wrap(patches, f"{accelerator}.set_visible_devices_envs", _make_telling_ranks)
+    if target.device.type == "cpu":  # its own answer is a string, which names no device
+        hooks.replace(patches, f"{accelerator}.current_device", lambda self: int(os.environ.get("LOCAL_RANK", 0)))
+    hooks.edit_arguments(patches, "deepspeed.launcher.runner:parse_inclusion_exclusion", _add_the_named_slots)
+    hooks.replace(patches, "deepspeed.comm.torch:build_shm_op", lambda: None)  # it needs a compiler, and gloo does not
+    # The gloo fix stages MPS tensors. DeepSpeed's staging writes stale inputs over the results that they overlap.
+    hooks.replace(patches, "deepspeed.comm.torch:_needs_cpu_staging", lambda *args, **kwargs: False)
+    for module, builder in _BUILDERS.items():
+        patches.when_imported(f"deepspeed.ops.{module}", functools.partial(_replace_builder, patches, target, builder))
+
+
+def _choose_accelerator(patches: Patches, target: Target) -> None:
+    """On a Mac it would take MPS whichever device the script's tensors are on."""
+    before = os.environ.get(_CHOICE)
+    if before in (None, "cuda"):
+        os.environ[_CHOICE] = target.device.type
+        patches.on_undo(lambda: os.environ.update({_CHOICE: before}) if before else os.environ.pop(_CHOICE, None))
+
+
+def _make_telling_ranks(original: Function) -> Function:
+    """Each rank sees a GPU for every local rank, which its launcher does not tell it as torchrun does."""
+
+    def set_visible_devices_envs(accelerator: Any, current_env: dict[str, str], local_accelerator_ids: Any) -> None:
+        original(accelerator, current_env, local_accelerator_ids)
+        current_env["LOCAL_WORLD_SIZE"] = str(len(local_accelerator_ids))
+
+    return set_visible_devices_envs
+
+
+def _add_the_named_slots(arguments: hooks.Arguments) -> None:
+    """`--include localhost:2,3` is honoured however many GPUs the script saw, because it decides the batch."""
+    pool, named = arguments["resource_pool"], re.fullmatch(r"localhost:(\d+(,\d+)*)", arguments["inclusion"])
+    if named and list(pool) == ["localhost"]:
+        pool["localhost"] = max(pool["localhost"], *(int(slot) + 1 for slot in named[1].split(",")))
+
+
+def _replace_builder(patches: Patches, target: Target, name: str, module: ModuleType) -> None:
+    def make(builder: Any) -> Any:
+        def load(self: Any, verbose: bool = False) -> deepspeed_kernels.Kernels:
+            operator = f"deepspeed {name.removesuffix('Builder')}"
+            target.log.record(hooks.LIBRARY_OPTION, operator, "computed in plain operators")
+            return deepspeed_kernels.Kernels(lambda: builder().load())
+
+        return type(name, (builder,), {"load": load})
+
+    patches.wrap(module, name, make)
