@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.util
 import json
 import random
 import threading
@@ -476,17 +477,77 @@ def test_random_programs_replay_as_they_run(real, seed):
         assert_same([outputs, inputs], [program(twins), twins])
 
 
+def test_an_optimizer_that_was_copied_or_made_capturable_by_hand(real):
+    def make_optimizer(parameters):
+        optimizer = torch.optim.Adam(parameters)
+        optimizer.param_groups[0]["capturable"] = True
+        return optimizer
+
+    assert_trains_as_eagerly(perceptron, (6, 4), make_optimizer)
+    optimizer = copy.deepcopy(torch.optim.Adam([torch.ones(1, device="cuda")], lr=0.25, capturable=True))
+    (weight,) = optimizer.param_groups[0]["params"]
+    weight.grad = torch.ones_like(weight)
+    captured(optimizer.step)[0].replay()
+    assert weight.item() == pytest.approx(0.75)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.filterwarnings("ignore:Triton kernels")
+def test_a_triton_kernel_is_replayed(real):
+    import triton
+    import triton.language as tl
+
+    @triton.autotune([triton.Config({"BLOCK": 2}), triton.Config({"BLOCK": 4})], key=[])
+    @triton.jit
+    def accumulate(source, total, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(total + at, tl.load(total + at) + tl.load(source + at))
+
+    def work():
+        accumulate[lambda options: (length // options["BLOCK"],)](x * 2, total)
+
+    x, total, length = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda"), 4
+    with pytest.raises(UnsupportedError, match="autotune"):
+        captured(work)
+    work()
+    (graph, _), length = captured(work), 0
+    x += 1
+    graph.replay()
+    assert total.tolist() == [6] * 4
+
+
+def test_the_accelerators_graph(real):
+    if not hasattr(torch.accelerator, "Graph"):
+        pytest.skip("this torch has none")
+    x, graph = torch.ones(1, device="cuda"), torch.accelerator.Graph()
+    with graph:
+        x *= 3
+    graph.replay(), graph.replay()
+    assert x.item() == 9
+
+
+def test_distributed_data_parallel(real):
+    torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        make_model = lambda: nn.parallel.DistributedDataParallel(perceptron().cuda(), device_ids=[0])  # noqa: E731
+        assert_trains_as_eagerly(make_model, (6, 4), lambda parameters: torch.optim.SGD(parameters, 0.1))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 @pytest.mark.mps
-def test_check_reports_the_graph_and_goes_on(shell):
+def test_check_reports_the_graph_and_counts_its_steps(shell):
     script = shell.write("""
         import torch
-        x = torch.ones(2, device="mps")
+        weight = torch.ones(2, device="mps", requires_grad=True)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
-            x += 1
-        graph.replay()
-        assert x.double().tolist() == [2, 2]
+            weight.sum().backward()
+            torch.optim.SGD([weight], lr=1).step()
+        for step in range(1, 100):
+            graph.replay()
+            assert weight.double().tolist() == [1 - step] * 2 and step < 3
         """)
-    report = json.loads(shell.ferry("check", "--format", "json", script, status=1).stdout)
-    assert [(found["line"], found["rule"]) for found in report["findings"]][:1] == [(3, "cuda-graph")]
-    assert report["findings"][-1]["line"] == 7 and not report["cut_short"]
+    report = json.loads(shell.ferry("check", "--steps", "4", "--format", "json", script, status=1).stdout)
+    assert [(found["line"], found["kind"]) for found in report["findings"]] == [(3, "cuda"), (9, "downcast")]
+    assert report["findings"][0]["rule"] == "cuda-graph"

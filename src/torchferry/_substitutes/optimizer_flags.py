@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.tensors import nests
 
-_capturable: weakref.WeakSet[Any] = weakref.WeakSet()
+CAPTURABLE_OPTIMIZERS = ("Adadelta", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+# False to torch, while a graph's capture can tell that it was asked for, also in a copied or reloaded optimizer.
+_CLEARED_CAPTURABLE = 0
 
 
-def was_made_capturable(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the script asked for `capturable`, which has since been cleared."""
-    return optimizer in _capturable
+def is_capturable(group: dict[str, Any]) -> bool:
+    """Whether the script asked for that in this group of parameters."""
+    return bool(flag := group.get("capturable")) or type(flag) is type(_CLEARED_CAPTURABLE)
 
 
 def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callable[[str, str], object]) -> None:
@@ -27,7 +30,7 @@ def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callabl
     `report` is told the optimizer's name and the flag.
     """
 
-    def cleared(optimizer: Any, options: Any, parameters: Any) -> dict[str, bool]:
+    def cleared(optimizer: Any, options: Any, parameters: Any) -> dict[str, Any]:
         if not any(getattr(parameter, "device", None) == device for parameter in parameters):
             return {}
         names = [kind.__name__ for kind in type(optimizer).__mro__ if kind.__module__.startswith("torch.optim.")]
@@ -35,11 +38,9 @@ def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callabl
         flags = [flag for flag in ("capturable", "fused")[: 1 if has_fused else 2] if options.get(flag)]
         for flag in flags:
             report(names[0], flag)
-        if "capturable" in flags:
-            _capturable.add(optimizer)
-            if options.get("foreach") and nests.operands(value for name, value in options.items() if name != "params"):
-                flags.append("foreach")  # it takes a tensor's learning rate only when capturable
-        return dict.fromkeys(flags, False)
+        if "capturable" in flags and options.get("foreach") and nests.operands(map(options.get, ("lr", "betas"))):
+            flags.append("foreach")  # it takes tensors for these only when capturable
+        return {flag: _CLEARED_CAPTURABLE if flag == "capturable" else False for flag in flags}
 
     def make_init(original: Function) -> Function:
         def init(optimizer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
@@ -61,6 +62,19 @@ def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callabl
 
         return regroup
 
+    def make_supported(name: str, original: Function) -> Function:
+        """A flag that is set in `param_groups` by hand stays, and torch's own arithmetic for it runs."""
+
+        def supported_devices(*args: Any, **kwargs: Any) -> list[str]:
+            report(name, "capturable")
+            return [*original(*args, **kwargs), device.type]
+
+        vars(supported_devices)["__prepare_scriptable__"] = lambda: original
+        return supported_devices
+
+    for name in CAPTURABLE_OPTIMIZERS:
+        module = import_module(f"torch.optim.{name.lower()}")
+        patches.wrap(module, "_get_capturable_supported_devices", functools.partial(make_supported, name))
     for name in ("Adam", "AdamW", "SGD", "Adagrad"):  # the constructors that act on the flags themselves
         wrap_method(patches, getattr(torch.optim, name), "__init__", make_init)
     for name in ("add_param_group", "load_state_dict"):

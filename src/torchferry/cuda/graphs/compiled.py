@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from types import FrameType
 from typing import Any
@@ -24,21 +25,40 @@ def install(patches: Patches, recorder: Recorder) -> None:
 
         return call
 
-    def make_triton_run(original: Function) -> Function:
-        def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            if recorder.is_recording():
-                return recorder.defer(original, kernel, *args, **kwargs)
-            return original(kernel, *args, **kwargs)
-
-        return run
-
     patches.when_imported("torch._dynamo", run_eagerly)
     patches.when_imported(
         "torch._inductor.output_code", lambda code: patches.wrap(code.CompiledFxGraph, "__call__", make_inductor_call)
     )
-    patches.when_imported(
-        "triton.runtime.interpreter", lambda module: patches.wrap(module.InterpretedFunction, "run", make_triton_run)
-    )
+    patches.when_imported("triton.runtime.autotuner", lambda tuning: _defer_triton_kernels(patches, recorder, tuning))
+
+
+def _defer_triton_kernels(patches: Patches, recorder: Recorder, tuning: Any) -> None:
+    def make_run(original: Function) -> Function:
+        def run(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+            if warmup or not recorder.is_recording():
+                return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+            if callable(grid):  # it may read variables that will have changed by the replay
+                given = inspect.signature(kernel.fn).bind_partial(*args)
+                given.apply_defaults()
+                grid = grid({**given.arguments, **kwargs})
+            return recorder.defer(original, kernel, *args, grid=tuple(grid), warmup=False, **kwargs)
+
+        return run
+
+    def make_bench(original: Function) -> Function:
+        def bench(*args: Any, **kwargs: Any) -> Any:
+            if recorder.is_recording():
+                raise recorder.refuse("triton.autotune", "tuning waits for the device", "Run the kernel once before.")
+            return original(*args, **kwargs)
+
+        return bench
+
+    if vars(tuning).get("__file__"):  # a stand-in for Triton refuses each launch itself
+        patches.wrap(tuning.JITFunction, "run", make_run)
+        patches.wrap(tuning.Autotuner, "_bench", make_bench)
+        patches.when_imported(
+            "triton.runtime.interpreter", lambda module: patches.wrap(module.InterpretedFunction, "run", make_run)
+        )
 
 
 def is_running() -> bool:

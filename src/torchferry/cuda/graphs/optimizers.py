@@ -15,19 +15,17 @@ import torch
 from torchferry import _torch
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
-from torchferry._substitutes.optimizer_flags import was_made_capturable
+from torchferry._substitutes.optimizer_flags import CAPTURABLE_OPTIMIZERS, is_capturable
 from torchferry.amp.skips import Skips
 from torchferry.cuda.graphs import compiled
 from torchferry.cuda.graphs.memory import Place
 from torchferry.cuda.graphs.recorder import Recorder
 from torchferry.cuda.graphs.steps import map_tensors, tensors_in
 
-_CAPTURABLE = ("adadelta", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop")
-
 
 def install(patches: Patches, recorder: Recorder) -> None:
     updates = _Updates(recorder)
-    for name in _CAPTURABLE:
+    for name in map(str.lower, CAPTURABLE_OPTIMIZERS):
         patches.wrap(import_module(f"torch.optim.{name}"), name, updates.make_update)
     patches.wrap(import_module("torch.optim.sgd"), "sgd", updates.make_sgd)
     for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
@@ -39,6 +37,20 @@ def install(patches: Patches, recorder: Recorder) -> None:
         )
 
     patches.wrap(Skips, "record", make_record)
+    _repeat_our_step_hooks(patches, recorder)
+
+
+def _repeat_our_step_hooks(patches: Patches, recorder: Recorder) -> None:
+    """`check --steps` counts with a hook. The script's own hooks run only in the capture, as on CUDA."""
+    module: Any = import_module("torch.optim.optimizer")
+    hooks = module._global_optimizer_post_hooks.values()
+    ours = [hook for hook in hooks if str(getattr(hook, "__module__", "")).startswith("torchferry.")]
+
+    def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+        for hook in ours if recorder.is_recording() else ():
+            recorder.defer(hook, optimizer, (), {})
+
+    patches.on_undo(module.register_optimizer_step_post_hook(after_step).remove)
 
 
 class _Updates:
@@ -48,10 +60,8 @@ class _Updates:
 
     def check_capturable(self, optimizer: Any) -> None:
         """torch.compile makes an optimizer capturable by itself."""
-        is_capturable = was_made_capturable(optimizer) or all(
-            group.get("capturable") for group in optimizer.param_groups
-        )
-        if self._recorder.is_recording() and not (is_capturable or compiled.is_running()):
+        is_allowed = all(map(is_capturable, optimizer.param_groups)) or compiled.is_running()
+        if self._recorder.is_recording() and not is_allowed:
             reason = "its param_groups' capturable is False"
             raise self._recorder.refuse(f"{type(optimizer).__name__}.step", reason, "Pass `capturable=True`.")
 

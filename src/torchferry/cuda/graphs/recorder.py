@@ -206,7 +206,10 @@ class Recorder(TorchDispatchMode):
         memory = self.memory
         unsure = [t for t in operands if "" in dense_parts(t) and memory.place_of(t) is Place.UNSURE]
         if place is Place.GPU:
-            self._beside_the_gpus.update(memory.view_of(tensor).buffer for tensor in unsure)
+            proven = [
+                t for t in unsure if t.dim() or any(t is other for other in written)
+            ]  # a scalar may be the host's
+            self._beside_the_gpus.update(memory.view_of(tensor).buffer for tensor in proven)
             for tensor in [*new, *(t for t in written if operator.is_torchs and memory.place_of(t) is Place.UNSURE)]:
                 memory.give_to_the_gpu(tensor)
         elif any(not memory.is_new(tensor) or self._is_computed_from_a_guess(tensor) for tensor in unsure):
