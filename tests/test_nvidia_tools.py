@@ -135,5 +135,5 @@ def test_an_installed_pynvml_answers_the_script_even_before_torch_is_imported(sh
             except NVMLError as error:
                 print(error)
         """
-    env = {"PYTHONPATH": str(shell.folder / "site-packages")}
+    env = {"PYTHONPATH": os.pathsep.join([str(shell.folder / "site-packages"), shell.env["PYTHONPATH"]])}
     assert shell.run(script, "--device", "cpu", "--gpus", "2", env=env).stdout == "2\nno driver\n2\n"

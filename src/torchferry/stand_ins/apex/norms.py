@@ -124,7 +124,7 @@ class FastLayerNormFN:
 class _Norm(torch.nn.Module):
     """Not a torch.nn.LayerNorm, as apex's is none: scripts choose weight decay and initial values by the class."""
 
-    _PARAMETERS: Any
+    _PARAMETERS = tuple[str, ...]()  # an annotation here would stop TorchScript in torch 1.12
 
     def __init__(
         self, normalized_shape: Any, eps: float = 1e-5, elementwise_affine: bool = True, memory_efficient: bool = False
