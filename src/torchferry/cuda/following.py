@@ -120,6 +120,7 @@ class Follower(_Mode):  # type: ignore[misc]
         def make(original: Function) -> Function:
             def convert(*args: Any, **kwargs: Any) -> Any:
                 self._stop()
+                _introduce_has_torch_function(dynamo)
                 return original(*args, **kwargs)
 
             return convert
@@ -136,6 +137,14 @@ class Follower(_Mode):  # type: ignore[misc]
                 return original(values)
 
         return has_torch_function
+
+
+def _introduce_has_torch_function(dynamo: Any) -> None:
+    """The compiler's table lists our wrapper, but `Tensor.__floordiv__` and its kin still call torch's own."""
+    functions = getattr(dynamo.variables, "TorchInGraphFunctionVariable", None)
+    handlers: dict[Any, Any] = getattr(functions, "_get_handlers", dict)()
+    if handler := handlers.get(torch.overrides.has_torch_function):
+        handlers.setdefault(_torch.C._has_torch_function, handler)
 
 
 def _modes() -> list[Any]:
