@@ -106,6 +106,16 @@ def test_autocast_rounds_the_inputs_and_keeps_the_scores_in_float32(torchferry_d
         torch.testing.assert_close(got.cpu().double(), want, atol=0.01, rtol=0.01)
 
 
+def test_compiling_the_functions_themselves_builds_nothing(real):
+    def no_backend(graph, inputs):
+        pytest.fail("it was compiled")
+
+    inputs = leaves(*[(1, 2, 10, 8)] * 3)
+    mask = flex.create_block_mask(causal, None, None, 10, 10, device="cuda", _compile=True)
+    got = torch.compile(flex.flex_attention, backend=no_backend, fullgraph=True)(*inputs, block_mask=mask)
+    assert_same_with_gradients(got, plain_attention(*inputs, torch.ones(10, 10).tril().bool())[0], inputs)
+
+
 def test_a_whole_graph_with_its_mask_and_a_learned_bias_compiles(real):
     *inputs, bias = leaves(*[(1, 2, 10, 8)] * 3, (2, 10))
     documents = torch.tensor([0] * 4 + [1] * 6, device="cuda")
@@ -113,7 +123,7 @@ def test_a_whole_graph_with_its_mask_and_a_learned_bias_compiles(real):
     @torch.compile(fullgraph=True, backend="aot_eager")
     def layer(query, key, value):
         def same_document(b, h, i, j):
-            return documents[i] == documents[j]
+            return (documents[i] == documents[j]) & (i // 16 == 0)
 
         mask = flex.create_block_mask(flex.and_masks(causal, same_document), None, None, 10, 10, device="cuda")
         return flex.flex_attention(query, key, value, lambda score, b, h, i, j: score + bias[h, j], mask)

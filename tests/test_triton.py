@@ -170,6 +170,18 @@ def test_a_float_argument_is_float32(real):
 
 
 @installed
+def test_a_descriptor_pads_bfloat16_with_nan(real):
+    @triton.jit
+    def pad(x, out):
+        block = tl.make_tensor_descriptor(x, [1, 16], [16, 1], [2, 16], padding_option="nan").load([0, 0])
+        tl.store(out + tl.arange(0, 32), block.reshape(32))
+
+    out = torch.zeros(32, device="cuda")
+    pad[(1,)](torch.ones(16, device="cuda", dtype=torch.bfloat16), out)
+    assert_same(out, torch.tensor([1.0] * 16 + [math.nan] * 16))
+
+
+@installed
 def test_libdevice(real):
     @triton.jit
     def formula(x, y):
@@ -245,7 +257,7 @@ def test_autotuning_runs_the_first_valid_configuration_once(real):
 def test_the_script_can_size_its_grid_by_the_driver_and_time_its_kernel(real):
     driver, double = triton.runtime.driver.active, doubling_kernel()
     x = torch.ones(4, device=driver.get_active_torch_device())
-    assert x.is_cuda and driver.get_current_target().backend == "cuda"
+    assert x.is_cuda and x.device == driver.get_active_torch_device() and driver.get_current_target().backend == "cuda"
     compiled = double.warmup(x, x, 4, BLOCK=4, grid=(1,))
     compiled[(driver.utils.get_device_properties(0)["multiprocessor_count"], 1, 1)](x, x, 4)
     assert x.tolist() == [2] * 4
@@ -289,6 +301,21 @@ def test_compiled_code_launches_kernels_directly_and_through_triton_op(real):
     assert torch.compile(step, fullgraph=True)(torch.arange(4.0, device="cuda")).tolist() == [9, 17, 25, 33]
 
 
+@installed
+def test_a_cuda_graph_launches_the_kernel_in_each_replay_only(real):
+    tuned = triton.autotune([triton.Config({"BLOCK": size}) for size in (4, 8)], key=[])(doubling_kernel())
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    tuned[(1,)](x, torch.empty_like(x), 4)
+    with torch.cuda.graph(graph):
+        out = torch.empty_like(x)
+        tuned[(1,)](x + 1, out, 4)
+        x.copy_(out)
+    assert x.tolist() == [1] * 4
+    graph.replay()
+    graph.replay()
+    assert x.tolist() == [10] * 4
+
+
 KERNEL = """
 import triton
 import triton.language as tl
@@ -314,8 +341,15 @@ def test_triton_may_be_imported_first_and_already_be_interpreting(shell, interpr
 def test_check_reports_triton(shell):
     found = json.loads(shell.ferry("check", "--format", "json", shell.write(KERNEL), status=1).stdout)["findings"]
     problems = {finding["operator"]: finding["problem"] for finding in found}
-    assert "No module named 'triton'" in problems["fill" if IS_INSTALLED else "import triton"]
-    assert "fill" in problems
+    assert "No module named 'triton'" in problems["import triton"] and "fill" in problems
+
+
+@installed
+@pytest.mark.simulator
+def test_check_passes_kernels_that_a_mac_would_never_import(shell):
+    shell.write("import triton\n@triton.jit\ndef idle():\n    pass\n", "kernels.py")
+    source = "import torch\ntry:\n    import kernels\nexcept ImportError:\n    pass\ntorch.ones(1, device='mps') + 1\n"
+    assert json.loads(shell.ferry("check", "--format", "json", shell.write(source)).stdout)["findings"] == []
 
 
 @absent

@@ -42,6 +42,11 @@ class JITFunction(KernelInterface):
     def src(self) -> str:
         return inspect.getsource(self.base_fn)
 
+    @property
+    def params(self) -> NoReturn:
+        """torch.compile reads these as it starts a launch."""
+        self.run()
+
 
 class Heuristics(KernelInterface):
     pass

@@ -62,6 +62,17 @@ def _patch(patches: Patches, log: Log, module: Any) -> None:
 
         return options
 
+    def make_compile(original: Function) -> Function:
+        def compile(context: Any, function: Any) -> Any:
+            """Scripts compile these two only to reach CUDA's kernel. Here that takes minutes and gains little."""
+            is_flex = function is module.flex_attention or function is module.create_block_mask
+            return function if is_flex else original(context, function)
+
+        return compile
+
+    patches.when_imported(
+        "torch._dynamo.eval_frame", lambda frames: patches.wrap(frames.OptimizeContext, "__call__", make_compile)
+    )
     patches.set(module, "flex_attention_hop", operator)
     patches.set(module, "_validate_device", lambda query, key, value: None)
     patches.wrap(module, "_apply_kernel_options", make_options)

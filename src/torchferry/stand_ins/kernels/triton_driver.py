@@ -49,7 +49,7 @@ class Driver(Refusing):
         return GPUTarget("cuda", 80, 32)
 
     def get_active_torch_device(self) -> torch.device:
-        return torch.device("cuda", 0)
+        return torch.empty(0, device="cuda").device  # scripts compare their tensors' devices with it
 
     def get_current_device(self) -> int:
         return 0

@@ -32,6 +32,7 @@ TRITON_KERNEL = Rule(
     problem="ModuleNotFoundError: No module named 'triton'. Triton has no build for macOS.",
 )
 OLDEST = (3, 5)
+_IS_A_TRIAL = "_torchferry_is_a_trial"  # a keyword, since Triton's decorators pass those on
 _BREAKS_THE_GRAPH = "torchferry runs Triton kernels in an interpreter, outside the graph. Drop `fullgraph=True`."
 
 
@@ -47,6 +48,9 @@ def _patch(patches: Patches, log: Log, triton: Any) -> None:
     def run(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
         return launcher.run(kernel, args, kwargs, grid, warmup)
 
+    def interpret(kernel: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> Any:
+        return launcher.interpret(kernel, args, kwargs, grid, warmup)
+
     def bench(tuner: Any, *args: Any, config: Any, **kwargs: Any) -> list[float]:
         return [0.0 if launcher.chooses(tuner, config, args, kwargs) else math.inf] * 3
 
@@ -61,7 +65,9 @@ def _patch(patches: Patches, log: Log, triton: Any) -> None:
 
     patches.set(triton.KernelInterface, "__getitem__", _with_grid)
     patches.set(triton.JITFunction, "run", run)
-    patches.when_imported("triton.runtime.interpreter", lambda real: patches.set(real.InterpretedFunction, "run", run))
+    patches.when_imported(
+        "triton.runtime.interpreter", lambda module: patches.set(module.InterpretedFunction, "run", interpret)
+    )
     patches.set(autotuner.Autotuner, "_bench", bench)
     patches.wrap(autotuner.Autotuner, "check_disk_cache", lambda _: skip_the_disk)
     patches.when_imported("torch._dynamo", keep_out_of_graphs)
@@ -137,23 +143,39 @@ class _Decided(dict[str, Any]):
 class _Launcher:
     def __init__(self, log: Log, version: str) -> None:
         self._log, self._version = log, version
-        self._has_warned = self._is_trying = False
+        self._has_warned = False
 
     def run(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool) -> Any:
-        name = kernel.fn.__name__
+        launching = self._launching(kernel)
+        from triton.runtime.interpreter import InterpretedFunction
+
+        if kwargs.pop(_IS_A_TRIAL, False):
+            launching.launch(kernel, args, kwargs, grid, until_it_writes=True)
+        elif not warmup:
+            # A CUDA graph records this call, so the grid must be settled first.
+            grid = launching.sizes_of(grid, launching.bind(kernel, args, kwargs))
+            InterpretedFunction.run(kernel, *args, grid=grid, warmup=False, **kwargs)
+        return launching.Compiled(kernel, kwargs)
+
+    def interpret(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, warmup: bool) -> Any:
+        if warmup or _IS_A_TRIAL in kwargs:
+            return self.run(kernel, args, kwargs, grid, warmup)
+        launching, name = self._launching(kernel), kernel.fn.__name__
+        self._log.record(TRITON_KERNEL, name)
+        if not self._has_warned:
+            self._has_warned = True
+            message = f"Triton kernels, such as {name}, run in Triton's interpreter here, which is very slow."
+            callsite.warn(message, TorchferryWarning)
+        launching.launch(kernel, args, kwargs, grid, until_it_writes=False)
+        return launching.Compiled(kernel, kwargs)
+
+    def _launching(self, kernel: Any) -> Any:
         if tuple(int(part) for part in self._version.split(".")[:2]) < OLDEST:
-            raise refusal(name, f"A kernel of Triton {self._version}", "Install Triton {}.{} or newer.".format(*OLDEST))
+            advice = "Install Triton {}.{} or newer.".format(*OLDEST)
+            raise refusal(kernel.fn.__name__, f"A kernel of Triton {self._version}", advice)
         from torchferry.stand_ins.kernels.interpreter import launching
 
-        if not (warmup or self._is_trying):
-            self._log.record(TRITON_KERNEL, name)
-            if not self._has_warned:
-                self._has_warned = True
-                message = f"Triton kernels, such as {name}, run in Triton's interpreter here, which is very slow."
-                callsite.warn(message, TorchferryWarning)
-        if not warmup:
-            launching.launch(kernel, args, kwargs, grid, until_it_writes=self._is_trying)
-        return launching.Compiled(kernel, kwargs)
+        return launching
 
     def chooses(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this is the first configuration to pass the kernel's static assertions."""
@@ -164,12 +186,9 @@ class _Launcher:
         kwargs = {**kwargs, **config.all_kwargs()}
         if config.pre_hook:
             config.pre_hook({**tuner.nargs, **kwargs})
-        self._is_trying = True
         try:
-            tuner.fn.run(*args, **kwargs)
+            tuner.fn.run(*args, **kwargs, **{_IS_A_TRIAL: True})
         except CompileTimeAssertionFailure:
             return False
-        finally:
-            self._is_trying = False
         tuner.nargs = _Decided(tuner.nargs)
         return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,9 +71,13 @@ class Language:
         return self._with_semantic(function) if tl.core.is_builtin(function) else function
 
     def member(self, owner: Any, name: str) -> Function:
-        function = getattr(owner if hasattr(owner, name) else self.plain(owner), name)
-        if isinstance(function, _KERNELS) and isinstance(owner, tl.core.base_value) and hasattr(type(owner), name):
-            return functools.partial(function, owner)
+        owner = owner if hasattr(owner, name) else self.variable(owner)
+        function = getattr(owner, name)
+        if isinstance(owner, tl.core.base_value) and hasattr(type(owner), name):
+            if isinstance(function, _KERNELS):
+                return functools.partial(function, owner)
+            if inspect.ismethod(function) and "_semantic" in function.__code__.co_varnames:
+                return self._with_semantic(function)
         return self.function(function)
 
     @staticmethod

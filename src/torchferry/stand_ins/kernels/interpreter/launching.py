@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
+from torchferry.errors import TorchferryError
 from torchferry.stand_ins.definition import refusal
 from torchferry.stand_ins.kernels.interpreter import NotInterpreted
 from torchferry.stand_ins.kernels.interpreter.language import Language
@@ -50,14 +51,23 @@ class Compiled(Refusing):
         return launch_again
 
 
-def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, until_it_writes: bool) -> None:
+def bind(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    """The other keywords, such as `num_warps`, only tune the compiler."""
     signature = inspect.signature(kernel.fn)
-    for hook in kernel.pre_run_hooks if not until_it_writes else ():
-        hook(*args, **kwargs)
-    # The other keywords, such as `num_warps`, only tune the compiler.
     bound = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
     bound.apply_defaults()
-    sizes = [int(size) for size in (*(grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1)[:3]]
+    return bound
+
+
+def sizes_of(grid: Any, bound: inspect.BoundArguments) -> list[int]:
+    return [int(size) for size in (*(grid(dict(bound.arguments)) if callable(grid) else grid), 1, 1)[:3]]
+
+
+def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, until_it_writes: bool) -> None:
+    """With `until_it_writes`, only the first program runs, and it changes nothing."""
+    for hook in kernel.pre_run_hooks if not until_it_writes else ():
+        hook(*args, **kwargs)
+    sizes = sizes_of(grid, bound := bind(kernel, args, kwargs))
     memory, patches = Memory(until_it_writes), Patches()
     debug = kwargs.get("debug", getattr(kernel, "debug", None)) or triton.knobs.runtime.debug
     language = Language(operators := Operators(memory, bool(debug)))
@@ -67,7 +77,7 @@ def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
             language.install(patches)
             program = language.rewritten(kernel)
             arguments = [
-                _argument(value, signature.parameters[name].annotation, language, memory)
+                _argument(value, bound.signature.parameters[name].annotation, language, memory)
                 for name, value in bound.arguments.items()
             ]
             for z, y, x in itertools.islice(itertools.product(*map(range, sizes[::-1])), until_it_writes or None):
@@ -75,7 +85,7 @@ def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
                 program(*arguments)
         except FirstWrite:
             return
-        except triton.CompilationError:
+        except (triton.CompilationError, TorchferryError):
             raise
         except NotInterpreted as error:
             raise refusal(kernel.fn.__name__, f"{error} in a Triton kernel", PLAIN_PATH) from error

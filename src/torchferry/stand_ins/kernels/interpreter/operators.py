@@ -77,6 +77,14 @@ class Operators(InterpreterBuilder):  # type: ignore[misc]
         mask = TensorHandle(self._memory.readable(pointers.data, _flags(mask)), tl.int1)
         return super().create_masked_load(pointers, mask, *args, **kwargs)
 
+    def create_descriptor_load(self, descriptor: Any, indices: Any, *args: Any, **kwargs: Any) -> Handle:
+        block = super().create_descriptor_load(descriptor, indices, *args, **kwargs)
+        return _padded(block, descriptor, indices, descriptor.padding)
+
+    def create_tensor_pointer_load(self, pointer: Any, checked_dims: Any, padding: Any, *hints: Any) -> Handle:
+        block = super().create_tensor_pointer_load(pointer, checked_dims, padding, *hints)
+        return _padded(block, pointer, checked_dims, padding)
+
     def create_masked_store(self, pointers: Handle, value: Handle, mask: Any, *hints: Any) -> Any:
         self._memory.note_write(pointers.data, _flags(mask))
         return super().create_masked_store(pointers, value, TensorHandle(_flags(mask), tl.int1), *hints)
@@ -116,6 +124,14 @@ class Operators(InterpreterBuilder):  # type: ignore[misc]
 
     def create_assume(self, condition: Handle) -> None:
         """It is a hint, which a GPU never checks."""
+
+
+def _padded(block: Handle, window: Any, position: Any, padding: Any) -> Handle:
+    """Triton's NaN is 0 in a type that is held as bits."""
+    if padding != ir.PADDING_OPTION.PAD_NAN:
+        return block
+    is_inside = _flags(window.materialize_pointers(position)[1])
+    return handle_of(np.where(is_inside, numbers_in(block), np.nan), block.dtype)
 
 
 def _flags(mask: Any) -> Array:
