@@ -494,7 +494,7 @@ def test_an_optimizer_that_was_copied_or_made_capturable_by_hand(real):
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 @pytest.mark.filterwarnings("ignore:Triton kernels")
 def test_a_triton_kernel_is_replayed(real):
-    import triton
+    triton = pytest.importorskip("triton", minversion="3.5")
     import triton.language as tl
 
     @triton.autotune([triton.Config({"BLOCK": 2}), triton.Config({"BLOCK": 4})], key=[])
@@ -514,6 +514,43 @@ def test_a_triton_kernel_is_replayed(real):
     x += 1
     graph.replay()
     assert total.tolist() == [6] * 4
+
+
+def test_flash_attention_with_a_cache_follows_its_lengths(shell):
+    shell.run("""
+        import torch
+        from flash_attn import flash_attn_with_kvcache
+
+        def decode(cache, lengths):
+            out = flash_attn_with_kvcache(x, *cache, k=x * 2, v=x + 1, cache_seqlens=lengths, causal=True)
+            lengths += 1
+            return out * 2
+
+        x, graph = torch.zeros(2, 1, 1, 8).cuda().half(), torch.cuda.CUDAGraph()
+        state, twin = ([torch.zeros(2, 2, 4, 1, 8).cuda().half(), torch.tensor([99, 0]).int().cuda()] for _ in "ab")
+        with torch.cuda.graph(graph):
+            out = decode(*state)
+        state[1][0] = twin[1][0] = 1
+        for _ in range(3):
+            x.normal_()
+            graph.replay()
+            torch.testing.assert_close([out, state], [decode(*twin), twin])
+        """)
+
+
+def test_operators_that_a_mac_runs_on_its_cpu(real):
+    def work():
+        x.grad = None
+        pooled = F.adaptive_avg_pool2d(x, 3) + F.interpolate(x, size=3, mode="bilinear", antialias=True)
+        pooled.square().sum().backward()
+        return pooled.detach(), x.grad, x.detach().to(torch.float8_e4m3fn).float()
+
+    x = torch.rand(1, 2, 5, 5, device="cuda", requires_grad=True)
+    graph, results = captured(work)
+    for _ in range(2):
+        x.detach().normal_()
+        graph.replay()
+        assert_same(results, work())
 
 
 def test_the_accelerators_graph(real):

@@ -1,4 +1,4 @@
-"""Compiled kernels bypass the dispatcher, so a capture must keep them from running unseen."""
+"""Kernels that are not the dispatcher's operators: torch.compile's, Triton's, and our stand-in for cached attention."""
 
 from __future__ import annotations
 
@@ -25,6 +25,11 @@ def install(patches: Patches, recorder: Recorder) -> None:
 
         return call
 
+    def make_whole(original: Function) -> Function:
+        """CUDA's kernel reads the cache's lengths on the device, and ours reads them on the host."""
+        return lambda *args: recorder.record_whole(original, *args) if recorder.is_recording() else original(*args)
+
+    patches.when_imported("torchferry.stand_ins.flash_attn.cache", lambda m: patches.wrap(m, "decode", make_whole))
     patches.when_imported("torch._dynamo", run_eagerly)
     patches.when_imported(
         "torch._inductor.output_code", lambda code: patches.wrap(code.CompiledFxGraph, "__call__", make_inductor_call)
@@ -54,7 +59,7 @@ def _defer_triton_kernels(patches: Patches, recorder: Recorder, tuning: Any) -> 
         return bench
 
     if vars(tuning).get("__file__"):  # a stand-in for Triton refuses each launch itself
-        patches.wrap(tuning.JITFunction, "run", make_run)
+        patches.wrap(sys.modules["triton.runtime.jit"].JITFunction, "run", make_run)
         patches.wrap(tuning.Autotuner, "_bench", make_bench)
         patches.when_imported(
             "triton.runtime.interpreter", lambda module: patches.wrap(module.InterpretedFunction, "run", make_run)

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.optimizer_flags import CAPTURABLE_OPTIMIZERS, is_capturable
@@ -56,7 +55,6 @@ def _repeat_our_step_hooks(patches: Patches, recorder: Recorder) -> None:
 class _Updates:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._restarted: set[Any] = set()
 
     def check_capturable(self, optimizer: Any) -> None:
         """torch.compile makes an optimizer capturable by itself."""
@@ -73,8 +71,8 @@ class _Updates:
                 raise self._recorder.refuse(
                     original.__name__, "torchferry cannot record the update of a tensor subclass"
                 )
-            for tensor in tensors_in(args):
-                self._restart_if_new(tensor)
+            for tensor in tensors_in(args):  # on CUDA, a step count that is made in a capture restarts at each replay
+                self._recorder.adopt_if_new(tensor)
             with self._recorder.aside():
                 options = {name: self._option(name, value) for name, value in kwargs.items()}
             return self._recorder.defer(original, params, *args, **options)
@@ -95,12 +93,3 @@ class _Updates:
         if name == "capturable":
             return False
         return value if isinstance(value, list) else map_tensors(self._recorder.memory.refer_or_freeze, value)
-
-    def _restart_if_new(self, tensor: torch.Tensor) -> None:
-        """State that is first made in a capture is made again by each replay. On CUDA that includes the step count."""
-        memory = self._recorder.memory
-        with self._recorder.aside():
-            is_new = memory.is_new(tensor) and memory.place_of(tensor) is Place.HOST
-            if is_new and (buffer := memory.view_of(tensor).buffer) not in self._restarted:
-                self._restarted.add(buffer)
-                self._recorder.defer(_torch.C._TensorBase.copy_, tensor, tensor.clone())

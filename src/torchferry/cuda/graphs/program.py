@@ -100,6 +100,8 @@ class _Writer:
             return self._call(value)
         if any(isinstance(leaf, View | Step) for _, leaf in leaves(value)):
             items = "".join(f"{self._value(item)}, " for item in value)
+            if hasattr(value, "_make"):
+                return f"{self._constant(type(value))}({items})"
             return f"[{items}]" if isinstance(value, list) else f"({items})"
         return self._constant(value)
 

@@ -54,7 +54,8 @@ class Recorder(TorchDispatchMode):
     def is_recording(self) -> bool:
         """Not in other threads, on other streams, or inside a kernel that is written in Python."""
         modes = map(_torch.C._get_dispatch_stack_at, range(_torch.C._len_torch_dispatch_stack()))
-        return self in modes and self._is_on_a_captured_stream()
+        is_aside = _torch.C._dispatch_tls_is_dispatch_key_excluded(_torch.C.DispatchKey.Python)
+        return self in modes and not is_aside and self._is_on_a_captured_stream()
 
     def refuse(self, operator: str, reason: str, cure: str | None = None) -> UnsupportedError:
         """As on CUDA, the capture is spoilt even if the script catches the error."""
@@ -77,6 +78,28 @@ class Recorder(TorchDispatchMode):
         """Have each replay call a function, which may write to its tensors but makes none. It does not run now."""
         with self.aside():
             self.steps.append(Step(function, *map_tensors(self.memory.refer_to, (args, kwargs))))
+
+    def record_whole(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Record a function as one kernel, so that it may read its tensors' values. It gives no gradients."""
+        with self.aside():
+            operands = tensors_in(args, list(kwargs.values()))
+            with rehearsal.restoring([t for t in operands if not self.memory.is_new(t)], generator=None):
+                result = self._rehearsal.call(function, args, kwargs)
+            step = Step(function, *map_tensors(self.memory.refer_to, (args, kwargs)))
+            step.has_certain_shapes = False
+            for path, tensor in _new_parts(result, operands):
+                step.results.append((path, self.memory.add_new(tensor)))
+                self.memory.give_to_the_gpu(tensor)
+            self.steps.append(step)
+        return result
+
+    def adopt_if_new(self, tensor: torch.Tensor) -> None:
+        """Replays will write to it. If the host made it in this capture, each must start from its present value."""
+        with self.aside():
+            if self.memory.is_new(tensor) and self.memory.place_of(tensor) is Place.HOST:
+                whole = rehearsal.bytes_under(tensor)
+                self.defer(_torch.C._TensorBase.copy_, whole, whole.clone())
+                self.memory.give_to_the_gpu(tensor)
 
     def check_read(self, operator: str, tensors: list[torch.Tensor], reason: str = operators.READS_A_VALUE) -> None:
         """The host is about to depend on these tensors' values, which it would do only once."""
@@ -147,6 +170,8 @@ class Recorder(TorchDispatchMode):
             raise self.refuse(
                 operator.overload.name(), "torchferry cannot record a write to a tensor that is not dense"
             )
+        for tensor in written if operator.is_torchs else ():
+            self.adopt_if_new(tensor)
         with rehearsal.restoring([t for t in written if not self.memory.is_new(t)], self._generator(operator, given)):
             result = self._rehearsal.run(operator, args, kwargs)
         self._check_results(operator, result)
@@ -190,7 +215,8 @@ class Recorder(TorchDispatchMode):
         for destination, source in zip(written, tensors_in(given["src"]), strict=False):
             places = self.memory.place_of(destination), self.memory.place_of(source)
             is_a_fill = places[1] is Place.HOST and not source.dim()  # as in `x[0] = 1`
-            if set(places) == {Place.HOST, Place.GPU} and not (self._is_non_blocking(given) or is_a_fill):
+            is_staged = self.target.device is not sides.GPU and destination.device == source.device  # by a fix
+            if set(places) == {Place.HOST, Place.GPU} and not (is_staged or self._is_non_blocking(given) or is_a_fill):
                 raise self.refuse("Tensor.copy_", BLOCKING_COPY, COPY_WITHOUT_BLOCKING)
 
     def _check_results(self, operator: Operator, result: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,19 +25,22 @@ class Rehearsal:
         if operator.is_collective:
             return call_and_wait(operator.overload, *args, **kwargs)
         if self._has_met_garbage and "backward" in operator.name:  # these trust indices that the forward pass checked
-            return _run_on_fill(0, operator, args, kwargs)
+            return _run_on_fill(0, operator.overload, args, kwargs)
+        return self.call(operator.overload, args, kwargs)
+
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return operator.overload(*args, **kwargs)
+            return function(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError):
             for fill in (0, 1):  # a valid index, and a valid divisor or weight
                 with contextlib.suppress(RuntimeError, IndexError, ValueError):
-                    result = _run_on_fill(fill, operator, args, kwargs)
+                    result = _run_on_fill(fill, function, args, kwargs)
                     self._has_met_garbage = True
                     return result
             raise
 
 
-def _run_on_fill(fill: int, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_on_fill(fill: int, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     originals: dict[int, torch.Tensor] = {}
 
     def filled(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,7 +55,7 @@ def _run_on_fill(fill: int, operator: Operator, args: tuple[Any, ...], kwargs: d
         return original if original.shape == tensor.shape else original.resize_(tensor.shape)
 
     args, kwargs = map_tensors(filled, (args, kwargs))
-    return map_tensors(restored, operator.overload(*args, **kwargs))
+    return map_tensors(restored, function(*args, **kwargs))
 
 
 def call_and_wait(collective: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +70,7 @@ def call_and_wait(collective: Any, /, *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def restoring(tensors: list[torch.Tensor], generator: torch.Generator | None) -> Iterator[None]:
     """Undo the block's writes to the tensors, and its draws from the generator."""
-    saved = [(memory, memory.clone()) for memory in map(_bytes_under, tensors)]
+    saved = [(memory, memory.clone()) for memory in map(bytes_under, tensors)]
     state = None if generator is None else generator.get_state()
     try:
         yield
@@ -85,7 +88,7 @@ def _span(tensor: torch.Tensor) -> int:
     return reach + 1 if tensor.numel() else 0
 
 
-def _bytes_under(tensor: torch.Tensor) -> torch.Tensor:
+def bytes_under(tensor: torch.Tensor) -> torch.Tensor:
     storage, width = tensor.untyped_storage(), tensor.element_size()
     window = _functions.empty(0, dtype=torch.uint8, device=storage.device)
     return window.set_(storage, tensor.storage_offset() * width, (_span(tensor) * width,), (1,))

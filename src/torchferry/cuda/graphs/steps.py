@@ -87,6 +87,8 @@ def tensors_in(*values: Any) -> list[torch.Tensor]:
 def map_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map_tensors(convert, item) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map_tensors(convert, item) for item in value)
     if type(value) is dict:
         return {name: map_tensors(convert, item) for name, item in value.items()}
     return convert(value) if isinstance(value, torch.Tensor) else value
