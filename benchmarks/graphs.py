@@ -18,7 +18,7 @@ def models():
     return {  # the model, its input's shape, and the steps in one sample
         "tiny perceptron": (perceptron(16, nn.Tanh()), (8, 16), 100),
         "tiny perceptron with dropout": (perceptron(16, nn.Dropout()), (8, 16), 100),
-        "wide perceptron": (perceptron(1024, nn.ReLU()), (32, 1024), 3),
+        "wide perceptron": (perceptron(1024, nn.ReLU()), (32, 1024), 10),
         "convolutional": (nn.Sequential(*blocks, nn.Flatten(), nn.Linear(16 * 26 * 26, 10)), (16, 16, 32, 32), 2),
         "transformer": (nn.Sequential(*encoders, nn.Flatten(), nn.Linear(64 * 128, 10)), (8, 64, 128), 2),
     }
@@ -55,7 +55,7 @@ def ratio(model, shape, repeats, kind):
         with torch.cuda.graph(graph):
             step()
         graphed = graph.replay
-    times = compare(9, eager=lambda: seconds(eager, repeats), graphed=lambda: seconds(graphed, repeats))
+    times = compare(15, eager=lambda: seconds(eager, repeats), graphed=lambda: seconds(graphed, repeats))
     return times["graphed"] / times["eager"]
 
 
