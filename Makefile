@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+EXTRAS := $(abspath $(VENV))/cuda-packages
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
 REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves device_tests seeds cuda_autocast half_kernels files_that_name_cuda)
 
-.PHONY: demo test lint matrix benchmarks
+.PHONY: demo test test-cuda-packages lint matrix benchmarks
 
 demo: $(VENV)/.runtime
 	$(BIN)/torchferry run examples/cuda_training.py
@@ -15,6 +16,10 @@ test: $(VENV)/.development
 	@$(BIN)/python -m compileall -q src  # hundreds of tests start a Python, which may be set to cache nothing
 	$(BIN)/pytest --simulate-mps -n 2
 	$(BIN)/pytest -n 2 $(REDIRECT_TESTS)
+
+test-cuda-packages: $(VENV)/.cuda-packages
+	PYTHONPATH="$(EXTRAS)" PATH="$(EXTRAS)/bin:$$PATH" \
+		$(BIN)/pytest --simulate-mps -n 2 tests/test_triton.py tests/test_quantized_and_zero.py
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -46,4 +51,9 @@ $(VENV)/.runtime: pyproject.toml requirements/torch.txt | $(VENV)
 
 $(VENV)/.development: $(VENV)/.runtime $(wildcard requirements/*.txt)
 	$(BIN)/pip install --quiet -r requirements/development.txt
+	touch $@
+
+$(VENV)/.cuda-packages: $(VENV)/.development
+	rm -rf "$(EXTRAS)"
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --target "$(EXTRAS)" -r requirements/cuda-packages.txt
 	touch $@

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 failed = False
-for name in ("runner", "simulator", "scaler", "checkpoints", "fidelity"):
+for name in ("runner", "attention", "graphs", "simulator", "scaler", "checkpoints", "fidelity"):
     print(f"\n{name}", flush=True)
     failed |= subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")]).returncode != 0
 sys.exit(failed)

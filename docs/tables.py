@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
+from torchferry import stand_ins
 from torchferry.cuda import name_table
 from torchferry.fixes import registry
 from torchferry.launch import catalogue
+from torchferry.stand_ins import definition
 
 VERIFIED = {
     "simulator": "on the simulator",
@@ -42,9 +44,29 @@ def rules_table():
     return table(("Rule", "Kind", "Changes results", "Explanation", "Cure"), *map(row, catalogue.all_rules().values()))
 
 
+def packages_sections():
+    def listed(names):
+        return ", ".join(f"`{name}`" for name in names)
+
+    def section(name):
+        package = definition.built_in(name)
+        rows = [(f"`{module}`", listed(names)) for module, names in package.modules.items() if names]
+        refused = f"Refused: {listed(package.refused.split())}, and any other name."
+        return "\n\n".join([f"### {name}", table(("Module", "Supported"), *rows), refused, package.limits]).strip()
+
+    one_name_each = {module: name for name, module in stand_ins.PACKAGES.items()}
+    return "\n\n".join(map(section, one_name_each.values()))
+
+
 def pages():
     """Each page that has a generated table, with the text that it should have."""
-    for name, make in (("running.md", cuda_table), ("fixes.md", fixes_table), ("rules.md", rules_table)):
+    makers = {
+        "running.md": cuda_table,
+        "fixes.md": fixes_table,
+        "rules.md": rules_table,
+        "packages.md": packages_sections,
+    }
+    for name, make in makers.items():
         path = Path(__file__).with_name(name)
         before, _, after = re.split(r"(?s)(?<=<!-- generated -->\n)(.*)(?=<!-- end -->)", path.read_text())
         yield path, f"{before}{make()}\n{after}"

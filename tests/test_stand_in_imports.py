@@ -43,12 +43,13 @@ def result_of(source, folder):
         "from flash_attn import bert_padding; got = bert_padding.pad_input",
         "from flash_attn.bert_padding import *; got = pad_input",
         "import importlib; got = importlib.import_module('flash_attn.bert_padding').pad_input",
-        "try: from flash_attn.bert_padding import pad_input as got\nexcept ImportError: raise ImportError('install it')",
-        "import sys\ntry: from flash_attn.bert_padding import pad_input as got\nexcept ImportError: print(1); sys.exit(1)",
+        "try: from flash_attn.bert_padding import pad_input as got\nexcept ImportError: raise ImportError('install')",
+        "import sys\ntry: from flash_attn.bert_padding import pad_input as got\n"
+        "except ImportError: print(1); sys.exit(1)",
         "try: from flash_attn.bert_padding import pad_input as got\nexcept KeyError: pass",
         "try: import xformers as got\nexcept ImportError: from flash_attn.bert_padding import pad_input as got",
         "def main():\n from flash_attn.bert_padding import pad_input\n return pad_input\n"
-        "try: got = main()\nexcept Exception: got = 'a last resort is no fallback'",
+        "try: got = main()\nexcept Exception: print('a last resort is no fallback')",
     ],
 )
 def test_an_import_that_would_end_the_run_is_supplied_and_leaves_no_trace(active, tmp_path, source):
@@ -67,6 +68,7 @@ def test_an_import_that_would_end_the_run_is_supplied_and_leaves_no_trace(active
         "def load():\n import flash_attn\n return flash_attn\ntry: got = load()\nexcept ImportError: got = None",
         "import importlib\ntry: got = importlib.import_module('flash_attn')\nexcept Exception: got = None",
         "try:\n try: import flash_attn as got\n except ImportError: raise\nexcept ImportError: got = None",
+        "def load():\n import flash_attn\n return flash_attn\ntry: got = load()\nexcept Exception: got = None",
         "import importlib.util; got = importlib.util.find_spec('flash_attn')",
         "import flash_attn; got = getattr(flash_attn, 'newer_function', None)",
     ],
@@ -75,6 +77,26 @@ def test_a_fallback_is_taken_even_after_another_line_got_the_stand_in(active, tm
     import flash_attn
 
     assert flash_attn.__version__ and result_of(source, tmp_path) is None
+
+
+def test_a_librarys_probe_sees_the_truth_however_deep_it_is(active, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "probing_library.py").write_text(
+        "def load():\n import flash_attn\n return flash_attn\ndef use():\n return load()\n"
+        "def probe():\n try: return use()\n except Exception: print('absent')"
+    )
+    monkeypatch.syspath_prepend(folder)
+    import probing_library
+
+    assert probing_library.probe() is None and probing_library.use().flash_attn_func
+
+
+@pytest.mark.torch_from(2, 9)
+def test_torch_gets_no_stand_in_for_triton(active):
+    from torch.utils import _triton
+
+    with pytest.raises(Exception, match="No module named 'triton'|active drivers"):
+        _triton.triton_backend()
 
 
 def test_any_other_name_imports_and_is_refused_when_called(active):

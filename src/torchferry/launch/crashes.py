@@ -31,6 +31,7 @@ _ADVICE = {
 }
 
 _PLAIN_PATH = "Switch the script to its plain PyTorch implementation."
+_OR_ADD_ONE = " Or supply your own with `--stand-in {}=FILE.py`."
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
 
 _PACKAGES = {
@@ -100,7 +101,7 @@ def cuda_only(error: BaseException) -> tuple[str, str] | None:
     """
     package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
     if package in _PACKAGES:
-        return f"The CUDA extension {package!r}", _PACKAGES[package]
+        return f"The CUDA extension {package!r}", _PACKAGES[package] + _OR_ADD_ONE.format(package)
     if _CUDA_ONLY_FAILURE.search(str(error)):
         return "A CUDA extension or kernel", _PLAIN_PATH
     return None

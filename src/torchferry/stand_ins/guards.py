@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,7 +22,7 @@ _COLLECTS_FAILURES = ("transformers.dynamic_module_utils", "check_imports")
 
 class _Guard(NamedTuple):
     lines: range
-    is_broad: bool
+    reach: float  # how many calls below these lines an import may be
 
 
 def importer(frame: FrameType | None) -> FrameType | None:
@@ -40,20 +41,26 @@ def machinery(frame: FrameType | None) -> list[str]:
     return names
 
 
-def is_caught(frame: FrameType | None) -> bool:
-    """`except Exception` counts only directly around an import. Further out it is a program's last resort."""
-    is_importing = True
+def is_caught(importer: FrameType | None) -> bool:
+    """Far from the import, `except Exception` is a program's last resort, and no fallback."""
+    library = None if importer is None or callsite.is_own(importer) else _package_of(importer)
+    frame, calls = importer, 0  # since the last frame that was itself importing
     while frame is not None:
         if not _is_importlib(frame) and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _COLLECTS_FAILURES:
+            distance = 0 if _package_of(frame) == library else calls
             guards = _guards_in(frame.f_code.co_filename)
-            if any(frame.f_lineno in guard.lines and (is_importing or not guard.is_broad) for guard in guards):
+            if any(frame.f_lineno in guard.lines and distance <= guard.reach for guard in guards):
                 return True
-        is_importing, frame = _is_importlib(frame), frame.f_back
-    return False
+        calls, frame = 0 if _is_importlib(frame) else calls + 1, frame.f_back
+    return library == "torch"  # it handles errors far from their cause, and would compile for a stand-in of Triton
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _is_importlib(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("importlib", "_frozen_importlib")
+    return _package_of(frame) in ("importlib", "_frozen_importlib")
 
 
 @functools.cache
@@ -65,14 +72,17 @@ def _guards_in(filename: str) -> list[_Guard]:
         if isinstance(node, ast.Try):
             clauses = [(ast.unparse(h.type) if h.type else "Exception", h.body) for h in node.handlers]
             first = [clause for clause in clauses if re.search(f"{_NAMED}|{_BROAD}", clause[0])][:1]
-            caught = [errors for errors, body in first if not _gives_up(body)]
+            caught = [(errors, body) for errors, body in first if not _gives_up(body)]
         elif isinstance(node, ast.With):
             managers = (ast.unparse(item.context_expr) for item in node.items)
-            caught = [text for text in managers if re.search(rf"{_NAMED}|suppress\(.*{_BROAD}", text)]
+            caught = [(text, [ast.Pass()]) for text in managers if re.search(rf"{_NAMED}|suppress\(.*{_BROAD}", text)]
         else:
             continue
         lines = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
-        guards += [_Guard(lines, is_broad=not re.search(_NAMED, errors)) for errors in caught]
+        for errors, body in caught:
+            # Thread pools and notebooks also catch everything one call above the script's code.
+            chooses = callsite.is_own_file(filename) and not all(isinstance(s, ast.Expr | ast.Import) for s in body)
+            guards.append(_Guard(lines, math.inf if re.search(_NAMED, errors) else int(chooses)))
     return guards
 
 
