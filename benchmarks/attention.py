@@ -1,5 +1,6 @@
 """flash_attn's stand-in against torch's own attention, and the memory of its variable-length function."""
 
+import ctypes
 import json
 import random
 import sys
@@ -41,7 +42,7 @@ def time_ratio(batch, length, heads, key_heads, width, options, dtype):
         torch.autograd.grad(out.transpose(1, 2).contiguous(), given, gradient)
 
     repeats = 200 if length < 100 else 1
-    times = compare(9, ours=lambda: seconds(ours, repeats), torchs=lambda: seconds(torchs, repeats))
+    times = compare(21, ours=lambda: seconds(ours, repeats), torchs=lambda: seconds(torchs, repeats))
     return times["ours"] / times["torchs"]
 
 
@@ -59,7 +60,8 @@ def peak_memory(lengths, options):
         with open("/proc/self/status") as file:
             return next(int(line.split()[1]) for line in file if line.startswith(field))
 
-    step([800])  # imports what the large case needs
+    step([1600])  # long enough to be recomputed, which imports 75 MB of torch once
+    ctypes.CDLL(None).malloc_trim(0)  # or the pass would hide in the memory that this one freed
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")
     before = kilobytes("VmRSS")

@@ -84,25 +84,23 @@ def kept_scores(q: Tensor, k: Tensor, v: Tensor, options: Options) -> int:
     is_fused = _torch.VERSION >= (2, 3) and q.device.type == "cpu" and width == v.shape[-1]
     if not is_fused or options.dropout or options.softcap or options.slopes is not None:
         return batch * heads * queries * keys
-    return (
-        0
-        if _causal_flag(options.band, queries, keys, options.band.shift(queries, keys)) is not None
-        else queries * keys
-    )
+    needs_mask = _causal_flag(options.band, queries, keys, options.band.shift(queries, keys)) is None
+    return queries * keys if needs_mask else 0
 
 
 def without_autocast(tensor: Tensor) -> Any:
     kind = tensor.device.type
-    is_on = torch.is_autocast_enabled(kind) if _torch.VERSION >= (2, 4) and kind != "meta" else kind == "cpu"
+    is_on = _torch.C.is_autocast_enabled(kind) if _torch.VERSION >= (2, 4) and kind != "meta" else kind == "cpu"
     return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
-    fits = q.dim() == k.dim() == v.dim() == 4 and k.shape[:3] == v.shape[:3]
-    if not fits or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
-        shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (q, k, v))
+    of_q, of_k, of_v = q.shape, k.shape, v.shape
+    fits = len(of_q) == len(of_k) == len(of_v) == 4 and of_k[:3] == of_v[:3]
+    if not fits or of_q[0] != of_k[0] or of_q[3] != of_k[3]:
+        shapes = ", ".join(str(tuple(shape)) for shape in (of_q, of_k, of_v))
         raise RuntimeError(f"query, key and value must fit (batch, length, heads, width), and have shapes {shapes}")
-    if q.shape[2] % k.shape[2]:
+    if of_q[2] % of_k[2]:
         raise RuntimeError("Number of heads in key/value must divide number of heads in query")
     if not 0 <= options.dropout <= 1:
         raise ValueError(f"the dropout probability must be from 0 to 1, not {options.dropout}")
