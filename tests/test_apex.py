@@ -236,6 +236,26 @@ def test_amp_accumulates_and_clips_as_float32_does(apex, level, delays):
 
 
 @needs_half
+def test_o2_casts_a_batch_of_the_scripts_own_class_and_lets_masters_be_restored(apex):
+    class Images:
+        def __init__(self, tensors):
+            self.tensors = tensors
+
+        def to(self, dtype):
+            return Images(self.tensors.to(dtype))
+
+    class Net(nn.Linear):
+        def forward(self, images):
+            return Images(super().forward(images.tensors))
+
+    model = Net(2, 1).cuda()
+    model, optimizer = apex.amp.initialize(model, torch.optim.SGD(model.parameters(), 1), opt_level="O2")
+    assert model(Images(torch.ones(2).cuda())).tensors.dtype is torch.float32
+    optimizer._lazy_init_maybe_master_weights()
+    assert {master.dtype for master in apex.amp.master_params(optimizer)} == {torch.float32}
+
+
+@needs_half
 def test_o2_takes_its_masters_from_weights_that_were_loaded_later(apex):
     model = nn.Linear(1, 1, bias=False).cuda()
     model, optimizer = apex.amp.initialize(

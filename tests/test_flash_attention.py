@@ -135,6 +135,20 @@ def test_version_1_aligns_its_causal_mask_top_left(gpu):
     )
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.torch_from(2, 9))])
+def test_code_for_version_3s_early_pair_does_not_split_the_batch(gpu, compiled):
+    from flash_attn_interface import flash_attn_func
+
+    def block(x):
+        first, _ = flash_attn_func(x, x, x)
+        second, *_ = flash_attn_func(x, x, x, causal=False)
+        return first, second, flash_attn_func(x, x, x)[0], flash_attn_func(x[:1], x[:1], x[:1])[0]
+
+    x = torch.randn(2, 6, 2, 8).cuda()
+    *outs, alone = (torch.compile(block, backend="eager", fullgraph=True) if compiled else block)(x)
+    torch.testing.assert_close([*outs, alone], [want := flash_attn_func(x, x, x), want, want, want[0]])
+
+
 def test_the_log_sum_exp(gpu):
     import flash_attn
     import flash_attn_interface

@@ -10,7 +10,6 @@ import torch
 from redirecting import in_library
 
 import torchferry
-from torchferry.errors import UnsupportedError
 from torchferry.launch import nvidia_smi
 
 pytestmark = pytest.mark.skipif(bool(shutil.which("nvidia-smi")) or os.name == "nt", reason="no stand-in is needed")
@@ -106,9 +105,10 @@ def test_pynvml_describes_the_real_device(real):
     assert memory.total == memory.used + memory.free == torch.cuda.get_device_properties(0).total_memory
     name = pynvml.nvmlDeviceGetName(handle)
     assert name.endswith("stand-in)") and torch.cuda.get_device_name().startswith(name.rpartition(" (")[0])
-    with pytest.raises(pynvml.NVMLError):
+    with pytest.raises(pynvml.NVMLError) as caught:
         pynvml.nvmlDeviceGetHandleByIndex(1)
-    with pytest.raises((UnsupportedError, pynvml.NVMLError)):
+    assert caught.value.value == pynvml.NVML_ERROR_INVALID_ARGUMENT
+    with pytest.raises(pynvml.NVMLError):
         pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
     pynvml.nvmlShutdown()
     with pytest.raises(pynvml.NVMLError):

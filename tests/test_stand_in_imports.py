@@ -107,7 +107,9 @@ def test_any_other_name_imports_and_is_refused_when_called(active):
         def forward(self, other: MHA | None = None):
             return other
 
-    assert not isinstance(1, MHA)
+    assert not isinstance(1, MHA) and MHA in {MHA, int}
+    with pytest.raises(UnsupportedError, match="SOME_CONSTANT"):
+        assert flash_attn.SOME_CONSTANT != 3
     for call, name in [(Mine, "modules.mha.MHA"), (flash_attn.models.gpt.GPT.from_pretrained, "GPT.from_pretrained")]:
         with pytest.raises(UnsupportedError, match=f"{name}.*scaled_dot_product_attention") as refusal:
             call()
@@ -206,6 +208,49 @@ def test_users_add_their_own_and_override_a_fallback(shell):
     flags = ["--stand-in=mamba_ssm=my stand-in.py", "--stand-in", "flash_attn=my stand-in.py", "--stand-in=xformers"]
     said = shell.run(source, "--device=cpu", *flags, status=1).stderr
     assert f"(mamba_ssm.ops.interface.Mamba). Define it in {shell.folder / 'my stand-in.py'}." in said
+
+
+def test_a_users_file_builds_on_ours_and_reaches_transformers(shell):
+    pytest.importorskip("transformers")
+    mine = """
+        from flash_attn import flash_attn_func as ours
+        def flash_attn_func(q, k, v, causal=False, **options):
+            print("mine")
+            return ours(q, k, v, causal=causal)
+    """
+    source = """
+        import torch, transformers
+        config = transformers.LlamaConfig(vocab_size=8, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+        model = transformers.AutoModel.from_config(config, attn_implementation="flash_attention_2")
+        model.cuda()(torch.ones(1, 2).long().cuda())
+    """
+    assert shell.run(source, "--device=cpu", f"--stand-in=flash_attn={shell.write(mine, 'mine.py')}").stdout == "mine\n"
+
+
+def test_a_requested_package_passes_the_scripts_probes_but_not_a_librarys():
+    utilities = pytest.importorskip("diffusers.utils.import_utils")
+    with ferry.activate("cpu", quiet=True, stand_ins=["xformers"]):
+        probe = utilities.is_xformers_available
+        assert probe() and importlib.util.find_spec("xformers") and not importlib.util.find_spec("apex")
+        assert not eval(compile("probe()", utilities.__file__, "eval"))
+        assert not utilities._is_package_available("xformers")[0]
+    assert not probe() and not importlib.util.find_spec("xformers")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_script_that_has_a_package_in_one_place_and_not_in_another_is_told(shell, order):
+    imports = ["try: from apex import amp\nexcept ImportError: print('fallback')", "import apex"][::order]
+    done = shell.run("\n".join(imports), "--device=cpu")
+    assert done.stdout == "fallback\n" and "but another gets its stand-in; `--stand-in apex`" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "ending",
+    ["except ImportError: pass\namp.initialize()", "except ImportError:\n if True: raise RuntimeError('Install Apex')"],
+)
+def test_a_crash_for_want_of_a_guarded_package_names_the_option(shell, ending):
+    source = f"import torch\ntry: from apex import amp\n{ending}"
+    assert "`--stand-in apex` supplies" in shell.run(source, "--device=cpu", status=1).stderr
 
 
 @pytest.mark.parametrize(

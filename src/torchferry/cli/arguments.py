@@ -92,8 +92,8 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
             default=[],
             dest="stand_ins",
             metavar="PACKAGE[=FILE]",
-            help="supply a CUDA-only package from your own FILE; with no FILE, supply it even where the script "
-            "has a fallback (repeatable)",
+            help="supply a CUDA-only package even where the script has a fallback, and from your own FILE if one "
+            "is given (repeatable)",
         )
     for command in (run, check, simulate):
         command.add_argument("--macos", metavar="VERSION", help="the simulated Mac's system (default: 15.6)")

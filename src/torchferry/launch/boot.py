@@ -11,7 +11,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from torchferry import stand_ins
 from torchferry._patch import children, imports
 from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
@@ -116,8 +115,7 @@ def _supply_stand_ins_before_torch(job: jobs.Job) -> None:
             importlib.import_module("torch")
 
     if job.gpus != 0:
-        files, forced = options.files_and_forced(job.stand_ins)
-        finder.Finder({*stand_ins.PACKAGES, *files}, forced, supply).install(patches := Patches())
+        finder.Finder(options.files_of(job.stand_ins), supply).install(patches := Patches())
         imports.before_import("torch", lambda _: patches.undo())
         patches.when_imported("pynvml", open_for_the_script)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 import traceback
 
 from torchferry.errors import UnsupportedError
@@ -11,6 +12,7 @@ from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
 from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
 from torchferry.launch import summary
+from torchferry.stand_ins import PACKAGES, finder
 
 CRASH = Rule(
     "crash",
@@ -31,6 +33,7 @@ _ADVICE = {
 }
 
 _PLAIN_PATH = "Switch the script to its plain PyTorch implementation."
+_ASK_FOR_IT = "`--stand-in {}` supplies a stand-in even where the script tests for the package."
 _OR_ADD_ONE = " Or supply your own with `--stand-in {}=FILE.py`."
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
 
@@ -70,11 +73,23 @@ def explain(error: BaseException, log: Log, tensor_device: str) -> None:
         cure = f"{way_round} {TAKE_THE_OTHER_BRANCH}"
         log.record(CUDA_ONLY, feature, "refused", f"{feature} needs CUDA", cure, sites.of_error(error))
         summary.say(f"{feature} needs CUDA. {cure}")
+    elif package := _missed_stand_in(error):
+        summary.say(f"this code seems to need {package}. {_ASK_FOR_IT.format(package)}")
     elif tensor_device != "cuda" and _compares_a_device(error):
         summary.say(
             "this code seems to expect CUDA of a tensor's `.device` or `.type()`, which name the real device. "
             "With `--tensor-device cuda` they name CUDA to the script's own code."
         )
+
+
+def _missed_stand_in(error: BaseException) -> str | None:
+    """A package that the error speaks of, or whose guarded import left a name undefined."""
+    absent = [package for package in PACKAGES if package not in sys.modules]
+    named = [package for package in absent if re.search(package.replace("_", "[-_]"), str(error), re.IGNORECASE)]
+    file = sites.of_error(error).file
+    is_undefined = isinstance(error, NameError) or "'NoneType' object" in str(error)
+    guarded = [name for name, site in finder.withheld.items() if is_undefined and name in absent and site.file == file]
+    return next(iter([*named, *guarded]), None) if callsite.is_own_file(file) else None
 
 
 def _compares_a_device(error: BaseException) -> bool:
@@ -101,7 +116,8 @@ def cuda_only(error: BaseException) -> tuple[str, str] | None:
     """
     package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
     if package in _PACKAGES:
-        return f"The CUDA extension {package!r}", _PACKAGES[package] + _OR_ADD_ONE.format(package)
+        hint = f" {_ASK_FOR_IT}" if package in finder.withheld else _OR_ADD_ONE
+        return f"The CUDA extension {package!r}", _PACKAGES[package] + hint.format(package)
     if _CUDA_ONLY_FAILURE.search(str(error)):
         return "A CUDA extension or kernel", _PLAIN_PATH
     return None

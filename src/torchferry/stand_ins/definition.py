@@ -25,6 +25,13 @@ STAND_IN = Rule(
     "Nothing needs to change for the results. See `cuda-package` for the import.",
     "computed by a stand-in",
 )
+PARTLY_SUPPLIED = Rule(
+    "partly-supplied",
+    "branch",
+    "One of the script's imports of a CUDA-only package gets a stand-in, while another takes its fallback. On a GPU "
+    "both would have the package, and the two parts may not work together.",
+    "`--stand-in PACKAGE` supplies both.",
+)
 
 
 class Package(NamedTuple):
@@ -36,6 +43,7 @@ class Package(NamedTuple):
     limits: str = ""  # the arguments that are refused, and other differences, for the manual
     # What becomes of the names of a real package that imports, and would fail only when it is called.
     if_installed: Literal["replace", "replace for the script", "keep"] = "replace"
+    refusal_type: type[UnsupportedError] = UnsupportedError  # for a package that has its own error for this
 
 
 def built_in(package: str) -> Package:

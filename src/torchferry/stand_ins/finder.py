@@ -7,14 +7,20 @@ import sys
 from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
-from torchferry.stand_ins import guards
+from torchferry.stand_ins import PACKAGES, guards
+
+if TYPE_CHECKING:
+    from torchferry.findings.sites import Site
 
 # Gives the module for a dotted name. The error is what the import of the real package raised, or would raise.
 Supply = Callable[[str, BaseException], ModuleType]
+
+# For each package that the script's own code was left to do without, the first such import. It may come before torch's.
+withheld: dict[str, Site] = {}
 
 
 class StandInModule(ModuleType):
@@ -29,10 +35,13 @@ class StandInModule(ModuleType):
 
 
 class Finder:
-    """`forced` are the packages that the script's own code gets even where it has a fallback."""
+    """`requested` are the packages that the script's own code gets even where it has a fallback, or only probes."""
 
-    def __init__(self, packages: Collection[str], forced: Collection[str], supply: Supply) -> None:
-        self._packages, self._forced, self._supply = packages, forced, supply
+    def __init__(
+        self, requested: Collection[str], supply: Supply, on_withheld: Callable[[str], None] = lambda package: None
+    ) -> None:
+        self._packages, self._requested = {*PACKAGES, *requested}, requested
+        self._supply, self._on_withheld = supply, on_withheld
 
     def install(self, patches: Patches) -> None:
         def remove() -> None:
@@ -50,7 +59,7 @@ class Finder:
             if not isinstance(sys.modules.get(package), StandInModule):
                 return None
             real = None
-        elif "find_spec" in machinery or "_find_and_load" not in machinery or not self._is_needed(package):
+        elif not self._is_needed(package, is_probe="find_spec" in machinery or "_find_and_load" not in machinery):
             return None
         else:
             real = self._find_real(name, path, target)
@@ -58,9 +67,17 @@ class Finder:
         spec.loader = _Loader(self._supply, real and real.loader)  # type: ignore[assignment]
         return spec
 
-    def _is_needed(self, package: str) -> bool:
+    def _is_needed(self, package: str, is_probe: bool) -> bool:
         importer = guards.importer(sys._getframe())
-        return (package in self._forced and callsite.is_own(importer)) or not guards.is_caught(importer)
+        is_own = callsite.is_own(importer)
+        if (is_own and package in self._requested) or not (is_probe or guards.is_caught(importer)):
+            return True
+        if is_own and package not in withheld:
+            from torchferry.findings import sites
+
+            withheld[package] = sites.of_frame(importer)
+            self._on_withheld(package)
+        return False
 
     def _find_real(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
         behind = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]

@@ -27,6 +27,11 @@ def _check_type(q: Tensor) -> None:
     refuse_arguments("flash_attn_interface", **{"q in float8": q.element_size() == 1})
 
 
+def _expects_a_pair(use: int | str | None, out: Tensor) -> bool:
+    """Early releases always returned the log-sum-exp too. With a batch of one, `[0]` may only drop that dimension."""
+    return use in (2, unpacking.UNPACKS_SOME) or (use == unpacking.TAKES_THE_FIRST and out.shape[0] > 1)
+
+
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -50,7 +55,7 @@ def flash_attn_func(
     scales = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
     out = dense.attend(q, k, v, options)
-    if return_attn_probs or unpacking.expected_by_caller() == 2:
+    if return_attn_probs or _expects_a_pair(unpacking.use_by_caller(), out):
         return out, dense.log_sum_exp(q, k, options, -math.inf)
     return out
 
@@ -94,7 +99,7 @@ def flash_attn_varlen_func(
     scales = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
     out = opaque.attend(q, k, v, [cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k], max_seqlen_q, options)
-    if return_attn_probs or unpacking.expected_by_caller() == 2:
+    if return_attn_probs or _expects_a_pair(unpacking.use_by_caller(), out):
         spans = opaque.spans_in(cu_seqlens_q, seqused_q), opaque.spans_in(cu_seqlens_k, seqused_k)
         return out, packed.log_sum_exp(q, k, *spans, options, -math.inf)
     return out
@@ -139,6 +144,7 @@ PACKAGE = Package(
     "Use torch.nn.functional.scaled_dot_product_attention.",
     refused="flash_attn_interface.flash_attn_combine flash_attn_interface.get_scheduler_metadata",
     limits="Refused arguments: float8 inputs and their `*_descale`; `qv`; and in `flash_attn_with_kvcache`, "
-    "`cu_seqlens_q`, `cu_seqlens_k_new`, `max_seqlen_q`, `rotary_seqlens` and `scheduler_metadata`. A line that "
-    "unpacks two values also gets the log-sum-exp, as from early releases.",
+    "`cu_seqlens_q`, `cu_seqlens_k_new`, `max_seqlen_q`, `rotary_seqlens` and `scheduler_metadata`. Early releases "
+    "also returned the log-sum-exp, so a call that is itself unpacked, or followed by `[0]` with a batch above one, "
+    "gets that pair. Any other gets the output alone, as from today's release.",
 )

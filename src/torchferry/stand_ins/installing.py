@@ -27,13 +27,14 @@ def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
     """`requests` are the values of `--stand-in`."""
 
     def install(patches: Patches, log: Log) -> None:
-        files, forced = options.files_and_forced(requests)
+        files = options.files_of(requests)
         _suppliers.append(supplier := _Supplier(log, files))
         patches.on_undo(lambda: _suppliers.remove(supplier))
-        finder.Finder({*PACKAGES, *files}, forced, supplier.supply).install(patches)
+        patches.on_undo(finder.withheld.clear)
+        finder.Finder(files, supplier.supply, supplier.announce_if_partly_supplied).install(patches)
         for package in {*PACKAGES, *files}:
             patches.when_imported(package, functools.partial(supplier.cover_if_real, patches))
-        libraries.install(patches, log, supplier.module)
+        libraries.install(patches, log, supplier.tree, files)
         style_gan.install(patches, log)
         kernels.install(patches, log, device, pretend)
 
@@ -52,22 +53,30 @@ class _Supplier:
         self._log, self._files = log, files
         self._trees: dict[str, Tree] = {}
         self._recorded: set[tuple[str, sites.Site]] = set()
+        self._given_to_the_script: set[str] = set()
 
     def supply(self, dotted: str, error: BaseException) -> ModuleType:
-        site = sites.of_frame(guards.importer(sys._getframe()))
+        site = sites.of_frame(importer := guards.importer(sys._getframe()))
         if "." not in dotted and (dotted, site) not in self._recorded:  # `import a.b` asks for `a` twice
             self._recorded.add((dotted, site))
             self._log.record(CUDA_PACKAGE, f"import {dotted}", problem=f"{type(error).__name__}: {error}", site=site)
-        return self.module(dotted)
+            if callsite.is_own(importer) and dotted not in self._given_to_the_script:
+                self._given_to_the_script.add(dotted)
+                self.announce_if_partly_supplied(dotted)
+        return self.tree(dotted.partition(".")[0]).module(dotted)
 
-    def module(self, dotted: str) -> ModuleType:
-        return self._tree(dotted.partition(".")[0]).module(dotted)
+    def announce_if_partly_supplied(self, package: str) -> None:
+        if package in self._given_to_the_script and package in finder.withheld:
+            action = (
+                f"this line finds no {package}, but another gets its stand-in; `--stand-in {package}` supplies both"
+            )
+            self._log.record(definition.PARTLY_SUPPLIED, f"import {package}", action, site=finder.withheld[package])
 
     def cover_if_real(self, patches: Patches, real: ModuleType) -> None:
         """An installed package may import, and still have no kernel for this device."""
         file = vars(real).get("__file__")
         if file and sys.modules.get(real.__name__) is real and not callsite.is_own_file(file):
-            package = self._tree(real.__name__).package
+            package = self.tree(real.__name__).package
             for dotted, names in package.modules.items() if package.if_installed != "keep" else ():
                 cover = functools.partial(self._cover, patches, package, names)
                 patches.when_imported(
@@ -92,12 +101,16 @@ class _Supplier:
 
         return call
 
-    def _tree(self, name: str) -> Tree:
+    def tree(self, name: str) -> Tree:
         if name not in self._trees:
             package = definition.built_in(name) if name in PACKAGES else Package({}, "")
-            self._trees[name] = Tree(
-                _with_file(package, name, self._files[name]) if name in self._files else package, self._log
-            )
+            self._trees[name] = Tree(package, self._log)  # first, since a user's file may import from it
+            if file := self._files.get(name):
+                try:
+                    self._trees[name] = Tree(_with_file(package, name, file), self._log)
+                except BaseException:
+                    del self._trees[name]
+                    raise
         return self._trees[name]
 
 

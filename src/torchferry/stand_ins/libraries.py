@@ -7,33 +7,48 @@ import importlib.util
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
-from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
+from torchferry.findings import callsite
 from torchferry.findings.log import Log
 from torchferry.stand_ins.definition import CUDA_PACKAGE
+from torchferry.stand_ins.supplying import Tree
 
 _FLASH = r"flash_attention_\d|kernels-community/(vllm-)?flash-attn\d?(@.*)?"
 _FLASH_UTILITIES = "transformers.modeling_flash_attention_utils"
+# For each package, the library's module and its function that tells scripts whether the package is installed.
+_PROBES = {
+    "apex": ("transformers.utils.import_utils", "is_apex_available"),
+    "flash_attn": ("transformers.utils.import_utils", "is_flash_attn_2_available"),
+    "xformers": ("diffusers.utils.import_utils", "is_xformers_available"),
+}
 
 
-def install(patches: Patches, log: Log, module_named: Callable[[str], Any]) -> None:
-    patches.when_imported("transformers.modeling_utils", _Transformers(patches, log).patch)
+def install(patches: Patches, log: Log, tree_of: Callable[[str], Tree], requested: Collection[str]) -> None:
+    patches.when_imported("transformers.modeling_utils", _Transformers(patches, log, tree_of).patch)
     for module in ("attention_processor", "attention"):
-        patches.when_imported(
-            f"diffusers.models.{module}", functools.partial(_patch_diffusers, patches, log, module_named)
-        )
+        patches.when_imported(f"diffusers.models.{module}", functools.partial(_patch_diffusers, patches, log, tree_of))
+    for module, probe in (_PROBES[package] for package in requested if package in _PROBES):
+        patches.when_imported(module, functools.partial(_answer_the_script, patches, probe))
+
+
+def _answer_the_script(patches: Patches, probe: str, module: Any) -> None:
+    def make(original: Function) -> Function:
+        return lambda *args, **kwargs: callsite.is_own(callsite.caller()) or original(*args, **kwargs)
+
+    wrap_function(patches, module, probe, make)
 
 
 class _Transformers:
     """Its own code then unpads, and keeps packed sequences apart, as it does for the real package."""
 
-    def __init__(self, patches: Patches, log: Log) -> None:
-        self._patches, self._log = patches, log
+    def __init__(self, patches: Patches, log: Log, tree_of: Callable[[str], Tree]) -> None:
+        self._patches, self._log, self._tree_of = patches, log, tree_of
 
     def patch(self, module: Any) -> None:
         model = module.PreTrainedModel
@@ -84,7 +99,9 @@ class _Transformers:
         """A model's file imports these only if the package is available."""
         from torchferry.stand_ins import flash_attn
 
-        names = {**flash_attn.ATTENTION, **flash_attn.PADDING}
+        tree = self._tree_of("flash_attn")  # which has the user's own functions, if there are any
+        supplied = {**tree.names_in("flash_attn"), **tree.names_in("flash_attn.bert_padding")}
+        names = {name: supplied[name] for name in (*flash_attn.ATTENTION, *flash_attn.PADDING)}
         files = [sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ in sys.modules]
         files = [file for file in files if not file.__name__.startswith(("torch.", "builtins"))]
         if importlib.util.find_spec(_FLASH_UTILITIES):
@@ -107,7 +124,7 @@ class _Transformers:
             self._patches.set(utilities, "_lazy_imports", lambda *args, **kwargs: tuple(names[name] for name in order))
 
 
-def _patch_diffusers(patches: Patches, log: Log, module_named: Callable[[str], Any], module: Any) -> None:
+def _patch_diffusers(patches: Patches, log: Log, tree_of: Callable[[str], Tree], module: Any) -> None:
     def make(swaps_processors: bool, original: Any) -> Function:
         def switch(layer: Any, use_memory_efficient_attention_xformers: bool, *args: Any, **kwargs: Any) -> Any:
             if not use_memory_efficient_attention_xformers:
@@ -121,7 +138,7 @@ def _patch_diffusers(patches: Patches, log: Log, module_named: Callable[[str], A
         return switch
 
     if vars(module).get("xformers", False) is None:
-        patches.set(module, "xformers", module_named("xformers"))
+        patches.set(module, "xformers", tree_of("xformers").module("xformers"))
     for name in ("Attention", "AttentionModuleMixin"):
         if getattr(vars(module).get(name), "__module__", None) == module.__name__:
             make_for_it = functools.partial(make, name == "Attention")

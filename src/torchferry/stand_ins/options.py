@@ -1,4 +1,4 @@
-"""The values of `--stand-in`: `PACKAGE=FILE` adds a user's own, and `PACKAGE` overrides the script's fallback."""
+"""The values of `--stand-in`: each overrides the script's fallback, and `PACKAGE=FILE` adds a user's own."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ def checked(requests: Iterable[str]) -> list[str]:
     return [f"{name}={os.path.abspath(os.path.expanduser(file))}" if file else name for name, _, file in parsed]
 
 
-def files_and_forced(requests: Iterable[str]) -> tuple[dict[str, str], set[str]]:
+def files_of(requests: Iterable[str]) -> dict[str, str]:
+    """Each requested package, with the user's file for it or ""."""
     parsed = [request.partition("=") for request in requests]
-    return {package: file for package, _, file in parsed if file}, {package for package, _, file in parsed if not file}
+    return {package: "" for package, _, _ in parsed} | {package: file for package, _, file in parsed if file}

@@ -11,6 +11,7 @@ import torch
 
 from torchferry import devices
 from torchferry._patch.session import SESSION
+from torchferry.errors import UnsupportedError
 from torchferry.stand_ins import gpu_identity
 from torchferry.stand_ins.definition import STAND_IN, Package, named
 
@@ -30,6 +31,14 @@ class NVMLError(Exception):
 
 
 _ERRORS = {code: type(f"NVMLError_{name}", (NVMLError,), {}) for code, name in _ERROR_NAMES.items()}
+
+
+class _Refusal(UnsupportedError, _ERRORS[_NOT_SUPPORTED]):  # type: ignore[misc, valid-type]
+    """Many GPUs do not support a query either, so scripts catch that."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.value = _NOT_SUPPORTED
 
 
 class _Handle(NamedTuple):
@@ -155,6 +164,10 @@ PACKAGE = Package(
             nvmlDeviceGetFanSpeed,
             NVMLError,
             *_ERRORS.values(),
+            NVML_ERROR_UNINITIALIZED=_UNINITIALIZED,
+            NVML_ERROR_INVALID_ARGUMENT=_INVALID_ARGUMENT,
+            NVML_ERROR_NOT_SUPPORTED=_NOT_SUPPORTED,
+            NVML_ERROR_NOT_FOUND=_NOT_FOUND,
             NVML_TEMPERATURE_GPU=0,
             nvmlMemory_v2=0x02000028,
         )
@@ -163,6 +176,8 @@ PACKAGE = Package(
     refused="pynvml.nvmlDeviceGetClockInfo pynvml.nvmlDeviceGetCpuAffinity pynvml.nvmlDeviceGetPciInfo "
     "pynvml.nvmlDeviceGetTotalEnergyConsumption pynvml.smi",
     limits="The memory in use is this process's, as `torch.cuda.memory_allocated` gives it. Load, temperature, power "
-    "and fan speed are 0, and the driver's version is 0.0. If the real package is installed, libraries still get that.",
+    "and fan speed are 0, and the driver's version is 0.0. A refusal is also an `NVMLError_NotSupported`. If the "
+    "real package is installed, libraries still get that.",
     if_installed="replace for the script",
+    refusal_type=_Refusal,
 )

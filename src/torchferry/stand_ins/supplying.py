@@ -70,4 +70,11 @@ class _Placeholder(abc.ABCMeta):
         return cls._tree.look_up(cls._dotted, name)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise refusal(cls._dotted, "This part of a CUDA-only package", cls._tree.package.way_round)
+        error = refusal(cls._dotted, "This part of a CUDA-only package", cls._tree.package.way_round)
+        raise cls._tree.package.refusal_type(str(error), **vars(error))
+
+    def __eq__(cls, other: object) -> bool:
+        """If it is meant as a constant, its value is unknown."""
+        return cls() if isinstance(other, int | float | str) else cls is other
+
+    __hash__ = type.__hash__

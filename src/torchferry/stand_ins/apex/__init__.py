@@ -87,7 +87,8 @@ PACKAGE = Package(
     refused="apex.amp.init apex.fp16_utils.FP16_Optimizer apex.optimizers.FusedMixedPrecisionLamb "
     "apex.contrib.optimizers apex.contrib.xentropy apex.fused_dense apex.mlp apex.transformer",
     limits="Level O1 runs each model's `forward` in `torch.autocast`, so `--precision` applies. Its outputs, and "
-    "whatever is computed outside it, are float32. O2 and O3 use float16 as a script's own `.half()` does. "
+    "whatever is computed outside it, are float32. A 16-bit tensor that leaves it another way, as through a hook, "
+    "fails in a float32 layer; `--precision fp32` avoids that. O2 and O3 use float16 as a script's own `.half()` does. "
     "`DistributedDataParallel` reduces once the backward pass is over, and refuses `retain_allreduce_buffers`, "
     "`allreduce_communicators` and `prof`. Options that only trade time or memory, such as `message_size` and "
     "`memory_efficient`, save none. `FusedLAMB` does not overwrite the gradients with its update. "

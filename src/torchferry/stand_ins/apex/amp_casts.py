@@ -24,6 +24,17 @@ def cast(nest: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] = (*_UP_TO
     return nests.Rebuilder(lambda leaf: leaf.to(dtype) if torch.is_tensor(leaf) and leaf.dtype in only else leaf)(nest)
 
 
+def cast_batch(nest: Any, dtype: torch.dtype) -> Any:
+    """What goes into and out of a model. A batch of the script's own class is cast by its `to`."""
+
+    def cast_leaf(leaf: Any) -> Any:
+        if torch.is_tensor(leaf):
+            return leaf.to(dtype) if leaf.is_floating_point() else leaf
+        return leaf.to(dtype) if hasattr(leaf, "to") else leaf
+
+    return nests.Rebuilder(cast_leaf)(nest)
+
+
 def convert_network(network: torch.nn.Module, dtype: torch.dtype) -> torch.nn.Module:
     """Cast everything but the batch norms that have weights."""
     for module in network.modules():
@@ -49,14 +60,14 @@ class CastingForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._input_type:
-            args, kwargs = cast((args, kwargs), self._input_type)
+            args, kwargs = cast_batch((args, kwargs), self._input_type)
         if not (self._autocasts and STATE.is_casting):
             output = self.__wrapped__(*args, **kwargs)
         else:
             with torch.autocast("cuda", torch.float16):
                 output = self.__wrapped__(*args, **kwargs)
             output = cast(output, torch.float32, only=_SIXTEEN_BIT)  # apex would cast for the loss too
-        return cast(output, self._output_type) if self._output_type else output
+        return cast_batch(output, self._output_type) if self._output_type else output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> CastingForward:
         forward = copy.deepcopy(self.__wrapped__, memo)

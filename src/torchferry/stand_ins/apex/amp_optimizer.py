@@ -23,6 +23,7 @@ class Stash:
         self._optimizer, self._has_masters = optimizer, has_masters
         self._weight_of: dict[torch.Tensor, torch.Tensor] = {}  # the model's weight for each master
         self._set_aside: dict[torch.Tensor, torch.Tensor] | None = None
+        optimizer._lazy_init_maybe_master_weights = self._make_masters  # scripts call it before they restore masters
         self._override("step", self._step)
         self._override("zero_grad", self._zero_grad)
 

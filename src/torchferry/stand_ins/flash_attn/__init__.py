@@ -62,7 +62,7 @@ PACKAGE = Package(
     limits="Refused arguments: `return_attn_probs` and `return_softmax_lse` with dropout or causal ALiBi; "
     "`block_table` outside `flash_attn_with_kvcache`; the norms' `out` and `residual_out`, and `return_dropout_mask` "
     "in `dropout_add_*`; `precomputed_lse`; a `process_group` that splits a layer or a loss. `unpad_input` returns "
-    "four values to a line that unpacks four, as it did before release 2.7. `flash_attn_with_kvcache` reads its "
-    "lengths on the host, so it breaks a compiled graph and cannot be captured. The same holds for the variable-length "
-    "functions with dropout.",
+    "four values to a line that unpacks four, as it did before release 2.7, unless that line is compiled. "
+    "`flash_attn_with_kvcache` reads its lengths on the host, so it breaks a compiled graph and cannot be captured. "
+    "The same holds for the variable-length functions with dropout.",
 )

@@ -31,7 +31,7 @@ def unpad_input(hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tens
     """Before release 2.7 it returned no fifth value, and most scripts were written then."""
     held = attention_mask if unused_mask is None else attention_mask + unused_mask
     results = _unpadded(hidden_states, held, held.sum(-1))
-    return results if unpacking.expected_by_caller() == 4 else (*results, attention_mask.sum(-1).int())
+    return results if unpacking.use_by_caller() == 4 else (*results, attention_mask.sum(-1).int())
 
 
 def unpad_input_for_concatenated_sequences(hidden_states: Tensor, attention_mask_in_length: Tensor) -> tuple[Any, ...]:

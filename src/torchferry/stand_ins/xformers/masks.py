@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchferry.stand_ins.attention import packed
 from torchferry.stand_ins.attention.dense import Band
+from torchferry.stand_ins.definition import refusal
 
 M = TypeVar("M", bound="BlockDiagonalMask")
 
@@ -106,6 +107,11 @@ class SeqLenInfo:
     @property
     def seqstart(self) -> Tensor:
         return torch.tensor(self.seqstart_py, dtype=torch.int32, device=self.device or "cuda")
+
+    @property
+    def seqlen(self) -> Tensor:
+        """Decoders write to it, which the attention here would not see."""
+        raise refusal("xformers.ops.fmha.attn_bias", "The tensor `seqlen`", "Make a new mask with `from_seqlens`.")
 
     @property
     def max_seqlen(self) -> int:
