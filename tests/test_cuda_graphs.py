@@ -136,7 +136,7 @@ def test_a_replayed_step_trains_as_the_eager_one(real, make_model, shape):
 def test_a_capturable_optimizer_counts_steps_and_follows_its_learning_rate(real, name, options):
     def make_optimizer(parameters):
         rate = 0.01 if name in ("ASGD", "Rprop") else torch.tensor(0.01, device="cuda")
-        return getattr(torch.optim, name)(parameters, lr=rate, capturable=True, **options)
+        return getattr(torch.optim, name)(parameters, rate, capturable=True, **options)
 
     def halve_the_rate(optimizer):
         if isinstance(rate := optimizer.param_groups[0]["lr"], torch.Tensor):
@@ -588,3 +588,17 @@ def test_check_reports_the_graph_and_counts_its_steps(shell):
     report = json.loads(shell.ferry("check", "--steps", "4", "--format", "json", script, status=1).stdout)
     assert [(found["line"], found["kind"]) for found in report["findings"]] == [(3, "cuda"), (9, "downcast")]
     assert report["findings"][0]["rule"] == "cuda-graph"
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(real):
+    layer, x = nn.LSTM(2, 2).cuda(), torch.randn(3, 2, 2, device="cuda")
+
+    def step():
+        return torch.autograd.grad(
+            layer(nn.utils.rnn.pack_padded_sequence(x, [3, 2]))[0].data.sum(), layer.weight_ih_l0
+        )
+
+    graph, replayed = captured(step)
+    x.normal_()
+    graph.replay()
+    assert_same(replayed, step())

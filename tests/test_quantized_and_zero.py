@@ -37,6 +37,32 @@ def test_int8_sums_do_not_overflow_under_autocast(real):
 
 
 @needs("bitsandbytes")
+@pytest.mark.parametrize("threshold", [0.0, 2.5])
+def test_8_bit_weights_can_be_trained(real, threshold):
+    import bitsandbytes as bnb
+
+    plain, x, signal = nn.Linear(64, 32), torch.randn(16, 64), torch.randn(16, 32)
+    layer = quantized(bnb.nn.Linear8bitLt, plain, threshold=threshold).half()
+    layer(x.cuda().half()).backward(signal.cuda().half())
+    assert error(layer.weight.grad, signal.t() @ x) < 0.5  # as on CUDA, its backward pass mixes up two kinds of scale
+    assert error(layer.eval()(x.cuda().half()), plain(x)) < 0.02
+    _, by_column, _, scales, _ = bnb.functional.int8_double_quant(x.cuda().half(), threshold=threshold)
+    assert error(by_column * scales / 127, x * (x.half().abs() < (threshold or 99))) < 0.01
+
+
+@needs("bitsandbytes")
+def test_lamb_limits_its_step_after_bias_correction(real):
+    import bitsandbytes as bnb
+
+    weight = nn.Parameter(torch.full((64,), 0.5).cuda())
+    optimizer = bnb.optim.LAMB([weight], lr=0.1)
+    for wanted in (0.45, 0.405):  # each step is a tenth of the weights' norm
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        assert weight[0].item() == pytest.approx(wanted, rel=1e-4)
+
+
+@needs("bitsandbytes")
 def test_4_bit_weights_train_on_after_an_evaluation(real):
     import bitsandbytes as bnb
 
@@ -119,6 +145,11 @@ ZERO = """
     for name, options, step in (("Lion", {}, signs), ("Lamb", {"bias_correction": False, "eps": 1e-15}, lamb_step)):
         train(engine := start(optimizer={"type": name, "params": {"lr": 0.01, **options}}), batches[:1])
         torch.testing.assert_close(engine.module[0].weight, weight - 0.01 * step)
+
+    deepspeed.checkpointing.configure(None)
+    ones = torch.ones(64, device="cuda", requires_grad=True)
+    (dropped := deepspeed.checkpointing.checkpoint(nn.functional.dropout, ones)).sum().backward()
+    assert torch.equal(dropped, ones.grad)
     print("agreed")
     """
 

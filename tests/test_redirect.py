@@ -435,6 +435,17 @@ def test_compiled_code_may_break_its_graph_for_an_event(real):
     assert torch.compile(timed, backend="eager")(torch.ones(1)).item() == 2
 
 
+@pytest.mark.torch_from(2, 5)
+def test_compiled_code_may_choose_its_device_in_a_block(real):
+    def launch(x):
+        with torch.cuda.device(x.device), torch.cuda.device(x.device.index), torch.cuda.device(0):
+            y = x + 1
+            torch._dynamo.graph_break()
+            return y * 2
+
+    assert torch.compile(launch, backend="eager")(torch.ones(1).cuda()).item() == 4
+
+
 def test_a_librarys_own_parameter_can_parse_an_index(real):
     assert torch.ones(2).to(torch._C._nn._parse_to(0)[0]).is_cuda
 

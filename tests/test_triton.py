@@ -62,6 +62,19 @@ def test_16_bit_arithmetic_rounds_each_step(real, dtype):
 
 
 @installed
+def test_a_misspelt_keyword_is_an_error_and_bfloat16_prints_as_a_number(real, capsys):
+    @triton.jit
+    def show(source, BLOCK: tl.constexpr = 1):
+        tl.device_print("value", tl.load(source))
+
+    x = torch.full((1,), 1.5, dtype=torch.bfloat16).cuda()
+    with pytest.raises(KeyError, match="BLOCK_SIZE"):
+        show[(1,)](x, BLOCK_SIZE=4)
+    show[(1,)](x, num_warps=2)
+    assert "1.5" in capsys.readouterr().out
+
+
+@installed
 def test_casts_to_bfloat16_round_to_even_or_toward_zero(real):
     @triton.jit
     def nearest(x, _):

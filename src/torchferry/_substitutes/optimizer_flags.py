@@ -49,7 +49,8 @@ def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callabl
                 for group in (item for item in params if isinstance(item, dict)):
                     if isinstance(group["params"], Iterator):
                         group["params"] = list(group["params"])
-                kwargs.update(cleared(optimizer, kwargs, (leaf for _, leaf in nests.leaves(params))))
+                options = {**dict(zip(("lr", "betas"), args, strict=False)), **kwargs}
+                kwargs.update(cleared(optimizer, options, (leaf for _, leaf in nests.leaves(params))))
             original(optimizer, params, *args, **kwargs)
 
         return init

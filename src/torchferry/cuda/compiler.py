@@ -30,6 +30,7 @@ def install(patches: Patches, target: Target) -> None:
 
 def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
     variables = dynamo.variables
+    device_blocks = torch.cuda.device, getattr(getattr(torch, "accelerator", None), "device_index", torch.cuda.device)
 
     def is_own(tracer: Any) -> bool:
         return callsite.is_own_file(tracer.f_code.co_filename)
@@ -50,6 +51,8 @@ def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
                 function = variables.SkipFunctionVariable(value)  # a graph break, so that it runs eagerly
             elif value is torch.cuda.Event or value is torch.cuda.Stream:
                 function = variables.SkipFunctionVariable(value)
+            elif any(value is block for block in device_blocks):  # every index is the one device
+                return tracer.push(variables.ctx_manager.NullContextVariable())
             return original(tracer, function, args, kwargs)
 
         return call_function

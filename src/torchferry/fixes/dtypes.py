@@ -62,7 +62,8 @@ def install_narrowing(patches: Patches, log: Log) -> None:
 FLOAT8 = Rule(
     "float8",
     "precision",
-    "float8 types that MPS lacks are widened to float16.",
+    "float8 types that MPS lacks are widened to float16. The values stay, but the tensor's bytes and `finfo` are then "
+    "float16's.",
     "Convert to float16 on the CPU first.",
     changes_results=True,
 )

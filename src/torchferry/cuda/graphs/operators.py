@@ -38,6 +38,7 @@ class Operator:
         is_product = overload.name() in _PRODUCTS
         self.with_out = overload.overloadpacket.out._op if is_product else None
         self.keeps_entries = self.name in _KEEP_ENTRIES
+        self.host_result = "[1]" if self.name == "_pack_padded_sequence" else None  # its batch sizes
         self.returns_nothing = not schema.returns
         is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
         is_bookkeeping = namespace in ("profiler", "prim") or self.name in ("_coalesced_", "_unsafe_view")

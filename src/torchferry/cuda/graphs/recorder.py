@@ -155,11 +155,14 @@ class Recorder(TorchDispatchMode):
 
     def _run_on_the_host(self, operator: Operator, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
         result = operator.overload(*args, **kwargs)
-        for _, tensor in _new_parts(result, [] if operator.is_literal else operands):
+        self._give_to_the_host([tensor for _, tensor in _new_parts(result, [] if operator.is_literal else operands)])
+        return result
+
+    def _give_to_the_host(self, new: list[torch.Tensor]) -> None:
+        for tensor in new:
             self.memory.add_new(tensor).buffer.keep()
             if self.target.device is sides.GPU:
                 sides.inherit(tensor, [])
-        return result
 
     def _record(self, operator: Operator, args: Any, kwargs: Any, operands: list[torch.Tensor], place: Place) -> Any:
         given = operator.named(args, kwargs)
@@ -177,6 +180,8 @@ class Recorder(TorchDispatchMode):
         self._check_results(operator, result)
         step = self._step(operator, args, kwargs, written)
         new = _new_parts(result, [] if operator.is_literal else operands)
+        self._give_to_the_host([tensor for path, tensor in new if path == operator.host_result])
+        new = [(path, tensor) for path, tensor in new if path != operator.host_result]
         step.results = [(path, self.memory.add_new(tensor)) for path, tensor in new]
         if new or written or operator.returns_nothing:
             self.steps.append(step)

@@ -33,6 +33,10 @@ def install(patches: Patches, target: Target) -> None:
     hooks.wrap(patches, f"{accelerator}.set_visible_devices_envs", _make_telling_ranks)
     if target.device.type == "cpu":  # its own answer is a string, which names no device
         hooks.replace(patches, f"{accelerator}.current_device", lambda self: int(os.environ.get("LOCAL_RANK", 0)))
+    else:  # its own do nothing, so activation checkpointing would compute again with other dropout masks
+        generator = functools.partial(target.backend.generator, target.device)
+        hooks.replace(patches, f"{accelerator}.lazy_call", lambda self, callback: callback())
+        hooks.replace(patches, f"{accelerator}.default_generator", lambda self, device_index: generator())
     hooks.edit_arguments(patches, "deepspeed.launcher.runner:parse_inclusion_exclusion", _add_the_named_slots)
     hooks.replace(patches, "deepspeed.comm.torch:build_shm_op", lambda: None)  # it needs a compiler, and gloo does not
     # The gloo fix stages MPS tensors. DeepSpeed's staging writes stale inputs over the results that they overlap.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.runtime.jit import mangle_type
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -54,6 +55,8 @@ class Compiled(Refusing):
 def bind(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
     """The other keywords, such as `num_warps`, only tune the compiler."""
     signature = inspect.signature(kernel.fn)
+    for name in kwargs.keys() - signature.parameters.keys() - CUDAOptions.__dataclass_fields__.keys():
+        raise KeyError(f"Keyword argument {name} was specified but unrecognised")
     bound = signature.bind(*args, **{name: value for name, value in kwargs.items() if name in signature.parameters})
     bound.apply_defaults()
     return bound

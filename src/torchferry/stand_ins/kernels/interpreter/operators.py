@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -121,6 +122,10 @@ class Operators(InterpreterBuilder):  # type: ignore[misc]
 
     def create_inline_asm(self, text: str, *args: Any) -> Any:
         raise NotInterpreted(f"Inline assembly ({' '.join(text.split())[:40]})")
+
+    def create_print(self, prefix: str, hex: bool, values: list[Handle], *signs: Any) -> None:
+        shown = values if hex else [SimpleNamespace(data=numbers_in(value)) for value in values]
+        super().create_print(prefix, hex, shown, *signs)
 
     def create_assume(self, condition: Handle) -> None:
         """It is a hint, which a GPU never checks."""
