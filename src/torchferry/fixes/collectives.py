@@ -35,7 +35,7 @@ GLOO = Rule(
     GLOO,
     sharding.SHARDING_MEMORY,
     when=When("mps", torch=Releases("2.4")),
-    issue=141287,
+    issue=160732,
     verified="simulator",
     reproducer="""
     torch.distributed.init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)

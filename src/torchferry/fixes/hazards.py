@@ -195,7 +195,7 @@ MIXED_LAYER_NORM = Rule(
 
 @fix(
     MIXED_LAYER_NORM,
-    when=When("mps", torch=Releases("2.1", before="2.15")),
+    when=When("mps", torch=Releases("2.1", before="2.14")),
     issue=190054,
     verified="upstream",
     reproducer="""
@@ -215,7 +215,8 @@ def _layer_norm_in_float32(patches: Patches, log: Log, rule: Rule, only_mixed: b
         ) -> Any:
             is_at_risk = input.dtype in (torch.float16, torch.bfloat16) and is_on_mps(input)
             if is_at_risk and only_mixed:  # autocast already runs it in float32
-                is_at_risk = weight is not None and weight.dtype is torch.float32 and not _is_autocasting()
+                is_mixed = any(tensor is not None and tensor.dtype is torch.float32 for tensor in (weight, bias))
+                is_at_risk = is_mixed and not _is_autocasting()
             if not is_at_risk:
                 return original(input, normalized_shape, weight, bias, *args, **kwargs)
             log.record(rule, "layer_norm")
@@ -244,7 +245,7 @@ INTEGER_CUMSUM = Rule(
 @fix(
     INTEGER_CUMSUM,
     when=When("mps", torch=Releases("1.13", before="2.4")),
-    issue=89784,
+    issue=96614,
     verified="upstream",
     reproducer="assert torch.ones(200, dtype=torch.bool, device='mps').cumsum(0)[-1] == 200",
 )

@@ -96,7 +96,7 @@ GRAD_SCALER = Rule(
 @fix(
     GRAD_SCALER,
     when=When("mps", torch=Releases("2.3", before="2.8")),
-    issue=144022,
+    issue=142397,
     verified="old torch",
     reproducer="""
     weight = torch.ones(2, device='mps', requires_grad=True)

@@ -28,7 +28,7 @@ OPTIMIZER_FLAGS = Rule(
 @fix(
     OPTIMIZER_FLAGS,
     when=When("mps", torch=Releases("1.12")),
-    issue=141287,
+    issue=129451,
     verified="simulator",
     reproducer="""
     weight = torch.ones(2, device='mps', requires_grad=True)

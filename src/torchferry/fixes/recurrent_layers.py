@@ -12,14 +12,16 @@ from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
-from torchferry.fixes.on_cpu import is_on_mps
+from torchferry.fixes.on_cpu import is_on_mps, map_items
+
+_MIXED_STATE = "The process aborts: the LSTM's kernel takes no state of another type than its weights."
 
 RECURRENT_AUTOCAST = Rule(
     "recurrent-autocast",
     "unsupported",
-    "Recurrent layers take 16-bit input under autocast.",
-    "Call `.float()` on the input.",
-    "cast the input to the weights' type",
+    "Recurrent layers take 16-bit input and state under autocast.",
+    "Call `.float()` on the input and the state.",
+    "cast the input and the state to the weights' type",
     "ValueError: RNN input dtype (torch.float16) does not match weight dtype (torch.float32).",
 )
 
@@ -38,12 +40,23 @@ def install(patches: Patches, log: Log) -> None:
     def make(original: Function) -> Function:
         def forward(layer: Any, input: Any, hx: Any = None) -> Any:
             weight = layer._flat_weights[0]
-            if torch.is_autocast_enabled("mps") and is_on_mps(weight) and input.data.dtype is not weight.dtype:
+            if not (torch.is_autocast_enabled("mps") and is_on_mps(weight)):
+                return original(layer, input, hx)
+            if input.data.dtype is not weight.dtype:
                 log.record(RECURRENT_AUTOCAST, "nn.RNNBase")
-                input = input.to(weight.dtype)
-            return original(layer, input, hx)
+            elif _runs_in_one_kernel(layer, input) and any(state.dtype is not weight.dtype for state in hx or ()):
+                log.record(RECURRENT_AUTOCAST, "nn.LSTM", "cast the state to the weights' type", _MIXED_STATE)
+            else:
+                return original(layer, input, hx)
+            hx = map_items(hx, lambda state: None if state is None else state.to(weight.dtype))
+            return original(layer, input.to(weight.dtype), hx)
 
         return forward
 
     for kind in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU):
         wrap_method(patches, kind, "forward", make)
+
+
+def _runs_in_one_kernel(layer: Any, input: Any) -> bool:
+    """The other layers, and packed sequences, are made of operators that autocast or promotion covers."""
+    return isinstance(layer, torch.nn.LSTM) and isinstance(input, torch.Tensor) and not layer.proj_size
