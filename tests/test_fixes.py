@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchferry import _torch, fixes
-from torchferry._patch.ledger import Patches
 from torchferry.errors import StrictError, TorchferryWarning
-from torchferry.findings.log import Log, Tally
 from torchferry.fixes import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchferry.errors.TorchferryWarning")
@@ -54,18 +52,13 @@ def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
     "fix", [fix for fix in BY_NAME.values() if fix.verified == "upstream"], ids=lambda fix: fix.name
 )
 def test_a_reproducer_fails_on_a_model_of_the_reported_fault_until_its_fix_is_applied(fix):
-    from upstream_faults import WithFault
+    from upstream_faults import installed, modelled
 
-    with WithFault(fix.name), pytest.raises((RuntimeError, AssertionError)):
-        reproduce(fix)
-    patches, log, tally = Patches(), Log(), Tally()
-    log.report_to([tally])
-    try:
-        fix.install(patches, log)  # whichever releases it is for
-        with WithFault(fix.name):
+    with modelled(fix.name):
+        with pytest.raises((RuntimeError, AssertionError)):
             reproduce(fix)
-    finally:
-        patches.undo()
+        with installed(fix.name) as tally:
+            reproduce(fix)
     assert {finding.rule for finding in tally.findings if finding.problem} == {fix.name}
 
 

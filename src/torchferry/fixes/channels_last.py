@@ -98,7 +98,7 @@ def install_pooling(patches: Patches, log: Log) -> None:
         return native(gradient.contiguous(), input.contiguous(), *args).contiguous(memory_format=torch.channels_last)
 
     guard_alike(patches, ("avg_pool2d_backward", "_adaptive_avg_pool2d_backward"), backward)
-    if _torch.has_kernel("aten::max_pool2d_backward", "MPS"):  # other devices keep the indices instead
+    if _torch.VERSION < (2, 10) and _torch.has_kernel("aten::max_pool2d_backward", "MPS"):
         guard_alike(patches, ["max_pool2d_backward"], backward)
 
 

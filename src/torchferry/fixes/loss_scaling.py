@@ -86,7 +86,8 @@ def install_fused_scaling(patches: Patches, log: Log) -> None:
             return  # the optimizer takes back its count of steps itself
         if scale is not None:
             for gradient in gradients:  # in place, as on CUDA, and in float32, since the scale can overflow float16
-                gradient.copy_(gradient.float() / scale)
+                gradient.copy_(gradient.float() / scale.squeeze())
         native(weights, gradients, *args, **options)
 
-    guard_alike(patches, _torch.overloads_of(_FUSED, _torch.operators_with("MPS")), step)
+    operators = _torch.overloads_of(_FUSED, _torch.operators_with("MPS"))
+    guard_alike(patches, (operator.removeprefix("aten::") for operator in operators), step)

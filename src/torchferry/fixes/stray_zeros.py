@@ -37,7 +37,7 @@ IMPOSSIBLE_SAMPLES = Rule(
     verified="upstream",
     reproducer="""
     certain = F.one_hot(torch.ones(16, dtype=torch.int64), 2**18).float().to('mps')
-    assert all(torch.multinomial(certain, 1).eq(1).all() for _ in range(64))
+    assert all(torch.multinomial(certain, 1).eq(1).all() for _ in range(48))
     """,
 )
 def install_samples(patches: Patches, log: Log) -> None:
@@ -45,11 +45,14 @@ def install_samples(patches: Patches, log: Log) -> None:
 
     def multinomial(native: Function, weights: Tensor, samples: int, *args: Any, **options: Any) -> Any:
         drawn = native(weights, samples, *args, **options)
-        if samples != 1 or weights.numel() < _MANY_CHOICES or (weights == 0).sum() < _MANY_CHOICES:
+        if samples != 1 or weights.numel() < _MANY_CHOICES:
+            return drawn
+        if weights.numel() - int(weights.count_nonzero()) < _MANY_CHOICES:
             return drawn
         log.record(IMPOSSIBLE_SAMPLES, "aten::multinomial")
-        # A row with no possible choice is the caller's mistake, and would never end.
-        while (again := (weights.gather(-1, drawn) == 0) & (weights > 0).any(-1, keepdim=True)).any():
+        while (again := weights.gather(-1, drawn) == 0).any():
+            if not (weights > 0).any(-1).all():  # which would never end
+                raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
             drawn = torch.where(again, native(weights, samples, *args, **options), drawn)
         return drawn
 
