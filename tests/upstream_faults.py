@@ -171,7 +171,7 @@ def strided_attention(kernel, *args, **options):
 
 
 @in_kernel(ATTENTION)
-def long_attention(kernel, query, key, *args, **options):
+def long_key_attention(kernel, query, key, *args, **options):
     is_hit = query.dtype in HALVES and query.shape[-2] <= 8 and key.shape[-2] >= 1024
     return torch.full_like(query, math.nan) if is_hit else None
 

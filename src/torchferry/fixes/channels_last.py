@@ -12,6 +12,7 @@ from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
+from torchferry.fixes import this_mac
 from torchferry.fixes.definition import fix
 from torchferry.fixes.kernel_guards import guard_alike, guard_kernels, until
 
@@ -38,7 +39,7 @@ BATCH_NORM_GRADIENTS = Rule(
     "BatchNorm's backward pass gets contiguous input in place of channels_last, whose gradients can be silently wrong.",
     "Call `.contiguous()` before the layer, or upgrade to torch 2.14.",
     "made the input contiguous first",
-    "The backward pass misreads a channels_last input: wrong gradients, silently, or for some shapes an error.",
+    "Wrong gradients, silently: the backward pass reads a channels_last input in the wrong order.",
 )
 
 
@@ -58,13 +59,24 @@ BATCH_NORM_GRADIENTS = Rule(
 )
 def install_batch_norm(patches: Patches, log: Log) -> None:
     def backward(native: Function, gradient: Tensor, input: Tensor, *args: Any) -> Any:
-        if not _is_channels_last(input):
+        if not _is_channels_last(input) or _is_refused(input):
             return native(gradient, input, *args)
         log.record(BATCH_NORM_GRADIENTS, "aten::native_batch_norm_backward")
         of_input, *others = native(gradient.contiguous(), input.contiguous(), *args)
         return None if of_input is None else of_input.contiguous(memory_format=torch.channels_last), *others
 
     guard_kernels(patches, {"native_batch_norm_backward": backward})
+
+
+def _is_refused(input: Tensor) -> bool:
+    """From macOS 15 the kernel views the input as (N, H, W, C), which for most shapes is a loud error instead."""
+    if not this_mac.has_macos_15():
+        return False
+    try:
+        input.view(input.permute(0, 2, 3, 1).shape)
+    except RuntimeError:
+        return True
+    return False
 
 
 POOLING_GRADIENTS = Rule(

@@ -86,8 +86,8 @@ def install_strided(patches: Patches, log: Log) -> None:
     _wrap_fused_attention(patches, attend)
 
 
-LONG_ATTENTION = Rule(
-    "long-attention",
+LONG_KEY_ATTENTION = Rule(
+    "long-key-attention",
     "hazard",
     "16-bit attention of up to 8 queries to 1,024 keys or more, with no gradient, is computed in float32.",
     "Compute it in float32, or upgrade to torch 2.11.",
@@ -97,7 +97,7 @@ LONG_ATTENTION = Rule(
 
 
 @fix(
-    LONG_ATTENTION,
+    LONG_KEY_ATTENTION,
     when=When("mps", torch=Releases("2.8", before="2.11")),
     issue=174861,
     verified="upstream",
@@ -113,7 +113,7 @@ def install_long(patches: Patches, log: Log) -> None:
         is_long = _takes_the_short_kernel(query, key, value, options) and key.shape[-2] >= 1024
         if not (is_long and _computes_in_16_bits(query)):
             return original(query, key, value, **options)
-        log.record(LONG_ATTENTION, _OPERATOR)
+        log.record(LONG_KEY_ATTENTION, _OPERATOR)
         dtype = torch.get_autocast_dtype("mps") if torch.is_autocast_enabled("mps") else query.dtype
         with torch.autocast("mps", enabled=False):
             return original(query.float(), key.float(), value.float(), **options).to(dtype)

@@ -123,7 +123,7 @@ def _is_long_product(left: Tensor, right: Tensor) -> bool:
     """An invalid product is left to the kernel, which raises the error."""
     return (
         left.dim() == right.dim()
-        and _is_long(*left.shape[-2:], right.shape[-1])
+        and _is_long(left.shape[-2], left.shape[-1], right.shape[-1])
         and (*left.shape[:-2], left.shape[-1]) == right.shape[:-1]
         and left.is_floating_point()
         and (left.dtype, left.device) == (right.dtype, right.device)
