@@ -32,7 +32,8 @@ def cuda_table():
 
 def fixes_table():
     def row(fix):
-        return f"[`{fix.name}`]({fix.upstream})", fix.summary, str(fix.when), VERIFIED[fix.verified]
+        name = f"[`{fix.name}`]({fix.upstream})" if fix.upstream else f"`{fix.name}`"
+        return name, fix.summary, str(fix.when), VERIFIED[fix.verified]
 
     return table(("Name", "What it does", "Where", "Verified"), *map(row, registry.all_fixes().values()))
 

@@ -8,6 +8,7 @@ import textwrap
 import hypothesis
 import pytest
 import torch
+from host import IS_LINUX, LOOPBACK
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
@@ -35,7 +36,7 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("torch_from"):
         if mark.args > TORCH:
             pytest.skip(f"needs torch {mark.args}")
-    if item.get_closest_marker("simulator") and (sys.platform != "linux" or TORCH < OLDEST_TORCH):
+    if item.get_closest_marker("simulator") and (not IS_LINUX or TORCH < OLDEST_TORCH):
         pytest.skip("needs the simulated Mac")
 
 
@@ -48,7 +49,7 @@ class Shell:
         paths = [path for path in self.env.get("PYTHONPATH", "").split(os.pathsep) if path and "_boot" not in path]
         self.env["PYTHONPATH"] = os.pathsep.join([os.path.join(os.path.dirname(__file__), "quick_start"), *paths])
         self.env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), self.env.get("PATH", os.defpath)])
-        self.env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+        self.env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=LOOPBACK)
 
     def write(self, source, name="script.py"):
         path = self.folder / name

@@ -3,11 +3,11 @@
 import copy
 import importlib.util
 import pickle
-import sys
 
 import numpy as np
 import pytest
 import torch
+from host import LOOPBACK
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from redirecting import stored
@@ -342,7 +342,7 @@ def test_what_cannot_be_honoured_is_an_error(apex):
 
 
 def test_one_rank_keeps_its_gradients(apex, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         models = [network(), apex.parallel.DistributedDataParallel(apex.parallel.convert_syncbn_model(network()))]

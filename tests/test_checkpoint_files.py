@@ -11,13 +11,13 @@ import random
 import signal
 import stat
 import subprocess
-import sys
 import time
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+from host import IS_LINUX
 from hypothesis import given
 from strategies import aliased_nests, assert_same_nest
 from torch import nn
@@ -473,7 +473,7 @@ def test_a_full_disk_loses_nothing(shell, name):
         """)
     assert shell.python(script).stdout.strip() == str(errno.EFBIG)
     assert ferry.load(shell.folder / name) == [1] and sorted(os.listdir(shell.folder)) == ["script.py", name]
-    if sys.platform == "linux":
+    if IS_LINUX:
         with pytest.raises(OSError, match="No space left"):
             ferry.save(torch.ones(1_000_000), "/dev/full")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from host import IS_LINUX
 
 import torchferry
 from torchferry.launch import processes
@@ -127,7 +128,7 @@ def test_a_python_that_is_too_old_is_named(shell):
     assert "older than 3.10" in said and not json.loads((shell.folder / "report.json").read_text())["complete"]
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("ps"), reason="compares ps with /proc")
+@pytest.mark.skipif(not IS_LINUX or not shutil.which("ps"), reason="compares ps with /proc")
 def test_a_macs_way_of_listing_processes_finds_the_same(monkeypatch):
     command = ["sh", "-c", f"{sys.executable} -c 'print(flush=True); input()'; true"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:

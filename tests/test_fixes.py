@@ -43,7 +43,7 @@ def reproduce(fix):
 )
 def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
     for _ in range(2):
-        with pytest.raises((TypeError, RuntimeError, ValueError, AssertionError, pickle.PicklingError)):
+        with pytest.raises((TypeError, RuntimeError, ValueError, AssertionError, AttributeError, pickle.PicklingError)):
             reproduce(fix)
         with fixes.apply(fix.name):
             reproduce(fix)

@@ -3,10 +3,10 @@
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 import torch
+from host import IS_LINUX
 from redirecting import in_library
 
 import torchferry
@@ -29,7 +29,7 @@ def test_a_script_gets_the_name_and_memory_that_torch_gives(real):
     name, mebibytes = subprocess.check_output(query, text=True).split(", ")
     assert name.endswith(" (torchferry stand-in)")
     assert torch.cuda.get_device_name().startswith(name.removesuffix("(torchferry stand-in)"))
-    if sys.platform == "linux":
+    if IS_LINUX:
         assert int(mebibytes) == torch.cuda.get_device_properties(0).total_memory >> 20
 
 

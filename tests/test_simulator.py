@@ -6,6 +6,7 @@ import subprocess
 import time
 
 import pytest
+from host import IS_LINUX
 
 from torchferry import _torch
 from torchferry.errors import SimulatorError
@@ -95,9 +96,7 @@ def test_enable_from_code(shell):
     assert "before `import torch`" in late.stderr
 
 
-@pytest.mark.skipif(
-    _torch.VERSION >= build.OLDEST_TORCH or os.uname().sysname != "Linux", reason="for releases that are too old"
-)
+@pytest.mark.skipif(_torch.VERSION >= build.OLDEST_TORCH or not IS_LINUX, reason="for releases that are too old")
 def test_an_old_torch_is_named(shell):
     assert "needs torch" in shell.ferry("simulate", shell.write(""), status=2).stderr
 
@@ -111,12 +110,13 @@ def test_without_a_compiler_it_says_what_to_install(shell):
 
 
 @simulator
-def test_the_build_survives_a_kill_a_race_and_a_cut_file(shell):
+def test_the_build_survives_a_kill_a_race_and_a_damaged_file(shell):
     script = shell.write("import torch; torch.ones(1, device='mps')")
     shell.env["TORCHFERRY_CACHE"] = str(shell.folder / "cache")
     whole = build.built_core(build.torch_folder())
     (shell.folder / "cache").mkdir()
-    (shell.folder / "cache" / whole.name).write_bytes(whole.read_bytes()[:5000])
+    code = whole.read_bytes()
+    (shell.folder / "cache" / whole.name).write_bytes(code[:5000] + bytes(50_000) + code[55_000:])
     killed = shell.start("-m", "torchferry", "simulate", script, stderr=subprocess.PIPE, start_new_session=True)
     assert "building" in killed.stderr.readline()
     time.sleep(0.5)
@@ -143,7 +143,7 @@ def test_a_script_may_end_while_autograds_thread_is_still_tidying_up(shell):
         (x * x).sum().backward()
         sleep_holding_the_gil(100_000)
         """
-    assert shell.ferry("simulate", shell.write(script)).stderr == ""
+    assert shell.ferry("simulate", "--keep-linux", shell.write(script)).stderr == ""
 
 
 SUITE = """

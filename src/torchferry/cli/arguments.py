@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from torchferry import __version__
 from torchferry.errors import TorchferryError
+from torchferry.simulator import options as simulator_options
 from torchferry.stand_ins import options as stand_in_options
 
 _PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGS...]"
@@ -96,10 +97,16 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
             "is given (repeatable)",
         )
     for command in (run, check, simulate):
-        command.add_argument("--macos", metavar="VERSION", help="the simulated Mac's system (default: 15.6)")
-        command.add_argument("--memory", metavar="SIZE", help="the simulated Mac's memory (default: 16GB)")
+        for flag, details in simulator_options.OPTIONS.items():
+            command.add_argument(flag, **details)
 
     doctor = add("doctor", "show versions, devices, capabilities and fixes")
+    doctor.add_argument(
+        "--verify",
+        nargs="*",
+        metavar="NAME",
+        help="on a Mac, try every fix and every limit of the simulator, or the named ones, and print what disagrees",
+    )
     rule = add("rule", "list the rules that findings belong to, or explain one")
     rule.add_argument("name", nargs="?", metavar="NAME")
     inspect = add("inspect", "show what a checkpoint holds, and what would stop it loading on a Mac")

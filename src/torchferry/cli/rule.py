@@ -39,7 +39,7 @@ def _describe_all() -> dict[str, dict[str, Any]]:
             },
             "strict": rule.is_refused_when_strict,
             "applies": fix and str(fix.when),
-            "upstream": fix and fix.upstream,
+            "upstream": fix and (fix.upstream or None),
         }
     return described
 

@@ -16,8 +16,8 @@ def main(options: argparse.Namespace) -> int:
     program = Program.parse(options.program)
     if options.simulate and options.device not in ("auto", "mps"):
         raise TorchferryError(f"--simulate runs on mps, so it cannot go with --device {options.device}")
-    if not options.simulate and (options.macos or options.memory):
-        raise TorchferryError("--macos and --memory describe the simulated Mac; add --simulate")
+    if not options.simulate and (options.macos or options.memory or options.keep_linux):
+        raise TorchferryError("--macos, --memory and --keep-linux describe the simulated Mac; add --simulate")
     report = options.report and os.path.abspath(options.report)
     if report and (os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK)):
         raise TorchferryError(f"cannot write the report to {options.report}: name a file in a folder that exists")

@@ -19,4 +19,4 @@ def simulator_variables(options: argparse.Namespace) -> dict[str, str]:
     """Build the simulator now, so that a failure is reported before the program starts."""
     from torchferry.simulator import startup
 
-    return {children.SIMULATOR_VARIABLE: startup.prepare(options.macos, options.memory)}
+    return {children.SIMULATOR_VARIABLE: startup.prepare(options.macos, options.memory, options.keep_linux)}

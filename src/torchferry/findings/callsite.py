@@ -55,6 +55,12 @@ def author_of(filename: str) -> str:
     return OWN if package in _adopted or is_script else LIBRARY
 
 
+def is_in_a_library(filename: str) -> bool:
+    """Unlike `author_of`, this makes no exception for an installed file that is run as the script."""
+    package = None if filename.startswith("<") else _installed_package(os.path.abspath(filename))
+    return package is not None and package not in _adopted
+
+
 def _folder_of(module: str) -> str | None:
     file = getattr(sys.modules.get(module), "__file__", None)
     return file and os.path.dirname(os.path.abspath(file)) + os.sep
@@ -150,14 +156,20 @@ def is_in_a_try(frame: FrameType | None) -> bool:
     return False
 
 
-def syntax_tree(filename: str) -> ast.Module:
-    """Empty if the file cannot be read or parsed."""
-    import ast
+def source_of(filename: str) -> str:
+    """Empty if the file cannot be read."""
     import linecache
 
     is_the_command = filename == "<string>" and sys.argv[:1] == ["-c"]
+    return sys.orig_argv[-len(sys.argv)] if is_the_command else "".join(linecache.getlines(filename))
+
+
+def syntax_tree(filename: str) -> ast.Module:
+    """Empty if the file cannot be read or parsed."""
+    import ast
+
     try:
-        return ast.parse(sys.orig_argv[-len(sys.argv)] if is_the_command else "".join(linecache.getlines(filename)))
+        return ast.parse(source_of(filename))
     except (SyntaxError, ValueError):
         return ast.parse("")
 

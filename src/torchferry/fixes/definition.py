@@ -25,7 +25,7 @@ class Fix:
     rules: tuple[Rule, ...]  # the first gives the fix its name and summary
     when: When
     install: Install
-    issue: int  # in pytorch/pytorch
+    issue: int | None  # in pytorch/pytorch; None if the fault is not torch's
     verified: Verified
     reproducer: str
 
@@ -39,7 +39,7 @@ class Fix:
 
     @property
     def upstream(self) -> str:
-        return f"https://github.com/pytorch/pytorch/issues/{self.issue}"
+        return f"https://github.com/pytorch/pytorch/issues/{self.issue}" if self.issue else ""
 
     @property
     def part(self) -> Part:
@@ -49,7 +49,9 @@ class Fix:
 DECLARED: list[Fix] = []
 
 
-def fix(*rules: Rule, when: When, issue: int, verified: Verified, reproducer: str) -> Callable[[Install], Install]:
+def fix(
+    *rules: Rule, when: When, issue: int | None, verified: Verified, reproducer: str
+) -> Callable[[Install], Install]:
     """Declare the function that installs a fix. It may record any of `rules`."""
 
     def declare(install: Install) -> Install:

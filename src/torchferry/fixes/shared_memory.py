@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import pickle
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -78,7 +79,9 @@ def install(patches: Patches, log: Log) -> None:
         if id(tensor) in meant_to_share:
             raise log.refusal(SHARED_MODEL, "share_memory", "Processes cannot share MPS memory")
         log.record(SENT_AS_A_COPY, "multiprocessing")
-        return _arrive, (tensor.detach().cpu(), isinstance(tensor, torch.nn.Parameter), tensor.requires_grad)
+        # By value: shared memory would be freed with the copy, before a new process had opened it.
+        host = pickle.dumps(tensor.detach().cpu())
+        return _arrive, (host, isinstance(tensor, torch.nn.Parameter), tensor.requires_grad)
 
     wrap_method(patches, torch.Tensor, "share_memory_", make_share)
     reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
@@ -87,6 +90,6 @@ def install(patches: Patches, log: Log) -> None:
     patches.on_undo(lambda: reducers.update(originals))
 
 
-def _arrive(host: torch.Tensor, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
-    tensor = host.to(MPS)
+def _arrive(host: bytes, is_parameter: bool, requires_grad: bool) -> torch.Tensor:
+    tensor = pickle.loads(host).to(MPS)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)

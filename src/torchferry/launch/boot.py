@@ -33,6 +33,7 @@ def start() -> None:
     if is_simulated:
         from torchferry.simulator import startup
 
+        callsite.adopt(own_project.packages())
         startup.on_import(os.environ[children.SIMULATOR_VARIABLE], guard=_exit_on_error)
     if has_job:
         _join_jobs(patches)
@@ -75,6 +76,20 @@ def _join_jobs(patches: Patches) -> None:
                 return getattr(collections, name)
         raise AttributeError(f"module 'collections' has no attribute {name!r}")
 
+    def open_for_linux_functions(next_in_line: Callable[[str], object] | None) -> Callable[[str], object]:
+        def __getattr__(name: str) -> object:
+            is_the_scripts = name.startswith(("sched_", "posix_", "POSIX_", "fdata")) and callsite.is_own(
+                sys._getframe(1)
+            )
+            if is_the_scripts and not opened and "torch" not in sys.modules:
+                open_early(os)
+                return vars(os)["__getattr__"](name)
+            if next_in_line:
+                return next_in_line(name)
+            raise AttributeError(f"module 'os' has no attribute {name!r}")
+
+        return __getattr__
+
     def on_torch(_: ModuleType) -> None:
         for scope in scopes():
             _exit_on_error(scope.begin)
@@ -96,6 +111,8 @@ def _join_jobs(patches: Patches) -> None:
     for module in ("numpy", "argparse", "yaml", "PIL.Image"):
         imports.after_import(module, open_early)
     patches.set(collections, "__getattr__", open_for_collections)
+    if "sched_getaffinity" not in vars(os):
+        patches.set(os, "__getattr__", open_for_linux_functions(vars(os).get("__getattr__")))
     atexit.register(finish)
     if any(job.owner == os.getpid() for job in inherited):
         termination.install(patches, finish)

@@ -14,6 +14,7 @@ from torchferry._patch.session import SESSION, Part, Scope
 from torchferry.errors import TorchferryWarning
 from torchferry.findings import callsite, records
 from torchferry.findings.log import Tally
+from torchferry.fixes import linux_functions
 from torchferry.launch import hardware, nvidia_smi_path, summary
 from torchferry.launch import job as jobs
 
@@ -52,6 +53,7 @@ class JobScope(Scope):
         job = self.job._replace(device=self.device.type) if self.device else self.job
         yield Part("nvidia-smi", functools.partial(nvidia_smi_path.install, job), settings=job.journal)
         if self.device is None:
+            yield linux_functions.BEFORE_TORCH
             return
         from torchferry.launch import atomic_save, targets, watching
 

@@ -54,13 +54,12 @@ def built_core(folder: Path) -> Path:
 
 
 def _is_whole(library: Path) -> bool:
-    """Detect a truncated library, which would crash on loading: its ELF section table, which is last, must exist."""
+    """A damaged library would crash on loading. A built one ends with its own checksum, which the loader ignores."""
     try:
-        with library.open("rb") as file:
-            header = file.read(64)
-            return header[:4] == b"\x7fELF" and int.from_bytes(header[40:48], sys.byteorder) < file.seek(0, os.SEEK_END)
+        data = library.read_bytes()
     except OSError:
         return False
+    return hashlib.sha256(data[:-32]).digest() == data[-32:]
 
 
 def _build_once(folder: Path, library: Path) -> None:
@@ -79,20 +78,19 @@ def _build_once(folder: Path, library: Path) -> None:
             return
         for leftover in library.parent.glob(f"{library.stem}.*.partial"):
             leftover.unlink()
-        print(
-            "torchferry: building the simulated Mac for this torch (once; under a minute)...",
-            file=sys.stderr,
-            flush=True,
-        )
+        why = "again, since the cached copy is damaged" if library.exists() else "for this torch"
+        print(f"torchferry: building the simulated Mac {why} (once; under a minute)...", file=sys.stderr, flush=True)
         started, partial = time.monotonic(), library.with_suffix(f".{os.getpid()}.partial")
         done = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
-        if done.returncode or not _is_whole(partial):
+        if done.returncode or not partial.exists():
             library.with_suffix(".log").write_text(done.stderr)
             raise SimulatorError(
                 f"{command[0]} could not build the simulated Mac; its output is in {library.with_suffix('.log')}. "
                 "It needs C++20 (g++ 11 or clang 14), which CXX selects. "
                 "If torch is newer than torchferry, upgrade torchferry."
             )
+        code = partial.read_bytes()
+        partial.write_bytes(code + hashlib.sha256(code).digest())
         partial.replace(library)
         print(f"torchferry: built in {time.monotonic() - started:.0f} s", file=sys.stderr, flush=True)
 

@@ -11,10 +11,11 @@ from torchferry.errors import SimulatorError
 class Mac(NamedTuple):
     macos: tuple[int, int] = (15, 6)
     memory: int = 16 * 2**30
+    keeps_linux: bool = False  # only the device is a Mac's
 
     @classmethod
-    def parse(cls, macos: str | float | None, memory: str | int | None) -> Mac:
-        mac = cls()
+    def parse(cls, macos: str | float | None, memory: str | int | None, keep_linux: bool = False) -> Mac:
+        mac = cls(keeps_linux=keep_linux)
         if macos is not None:
             match = re.fullmatch(r"(\d\d)(?:\.(\d{1,2}))?(?:\.\d+)?", str(macos).strip())
             if not match:
@@ -23,12 +24,12 @@ class Mac(NamedTuple):
         return mac if memory is None else mac._replace(memory=_parse_size(memory))
 
     def to_text(self) -> str:
-        return "{}.{} {}B".format(*self.macos, self.memory)
+        return "{}.{} {}B".format(*self.macos, self.memory) + " linux" * self.keeps_linux
 
     @classmethod
     def from_text(cls, text: str) -> Mac:
-        macos, _, memory = text.partition(" ")
-        return cls.parse(macos, memory)
+        macos, memory, *system = text.split()
+        return cls.parse(macos, memory, keep_linux=system == ["linux"])
 
     @property
     def recommended_memory(self) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import platform
 import time
 from typing import Any
 
@@ -30,7 +29,6 @@ def install(patches: Patches, core: Core, mac: Mac) -> None:
     patches.when_imported(
         "torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile)
     )
-    patches.set(platform, "processor", lambda: "arm")  # Lightning uses MPS only if this says arm
     if torch.version.cuda or torch.version.hip:
         _hide_cuda(patches)
 

@@ -15,7 +15,7 @@ from torchferry.simulator.mac import Mac, oldest_macos
 _mac: Mac | None = None
 
 
-def enable(*, macos: str | None = None, memory: str | int | None = None) -> None:
+def enable(*, macos: str | None = None, memory: str | int | None = None, keep_linux: bool = False) -> None:
     """Give this process and its children a simulated `mps` device. Call it before torch is imported.
 
     It cannot be undone. On a Mac, the real device is used instead. The first call with each build of torch compiles
@@ -24,6 +24,7 @@ def enable(*, macos: str | None = None, memory: str | int | None = None) -> None
     Args:
         macos: The simulated macOS version, such as "14.5". The default is 15.6.
         memory: The simulated Mac's memory, as "8GB" or a number of bytes. The default is 16GB.
+        keep_linux: Simulate only the device. By default workers are spawned, and the script's own code sees macOS.
 
     Raises:
         SimulatorError: torch is imported already, absent or too old; an argument is malformed; the simulator cannot
@@ -38,10 +39,15 @@ def enable(*, macos: str | None = None, memory: str | int | None = None) -> None
     """
     if _mac is not None:
         wanted = Mac.parse(macos, memory)
-        if (macos is not None and wanted.macos != _mac.macos) or (memory is not None and wanted.memory != _mac.memory):
+        differences = (
+            macos is not None and wanted.macos != _mac.macos,
+            memory is not None and wanted.memory != _mac.memory,
+            keep_linux and not _mac.keeps_linux,
+        )
+        if any(differences):
             raise SimulatorError("another Mac is simulated already; to change it, start a new process")
         return
-    settings = prepare(macos, memory, in_this_process=True)
+    settings = prepare(macos, memory, keep_linux, in_this_process=True)
     on_import(settings)
     patches = Patches()
     children.pass_on(patches, {children.SIMULATOR_VARIABLE: settings})
@@ -65,9 +71,9 @@ def is_enabled() -> bool:
     return _mac is not None
 
 
-def prepare(macos: str | None, memory: str | int | None, in_this_process: bool = False) -> str:
+def prepare(macos: str | None, memory: str | int | None, keep_linux: bool, in_this_process: bool = False) -> str:
     """Check that the simulator can run here and build it. Returns the settings for `on_import`."""
-    mac = Mac.parse(macos, memory)
+    mac = Mac.parse(macos, memory, keep_linux)
     if sys.platform not in ("linux", "darwin"):
         raise SimulatorError(f"the simulated Mac runs on Linux, not on {sys.platform}. Use WSL or a container.")
     if sys.platform == "linux":
@@ -90,6 +96,7 @@ def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = l
         imports.after_import("torch", lambda _: guard(_require_real_mps))
         return
     mac = _mac = Mac.from_text(settings)
+    _imitate_the_system(mac)
     loaded: list[Any] = []
 
     def load(torch: Any) -> None:
@@ -112,6 +119,13 @@ def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = l
 
     imports.before_import("torch", lambda torch: guard(lambda: load(torch)))
     imports.after_import("torch", lambda _: guard(register))
+
+
+def _imitate_the_system(mac: Mac) -> None:
+    from torchferry.simulator import macos, workers
+
+    macos.install(patches := Patches(), mac)
+    workers.install(patches, mac)
 
 
 def _require_real_mps() -> None:

@@ -1,0 +1,90 @@
+"""Whose code is told that it runs on macOS.
+
+The script's own code is, and so is a library where it decides about MPS. Code that loads native code or runs Apple's
+tools never is: what it would look for on a Mac is not here, and that would be a false alarm.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from torchferry.findings import callsite
+
+_MPS = r"(?i)(?<![a-z])mps(?![a-z])"
+_NEEDS_A_REAL_MAC = (
+    r"(?i)dylib|\.so\b|cdll|dlopen|(find|load)_?library|cpp_extension|\bcffi\b|\bsysctl|sw_vers|system_profiler"
+    r"|vm_stat|ioreg|powermetrics|caffeinate|xcrun|(?<![a-z])(mlx|objc|coremltools)(?![a-z])"
+)
+_BUILD_SCRIPTS = ("setup.py", "hatch_build.py")
+
+
+_judging = threading.local()
+
+
+def _never_nested(judge: Callable[[FrameType | None], bool]) -> Callable[[FrameType | None], bool]:
+    """Judging imports modules, and an import hook may ask about the system. It gets the truth."""
+
+    def guarded(frame: FrameType | None) -> bool:
+        if getattr(_judging, "now", False):
+            return False
+        _judging.now = True
+        try:
+            return judge(frame)
+        finally:
+            _judging.now = False
+
+    return guarded
+
+
+@_never_nested
+def is_own_code(frame: FrameType | None) -> bool:
+    """Whether the frame is the script's own, and is told of macOS."""
+    if frame is None or not callsite.is_own(frame):
+        return False
+    file = frame.f_code.co_filename
+    if os.path.basename(file) in _BUILD_SCRIPTS or callsite.is_in_a_library(file):
+        return False
+    return not _mentions(_NEEDS_A_REAL_MAC, file, frame.f_lineno)
+
+
+@_never_nested
+def decides_about_mps(frame: FrameType | None) -> bool:
+    """Whether the frame is a library's, and asks about the system in order to choose a device."""
+    if frame is None or callsite.author_of(file := frame.f_code.co_filename) is not callsite.LIBRARY:
+        return False
+    if _mentions(_NEEDS_A_REAL_MAC, file, frame.f_lineno):
+        return False
+    if _mentions(_MPS, file, frame.f_lineno) or (_mentions(_MPS, file) and not _mentions(_NEEDS_A_REAL_MAC, file)):
+        return True
+    # A helper such as `is_apple_silicon()`. One that keeps its answer may give it to a loader later.
+    is_plain_function = getattr(frame.f_globals.get(frame.f_code.co_name), "__code__", None) is frame.f_code
+    if not is_plain_function or _mentions(r"\bglobal\b", file, frame.f_lineno) or (asker := frame.f_back) is None:
+        return False
+    place = asker.f_code.co_filename, asker.f_lineno
+    return _mentions(_MPS, *place) and not _mentions(_NEEDS_A_REAL_MAC, *place)
+
+
+@functools.cache
+def _mentions(pattern: str, file: str, line: int | None = None) -> bool:
+    """In the function or top-level statement around a line, or else in the whole file. Comments do not count."""
+    import ast
+    import re
+
+    if not re.search(pattern, callsite.source_of(file)):  # parsing a large file is slow
+        return False
+    tree = _syntax_tree(file)
+    if line is None:
+        return bool(re.search(pattern, ast.unparse(tree)))
+
+    def holds(node: ast.stmt) -> bool:
+        return node.lineno <= line <= (node.end_lineno or 0)
+
+    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef) and holds(n)]
+    return any(re.search(pattern, ast.unparse(node)) for node in functions[:1] or filter(holds, tree.body))
+
+
+_syntax_tree = functools.lru_cache(maxsize=8)(callsite.syntax_tree)

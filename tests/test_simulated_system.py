@@ -1,0 +1,81 @@
+"""The rest of macOS: what Python says about the system, and how workers start."""
+
+import pytest
+
+pytestmark = pytest.mark.simulator
+
+LIBRARIES = {
+    "chooser": """
+        import platform, sys
+        def device():
+            return "mps" if sys.platform == "darwin" and platform.machine() == "arm64" else "cpu"
+        """,
+    "facts": "import platform\ndef is_apple():\n    return platform.system() == 'Darwin'",
+    "indirect": "import facts\ndef device():\n    return 'mps' if facts.is_apple() else 'cpu'",
+    "native": """
+        import ctypes, os, platform
+        SUFFIX = {"Darwin": ".dylib", "Linux": ".so.6"}[platform.system()]
+        cores, name = os.sched_getaffinity(0), "mps"
+        ctypes.CDLL("libm" + SUFFIX)
+        """,
+}
+
+
+def test_the_script_and_device_choosers_see_macos_and_loaders_see_the_truth(shell):
+    for name, source in LIBRARIES.items():
+        shell.write(source, f"site-packages/{name}.py")
+    script = shell.write("""
+        import ctypes, multiprocessing, os, platform, resource, select, sys
+        import chooser, facts, indirect, native, pytest
+        from os import *
+        from sys import platform as imported
+        assert sys.platform == imported == "darwin" and (platform.system(), os.uname().machine) == ("Darwin", "arm64")
+        assert platform.mac_ver()[0] == "26.1" and platform.release() == platform.uname().release == "25.1.0"
+        assert platform.platform().startswith("macOS-26.1-arm64") and platform.uname().processor == "arm"
+        assert not hasattr(os, "sched_getaffinity") and not hasattr(select, "epoll") and hasattr(os, "fork")
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > 2**22
+        assert chooser.device() == indirect.device() == "mps"
+        assert not facts.is_apple()
+        ctypes.CDLL("libm.dylib" if sys.platform == "darwin" else "libm.so.6")
+        assert multiprocessing.get_start_method() == multiprocessing.get_all_start_methods()[0] == "spawn"
+        with pytest.raises(NotImplementedError):
+            multiprocessing.get_context("fork").Queue().qsize()
+        """)
+    shell.ferry("simulate", "--macos", "26.1", script, env={"PYTHONPATH": "site-packages"})
+
+
+def test_one_flag_keeps_linux(shell):
+    script = shell.write("""
+        import multiprocessing, os, platform, sys
+        assert (sys.platform, platform.system(), multiprocessing.get_start_method()) == ("linux", "Linux", "fork")
+        assert os.sched_getaffinity(0) and platform.processor() != "arm"
+        """)
+    shell.ferry("simulate", "--keep-linux", script)
+    shell.ferry("simulate", script, status=1)
+
+
+def test_cores_can_be_counted_under_run_even_before_torch_is_imported(shell):
+    script = "import os\nassert not hasattr(os, 'sched_getaffinity')\nprint(len(os.sched_getaffinity(0)) > 0)"
+    assert "no attribute 'sched_getaffinity'" in shell.ferry("simulate", shell.write(script), status=1).stderr
+    done = shell.run(script, "--simulate")
+    assert done.stdout == "True\n" and "script.py:3" in done.stderr
+
+
+def test_a_worker_that_sends_an_mps_tensor_fails_its_reader_rather_than_hanging(shell):
+    script = shell.write("""
+        import torch
+        assert torch.multiprocessing.get_all_sharing_strategies() == {"file_system"}
+        rows = [torch.ones(2, device="mps")]
+        list(torch.utils.data.DataLoader(rows, None, num_workers=1, multiprocessing_context="fork"))
+        """)
+    assert "only available on CPU" in shell.ferry("simulate", script, status=1, timeout=60).stderr
+
+
+def test_a_spawned_worker_gets_and_returns_mps_tensors_under_run(shell):
+    script = """
+        import torch
+        if __name__ == "__main__":
+            rows = torch.utils.data.TensorDataset(torch.arange(4.0, device="mps"))
+            print([(batch.is_mps, batch.tolist()) for (batch,) in torch.utils.data.DataLoader(rows, 2, num_workers=1)])
+        """
+    assert shell.run(script, "--simulate").stdout == "[(True, [0.0, 1.0]), (True, [2.0, 3.0])]\n"
