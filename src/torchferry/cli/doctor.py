@@ -13,6 +13,10 @@ from torchferry.launch.program import require_torch
 
 def main(options: argparse.Namespace) -> int:
     require_torch()
+    if options.verify is not None:
+        from torchferry.cli import verify
+
+        return verify.main(options.verify, options.json)
     report = _examine()
     print(json.dumps(report, indent=2) if options.json else _as_text(report))
     return 0

@@ -1,0 +1,1 @@
+"""`doctor --verify`: a real Mac tries what the fixes and the simulator claim about it."""
