@@ -55,6 +55,20 @@ def operators_with(key: str) -> set[str]:
         return set()
 
 
+def has_known_mps_kernels(operator: str) -> bool:
+    """Whether it is known which operators of this one's package have MPS kernels on macOS."""
+    namespace = operator.partition("::")[0].lstrip("_")
+    return namespace in (
+        "aten",
+        "prims",
+        "quantized",
+        "sparse",
+        "image",
+        "torchvision",
+        "torchaudio",
+    ) or namespace.startswith("c10d")
+
+
 def overloads_of(names: str, operators: set[str]) -> list[str]:
     """Those of the operators that have one of the names, such as "add mul", in any overload."""
     wanted = {f"aten::{name}" for name in names.split()}

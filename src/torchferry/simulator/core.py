@@ -19,9 +19,12 @@ class State(ctypes.Structure):
             "peak",
             "high_water",
             "limit",
+            "largest_buffer",
+            "most_dimensions",
             "missing_types",
             "macos",
             "available",
+            "started",
             "pinned_is_device_memory",
         )
     )
@@ -47,7 +50,7 @@ class Core:
             ) from error
         self.state = State.in_dll(self._library, "torchferry_state")
         self._library.torchferry_register.restype = self._library.torchferry_type_name.restype = ctypes.c_char_p
-        self._library.torchferry_register.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_int, ctypes.c_int64]
+        self._library.torchferry_register.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_int, *[ctypes.c_int64] * 2]
         names = (self._library.torchferry_type_name(number).decode() for number in range(63))
         self.type_names = list(itertools.takewhile(lambda name: name not in ("Undefined", "UNKNOWN_SCALAR"), names))
 
@@ -56,11 +59,13 @@ class Core:
         wanted = set(names)
         return sum(1 << number for number, name in enumerate(self.type_names) if name in wanted)
 
-    def register(self, operator: str, key: str, mode: Mode, watched_types: int = 0) -> None:
+    def register(self, operator: str, key: str, mode: Mode, watched_types: int = 0, widenable_types: int = 0) -> None:
+        """Give an operator, which is in aten unless it names its namespace, a kernel."""
+        name = operator if "::" in operator else f"aten::{operator}"
         host_key = key.replace("MPS", "CPU")
-        arguments = (text.encode() for text in (f"aten::{operator}", key, host_key))
-        if error := self._library.torchferry_register(*arguments, mode, watched_types):
-            raise SimulatorError(f"cannot simulate aten::{operator}: {error.decode().splitlines()[0]}")
+        arguments = (text.encode() for text in (name, key, host_key))
+        if error := self._library.torchferry_register(*arguments, mode, watched_types, widenable_types):
+            raise SimulatorError(f"cannot simulate {name}: {error.decode().splitlines()[0]}")
 
     def wait_for_autograd(self) -> None:
         """Called as a C function rather than through PyDLL, so that the GIL is released."""

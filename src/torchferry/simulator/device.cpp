@@ -29,9 +29,15 @@ void require_type(ScalarType type) {
   if (state.missing_types & bit(type)) consult("dtype", toString(type), {});
 }
 
+void require_dimensions(int64_t count) {
+  if (count > state.most_dimensions) consult("dimensions", "", {count});
+}
+
 // ---- Memory
 
 void require_room(size_t bytes) {
+  if (!state.started) consult("start", "", {});
+  if (bytes >= static_cast<size_t>(state.largest_buffer)) consult("buffer", "", {static_cast<int64_t>(bytes)});
   if (state.limit && bytes && state.allocated + static_cast<double>(bytes) > state.limit)
     consult("memory", "", {static_cast<int64_t>(bytes)});
 }
@@ -171,6 +177,7 @@ struct Hooks final : MPSHooksInterface {
 
 Tensor empty(IntArrayRef size, std::optional<ScalarType> type, std::optional<Layout>, std::optional<Device>,
              std::optional<bool>, std::optional<MemoryFormat> format) {
+  require_dimensions(size.size());
   require_type(c10::dtype_or_default(type));
   return at::detail::empty_generic(size, &device_memory, DispatchKeySet(DispatchKey::MPS), c10::dtype_or_default(type), format);
 }

@@ -13,9 +13,12 @@ extern "C" {
 struct State {
   std::atomic<int64_t> allocated, peak, high_water;
   int64_t limit;          // bytes; 0 for none
+  int64_t largest_buffer;  // bytes
+  int64_t most_dimensions;
   int64_t missing_types;  // a bit for each ScalarType that cannot be allocated
   int64_t macos;          // major * 100 + minor
   int64_t available;
+  int64_t started;  // whether the allocator has read its settings, which it does on first use
   int64_t pinned_is_device_memory;
 };
 extern State torchferry_state;
@@ -37,6 +40,7 @@ inline int64_t bit(ScalarType type) { return int64_t{1} << static_cast<int>(type
 // Ask refusals.py, which raises the Mac's error or returns to let the call go on.
 void consult(const char* question, const std::string& subject, ArrayRef<IValue> arguments);
 void require_type(ScalarType type);
+void require_dimensions(int64_t count);
 
 // Count a host storage as the device's, for as long as the returned pointer lives.
 DataPtr adopt(Storage host);

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import functools
 from typing import Any
 
 import torch
 
 from torchferry import _torch
 from torchferry._patch.ledger import Patches
-from torchferry.simulator import kernel_table, kernels, limits, modules, refusals
+from torchferry.simulator import kernel_table, kernels, limits, memory, modules, refusals, vision, widening
 from torchferry.simulator.core import Core, Mode
 from torchferry.simulator.mac import Mac
 
@@ -27,8 +28,11 @@ _GENERIC = {
 # A Mac runs these through code that is compiled out of a Linux build, or that calls a Metal kernel directly.
 _COMPILED_OUT = """copy_ convolution _convolution convolution_backward"""
 
+# These look up a kernel by the device, in a table that has no place for MPS in a Linux build, and so assert.
+_BY_DISPATCH_STUB = """ldexp.Tensor ldexp_ ldexp.out kaiser_window.beta"""
+
 # Kernels that only that compiled-out code calls, and that have no CPU counterpart.
-_UNREACHABLE = """_copy_from _copy_from_and_resize max_pool2d max_pool2d_backward _fused_rms_norm"""
+_UNREACHABLE = """_copy_from _copy_from_and_resize _fused_rms_norm"""
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "convolution", "convolution_backward")
 
@@ -37,7 +41,9 @@ _libraries: list[Any] = []  # kept alive, since freeing one removes its registra
 
 def install(core: Core, mac: Mac, falls_back: bool) -> None:
     applicable = limits.applicable(_torch.VERSION, mac.macos)
-    judge = refusals.Refusals(core, mac, applicable, falls_back)
+    allocator = memory.Allocator(core, mac)
+    judge = refusals.Refusals(allocator, applicable, falls_back)
+    core.state.most_dimensions = refusals.MOST_DIMENSIONS
     core.state.missing_types = core.type_mask(refusals.missing_types(core.type_names))
     core.state.pinned_is_device_memory = _torch.VERSION < (2, 14)  # pytorch/pytorch#181374
 
@@ -47,22 +53,31 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
     _libraries.extend([consulted, aten])
 
     def watched(operator: str) -> int:
-        return core.type_mask(name for limit in applicable.get(operator, ()) for name in limit.types or core.type_names)
+        found = applicable.get(operator)
+        return core.type_mask(name for limit in found for name in limit.types or core.type_names) if found else 0
+
+    mask = functools.cache(core.type_mask)
+
+    def register(operator: str, key: str = "MPS", mode: Mode = Mode.ON_HOST) -> None:
+        core.register(operator, key, mode, watched(operator), mask(widening.types_of(operator)))
 
     registered = {name.removeprefix("aten::") for name in _torch.operators_with("MPS")}
     taken = {*registered, *kernels.install(aten, core, judge), *_UNREACHABLE.split(), *refusals.ALWAYS_ON_CPU}
     generic = {key: set(names.split()) for key, names in _GENERIC.items()}
-    table = dict.fromkeys([*kernel_table.mps_kernels(), *((name, "MPS") for name in _COMPILED_OUT.split())])
+    unlisted = (*_COMPILED_OUT.split(), *_BY_DISPATCH_STUB.split())
+    table = dict.fromkeys([*kernel_table.mps_kernels(), *((name, "MPS") for name in unlisted)])
     for operator, key in table:
         if key != "MPS" or operator not in taken:
             mode = Mode.WIDENED if key == "MPS" and operator in _PRODUCTS else Mode.ON_HOST
-            core.register(operator, key, Mode.GENERIC if operator in generic[key] else mode, watched(operator))
+            register(operator, key, Mode.GENERIC if operator in generic[key] else mode)
     for operator in refusals.ALWAYS_ON_CPU:
         core.register(operator, "MPS", Mode.ON_HOST, core.type_mask(core.type_names))
     for operator in limits.COMPOSITES.intersection(applicable):
         for key in ("MPS", "AutogradMPS"):
             core.register(operator, key, Mode.COMPOSITE, watched(operator))
-    modules.install(Patches(), core, mac)
+    patches = Patches()
+    vision.install(patches, register)
+    modules.install(patches, core, mac, allocator)
     atexit.register(_let_autograd_finish, core)
 
 

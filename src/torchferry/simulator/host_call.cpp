@@ -7,15 +7,18 @@ namespace {
 using namespace simulated;
 
 struct Operator {
-  Operator(const FunctionSchema& schema, int64_t watched) : name(toString(schema.operator_name())), watched_types(watched) {
+  Operator(const FunctionSchema& schema, int64_t watched = 0, int64_t widenable = 0)
+      : name(toString(schema.operator_name())), watched_types(watched), widenable_types(widenable) {
     for (const auto& argument : schema.arguments()) {
       is_written.push_back(argument.alias_info() && argument.alias_info()->isWrite());
       is_generator.push_back(argument.type()->str() == "Generator?");
+      is_index.push_back(argument.name() == "index" || argument.name() == "indices");
     }
   }
   std::string name;
   int64_t watched_types;  // a call with a tensor of one of these types is checked against the operator's limits
-  std::vector<bool> is_written, is_generator;
+  int64_t widenable_types;  // the Mac has these, whether or not the CPU's kernel does
+  std::vector<bool> is_written, is_generator, is_index;
 };
 
 template <class Visit>
@@ -42,7 +45,8 @@ void replace_tensors(IValue& value, Replace replace) {
   }
 }
 
-void check_arguments(const Operator& op, ArrayRef<IValue> arguments) {
+// Returns a bit for each type among the device's tensors.
+int64_t check_arguments(const Operator& op, ArrayRef<IValue> arguments) {
   int64_t types = 0;
   bool is_mixed = false;
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -53,7 +57,9 @@ void check_arguments(const Operator& op, ArrayRef<IValue> arguments) {
     is_mixed |= arguments[i].isGenerator() && !arguments[i].toGenerator().device().is_mps();
   }
   if (is_mixed) consult("mixed", op.name, arguments);
-  if (types & op.watched_types) consult("limits", op.name, arguments);
+  // A factory has no tensor to go by.
+  if (types ? types & op.watched_types : op.watched_types) consult("limits", op.name, arguments);
+  return types;
 }
 
 Tensor same_view_on(Storage storage, DispatchKey key, const Tensor& model) {
@@ -108,6 +114,7 @@ class HostCall {
       if (argument.is_same(result)) return result;
     if (result.layout() != kStrided) return result.to(kDevice);
     require_type(result.scalar_type());
+    if (result.is_contiguous()) require_dimensions(result.dim());  // a Mac allocates the others without this check
     return same_view_on(device_storage(result.storage()), DispatchKey::MPS, result);
   }
 
@@ -161,7 +168,60 @@ std::optional<ScalarType> widen(IValue* begin, IValue* end) {
   return types == bit(kHalf) ? kHalf : kBFloat16;
 }
 
-void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack, bool may_widen = false) {
+// The type among `candidates` that a CPU kernel says it has no code for.
+std::optional<ScalarType> lacking_type(const std::exception& error, int64_t candidates) {
+  const auto* of_torch = dynamic_cast<const c10::Error*>(&error);
+  const std::string message = of_torch ? of_torch->what_without_backtrace() : error.what();
+  for (int number = 0; number < static_cast<int>(ScalarType::Undefined); ++number) {
+    const auto type = static_cast<ScalarType>(number);
+    if (!(candidates & bit(type))) continue;
+    for (const auto& phrase : {c10::str("not implemented for '", type, "'"), c10::str("tensors of type: ", type)})
+      if (message.find(phrase) != std::string::npos) return type;
+  }
+  return std::nullopt;
+}
+
+// Computes in float64 what the CPU cannot compute in `narrow`. The device has no float64, so every result of that
+// type is one to convert back.
+void call_in_float64(const OperatorHandle& handle, DispatchKeySet keys, const Operator& op, ScalarType narrow, Stack* stack) {
+  const ScalarType real = c10::toRealValueType(narrow);
+  const size_t first = stack->size() - op.is_written.size();
+  std::vector<std::pair<Tensor, Tensor>> written;
+  for (size_t i = 0; i < op.is_written.size(); ++i)
+    replace_tensors((*stack)[first + i], [&](const Tensor& tensor) {
+      if (op.is_index[i] || c10::toRealValueType(tensor.scalar_type()) != real) return tensor;
+      Tensor wide = tensor.to(tensor.is_complex() ? kComplexDouble : kDouble);
+      if (op.is_written[i]) written.emplace_back(tensor, wide);
+      return wide;
+    });
+  handle.redispatchBoxed(keys, stack);
+  for (const auto& [tensor, wide] : written) (tensor.sizes() == wide.sizes() ? tensor : tensor.resize_(wide.sizes())).copy_(wide);
+  for (size_t i = first; i < stack->size(); ++i)
+    replace_tensors((*stack)[i], [&](const Tensor& result) {
+      for (const auto& [tensor, wide] : written)
+        if (wide.is_same(result)) return tensor;
+      if (result.scalar_type() == kComplexDouble) return result.to(real == kHalf ? kComplexHalf : kComplexFloat);
+      return result.scalar_type() == kDouble ? result.to(real) : result;
+    });
+}
+
+// `widenable` has the call's types that the Mac's kernel takes, and that the CPU's may not.
+void call_kernel(const OperatorHandle& handle, DispatchKeySet keys, const Operator& op, int64_t widenable, Stack* stack) {
+  if (!widenable) return handle.redispatchBoxed(keys, stack);
+  const size_t first = stack->size() - op.is_written.size();
+  const c10::SmallVector<IValue, 8> arguments(stack->begin() + first, stack->end());  // the call consumes them
+  std::optional<ScalarType> narrow;
+  try {
+    return handle.redispatchBoxed(keys, stack);
+  } catch (const std::exception& error) {
+    if (!(narrow = lacking_type(error, widenable))) throw;
+  }
+  stack->resize(first);
+  stack->insert(stack->end(), arguments.begin(), arguments.end());
+  call_in_float64(handle, keys, op, *narrow, stack);
+}
+
+void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack, int64_t types = 0, bool may_widen = false) {
   c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
   HostCall call;
   c10::SmallVector<Tensor, 1> written_host_tensors;
@@ -188,7 +248,7 @@ void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack,
       bool outer = std::exchange(in_device_kernel, true);
       ~Scope() { in_device_kernel = outer; }
     } scope;
-    handle.redispatchBoxed(keys, stack);
+    call_kernel(handle, keys, op, types & op.widenable_types, stack);
   }
   call.write_back();
   for (size_t i = first; i < stack->size(); ++i)
@@ -205,9 +265,9 @@ struct Kernel final : c10::OperatorKernel {
 
   void operator()(const OperatorHandle& handle, DispatchKeySet, Stack* stack) {
     if (mode == kGeneric) return handle.redispatchBoxed(DispatchKeySet(host_key), stack);
-    check_arguments(op, torch::jit::last(*stack, op.is_written.size()));
+    const int64_t types = check_arguments(op, torch::jit::last(*stack, op.is_written.size()));
     if (mode == kComposite) return handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-    run_on_host(handle, op, stack, mode == kWidened);
+    run_on_host(handle, op, stack, types, mode == kWidened);
   }
 
   Operator op;
@@ -217,7 +277,7 @@ struct Kernel final : c10::OperatorKernel {
 
 // An operator that the Mac has no kernel for.
 void no_kernel(const OperatorHandle& handle, Stack* stack) {
-  Operator op(handle.schema(), 0);
+  Operator op(handle.schema());
   consult("missing", op.name, {});
   run_on_host(handle, op, stack);
 }
@@ -227,14 +287,15 @@ TORCH_LIBRARY_IMPL(_, MPS, m) { m.fallback(torch::CppFunction::makeFromBoxedFunc
 
 // Returns an error message, or null.
 extern "C" const char* torchferry_register(const char* name, const char* key, const char* host_key, int mode,
-                                           int64_t watched_types) {
+                                           int64_t watched_types, int64_t widenable_types) {
   static std::string error;
   static auto& libraries = *new std::unordered_map<std::string, torch::Library>;
   try {
     auto found = Dispatcher::singleton().findSchema(torch::jit::parseName(name));
     TORCH_CHECK(found, "there is no operator ", name);
-    auto& library = libraries.try_emplace(key, torch::Library::IMPL, "aten", c10::parseDispatchKey(key), __FILE__, __LINE__).first->second;
-    auto kernel = std::make_unique<Kernel>(Operator(found->schema(), watched_types), Mode(mode), c10::parseDispatchKey(host_key));
+    const std::string space(*found->operator_name().getNamespace());
+    auto& library = libraries.try_emplace(space + key, torch::Library::IMPL, space, c10::parseDispatchKey(key), __FILE__, __LINE__).first->second;
+    auto kernel = std::make_unique<Kernel>(Operator(found->schema(), watched_types, widenable_types), Mode(mode), c10::parseDispatchKey(host_key));
     library.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
     return nullptr;
   } catch (const std::exception& failure) {

@@ -26,6 +26,7 @@ def install(library: Any, core: Core, refusals: Refusals) -> list[str]:
     attention = functools.partial(_attention, refusals)
     written = {
         "linear_backward": _linear_backward,
+        "max_pool2d_backward": _max_pool_backward,
         "native_dropout": _dropout,
         "scaled_dot_product_attention": attention,
     }
@@ -66,6 +67,21 @@ def _linear_backward(input: torch.Tensor, gradient: torch.Tensor, weight: torch.
         rows.t().mm(input.reshape(len(rows), weight.shape[1]).conj()) if wanted[1] else None,
         rows.sum(0) if wanted[2] else None,
     )
+
+
+def _max_pool_backward(
+    gradient: torch.Tensor,
+    input: torch.Tensor,
+    size: list[int],
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> torch.Tensor:
+    """A Mac's pooling keeps no indices, which is why torch has no second derivative for it."""
+    window = size, stride, padding, dilation, ceil_mode
+    indices = aten.max_pool2d_with_indices(input, *window)[1]
+    return aten.max_pool2d_with_indices_backward(gradient, input, *window, indices)
 
 
 def _dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import platform
 import time
 from typing import Any
@@ -15,13 +14,11 @@ from torchferry._patch.ledger import Patches
 from torchferry.errors import UnsupportedError
 from torchferry.simulator.core import Core
 from torchferry.simulator.mac import Mac
-
-# The default limit, as a multiple of the recommended memory (mps/MPSAllocator.h).
-_HIGH_WATERMARK_RATIO = 1.7
+from torchferry.simulator.memory import Allocator
 
 
-def install(patches: Patches, core: Core, mac: Mac) -> None:
-    bindings = {"_has_mps": True, **_memory_bindings(core, mac), **_event_bindings(), **_metal_bindings()}
+def install(patches: Patches, core: Core, mac: Mac, allocator: Allocator) -> None:
+    bindings = {"_has_mps": True, **_memory_bindings(core, mac, allocator), **_event_bindings(), **_metal_bindings()}
     for name, binding in bindings.items():
         patches.set(_torch.C, name, binding)
     if hasattr(_torch.C, "_MPSStreamBase"):
@@ -35,11 +32,8 @@ def install(patches: Patches, core: Core, mac: Mac) -> None:
         _hide_cuda(patches)
 
 
-def _memory_bindings(core: Core, mac: Mac) -> dict[str, Any]:
+def _memory_bindings(core: Core, mac: Mac, allocator: Allocator) -> dict[str, Any]:
     state = core.state
-
-    def set_fraction(fraction: float) -> None:
-        state.limit = max(int(fraction * mac.recommended_memory), 1) if fraction else 0
 
     def empty_cache() -> None:
         state.high_water = state.allocated
@@ -53,15 +47,14 @@ def _memory_bindings(core: Core, mac: Mac) -> dict[str, Any]:
             f"{kind}_bytes": {"all": {"current": now, "peak": max(now, state.peak)}} for kind, now in figures.items()
         }
 
-    set_fraction(float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or _HIGH_WATERMARK_RATIO))
     return {
-        "_mps_setMemoryFraction": set_fraction,
+        "_mps_setMemoryFraction": allocator.set_fraction,
         "_mps_emptyCache": empty_cache,
         "_mps_currentAllocatedMemory": lambda: state.allocated,
         # The driver keeps what was freed until the cache is emptied.
         "_mps_driverAllocatedMemory": lambda: state.high_water,
         "_mps_recommendedMaxMemory": lambda: mac.recommended_memory,
-        "_mps_maxBufferLength": lambda: mac.recommended_memory,
+        "_mps_maxBufferLength": lambda: state.largest_buffer,
         "_accelerator_isAllocatorInitialized": lambda: True,
         "_accelerator_emptyCache": empty_cache,
         "_accelerator_emptyHostCache": lambda: None,

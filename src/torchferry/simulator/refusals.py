@@ -14,9 +14,12 @@ import torch
 
 from torchferry import _torch
 from torchferry.findings import callsite
-from torchferry.simulator.core import Core
-from torchferry.simulator.limits import Limit
-from torchferry.simulator.mac import Mac, oldest_macos
+from torchferry.simulator import device_limits
+from torchferry.simulator.limit import Limit
+from torchferry.simulator.mac import oldest_macos
+from torchferry.simulator.memory import Allocator
+
+MOST_DIMENSIONS = 16
 
 # mps/MPSFallback.mm sends these to the CPU, with a warning, whatever the environment says.
 ALWAYS_ON_CPU = ("embedding_renorm_", *(("linalg_svd", "linalg_svd.U") if _torch.VERSION < (2, 14) else ()))
@@ -28,6 +31,10 @@ if _torch.VERSION >= (2, 15):
 
 _INDEXING = ("index.", "index_put", "_index_put_impl", "_unsafe_index")
 _SAME_DEVICE = "Expected all tensors to be on the same device, but found at least two devices, {} and {}!"
+_CANNOT_KNOW = (
+    " (torchferry: this operator is not torch's own. Its Linux build has no MPS kernel, and the simulated Mac cannot "
+    "know whether its macOS build has one.)"
+)
 
 
 def missing_types(names: Iterable[str]) -> set[str]:
@@ -35,8 +42,8 @@ def missing_types(names: Iterable[str]) -> set[str]:
 
 
 class Refusals:
-    def __init__(self, core: Core, mac: Mac, limits: dict[str, list[Limit]], falls_back: bool) -> None:
-        self._state, self._mac, self._limits, self._falls_back = core.state, mac, limits, falls_back
+    def __init__(self, allocator: Allocator, limits: dict[str, list[Limit]], falls_back: bool) -> None:
+        self._allocator, self._limits, self._falls_back = allocator, limits, falls_back
         self._warned_of: set[str] = set()
 
     def consult(self, question: str, subject: str, arguments: list[Any]) -> None:
@@ -52,20 +59,20 @@ class Refusals:
     def _on_dtype(self, name: str, arguments: list[Any]) -> None:
         """mps/EmptyTensor.cpp and native/mps/OperationUtils.mm"""
         if name in ("Double", "ComplexDouble"):
-            raise TypeError(
-                "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
-                "Please use float32 instead."
-            )
+            raise device_limits.FLOAT64.refusal()
         raise TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
 
+    def _on_dimensions(self, _: str, arguments: list[Any]) -> None:
+        raise device_limits.DIMENSIONS.refusal(f"{arguments[0]}.")
+
+    def _on_start(self, _: str, arguments: list[Any]) -> None:
+        self._allocator.start()
+
+    def _on_buffer(self, _: str, arguments: list[Any]) -> None:
+        raise self._allocator.too_large(arguments[0])
+
     def _on_memory(self, _: str, arguments: list[Any]) -> None:
-        """mps/MPSAllocator.mm"""
-        raise RuntimeError(
-            f"MPS backend out of memory (MPS allocated: {_size(self._state.allocated)}, other allocations: 0 bytes, "
-            f"max allowed: {_size(self._state.limit)}). Tried to allocate {_size(arguments[0])} on shared pool. Use "
-            "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory allocations "
-            "(may cause system failure)."
-        )
+        raise self._allocator.out_of_memory(arguments[0])
 
     def _on_missing(self, operator: str, arguments: list[Any]) -> None:
         """mps/MPSFallback.mm"""
@@ -83,6 +90,7 @@ class Refusals:
                 else "As a temporary fix, you can set the environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to use "
                 "the CPU as a fallback for this op. WARNING: this will be slower than running natively on MPS."
             )
+            + ("" if _torch.has_known_mps_kernels(operator) else _CANNOT_KNOW)
         )
 
     def _warn_of_fallback(self, operator: str) -> None:
@@ -101,7 +109,7 @@ class Refusals:
         call = SimpleNamespace(**_by_name(operator, arguments))
         for limit in self._limits.get(name, ()):
             if limit.is_hit_by(call):
-                raise limit.error(limit.message)
+                raise limit.refusal(limit.rest(call))
 
     def _on_mixed(self, operator: str, arguments: list[Any]) -> None:
         """Check a call that has a non-scalar CPU tensor or a CPU generator."""
@@ -112,6 +120,8 @@ class Refusals:
             raise RuntimeError(f"Expected a 'mps' device type for generator but found '{generator.device.type}'")
         if generator is not None and not any(isinstance(value, torch.Tensor) and value.is_mps for value in arguments):
             raise RuntimeError("Expected a 'cpu' device type for generator but found 'mps'")
+        if name == "copy_" and device_limits.is_refused_copy(named["self"], named["src"]):
+            raise device_limits.COPY_INTO_FLOAT64.refusal()
         if name == "copy_" or name in ALWAYS_ON_CPU:
             return
         if name.startswith(_INDEXING):
@@ -137,6 +147,8 @@ def _mixed_message(operator: str, tensors: list[tuple[str, torch.Tensor]]) -> st
     name = operator.removeprefix("aten::").partition(".")[0]
     position, stray = next((number, key) for number, (key, tensor) in enumerate(tensors, 1) if not tensor.is_mps)
     in_order = list(dict.fromkeys(str(tensor.device) for _, tensor in tensors))
+    if name.startswith("torchvision::"):
+        return f"{stray} must be a MPS tensor"
     if name == "linear":  # native/mps/operations/Linear.mm
         return f"Tensor for argument {stray} is on cpu but expected on mps"
     if name in ("mm", "addmm"):  # checkAllSameGPU in TensorUtils.cpp
@@ -170,10 +182,3 @@ def _argument_names(operator: str) -> list[str]:
 
 def _by_name(operator: str, arguments: list[Any]) -> dict[str, Any]:
     return dict(zip(_argument_names(operator), arguments, strict=True))
-
-
-def _size(count: float) -> str:
-    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if count > 1024**power:
-            return f"{count / 1024**power:.2f} {unit}"
-    return f"{count} bytes"

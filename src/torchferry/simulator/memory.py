@@ -1,0 +1,62 @@
+"""The settings and the errors of a Mac's allocator, from aten/src/ATen/mps/MPSAllocator.mm and its header."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from torchferry.simulator.core import Core
+from torchferry.simulator.device_limits import HIGH_WATERMARK, LARGEST_BUFFER, LOW_WATERMARK
+from torchferry.simulator.mac import Mac
+
+# Multiples of the recommended memory.
+_DEFAULT_HIGH, _DEFAULT_LOW, _HIGHEST = 1.7, 1.4, 2.0
+
+
+class Allocator:
+    def __init__(self, core: Core, mac: Mac) -> None:
+        self._state, self._recommended = core.state, mac.recommended_memory
+        # Metal's maxBufferLength, as users report it: 16 GiB on a Mac with 32, 27 with 48 and 36 with 64.
+        self._state.largest_buffer = self._recommended * 3 // 4
+
+    def start(self) -> None:
+        """A Mac reads the ratios when the device is first used, so a script may set them after importing torch."""
+        high, low = _ratio("HIGH", _DEFAULT_HIGH), _ratio("LOW", _DEFAULT_LOW)
+        if not 0 <= high <= _HIGHEST:
+            raise HIGH_WATERMARK.refusal(f"{high:g}")
+        if not 0 <= low <= (high or _HIGHEST):
+            raise LOW_WATERMARK.refusal(f"{low:g}")
+        self._state.started = True
+        self.set_fraction(high)
+
+    def set_fraction(self, fraction: float) -> None:
+        if not self._state.started:
+            self.start()
+        self._state.limit = max(int(fraction * self._recommended), 1) if fraction else 0
+
+    def too_large(self, size: int) -> Exception:
+        return LARGEST_BUFFER.refusal(_size(size))
+
+    def out_of_memory(self, size: int) -> Exception:
+        return RuntimeError(
+            f"MPS backend out of memory (MPS allocated: {_size(self._state.allocated)}, other allocations: 0 bytes, "
+            f"max allowed: {_size(self._state.limit)}). Tried to allocate {_size(size)} on shared pool. Use "
+            "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory allocations "
+            "(may cause system failure)."
+        )
+
+
+def _ratio(which: str, default: float) -> float:
+    """As C's strtod reads it: text that starts with no number is 0."""
+    text = os.environ.get(f"PYTORCH_MPS_{which}_WATERMARK_RATIO")
+    if text is None:
+        return default
+    number = re.match(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text)
+    return float(number[0]) if number else 0.0
+
+
+def _size(count: float) -> str:
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count > 1024**power:
+            return f"{count / 1024**power:.2f} {unit}"
+    return f"{count} bytes"

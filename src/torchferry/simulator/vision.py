@@ -1,0 +1,50 @@
+"""torchvision's MPS kernels, which only its macOS wheel has. torchaudio's wheel has none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.ledger import Patches
+from torchferry.simulator.limit import Limit
+
+_REGIONS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
+# deform_conv2d has no backward kernel.
+_OPERATORS = ("nms", "deform_conv2d", *_REGIONS, *(f"_{name}_backward" for name in _REGIONS))
+
+LIMITS = tuple(
+    Limit(
+        f"{name.replace('_', '-')}-backward-float16",
+        f"torchvision::_{name}_backward",
+        f"MPS does not support {name} backward with float16 inputs.",
+        f"torchvision/csrc/ops/mps/{name}_kernel.mm",
+        "import torchvision\n"
+        "maps = torch.rand(1, 4, 6, 6).half().to('mps').requires_grad_()\n"
+        "regions = torch.tensor([[0, 0, 0, 4, 4]]).half().to('mps')\n"
+        f"torch.autograd.grad(torchvision.ops.{name}(maps, regions, 2).sum(), maps)",
+        ("Half",),
+        "grad",
+        since_torch=(2, 1),
+        needs="torchvision",
+    )
+    for name in _REGIONS
+)
+
+
+def install(patches: Patches, register: Callable[[str], None]) -> None:
+    """Register the kernels as torchvision's library loads, which is when a Mac does."""
+    waiting = {f"torchvision::{name}" for name in _OPERATORS}
+
+    def make(original: Any) -> Any:
+        def load_library(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            for operator in [name for name in waiting if _torch.has_kernel(name, "CPU")]:
+                waiting.remove(operator)
+                register(operator)
+
+        return load_library
+
+    patches.wrap(type(torch.ops), "load_library", make)
