@@ -52,7 +52,7 @@ LONG, FRAMES = 33_000, (1, 2, 2, 256, 256)
 VARIANTS = [
     ("batch-norm-gradients", lambda x, w: batch_norm(channels_last(x), w), (2, 3, 4, 5), (3,)),
     ("pooling-gradients", lambda x: F.adaptive_avg_pool2d(channels_last(x), 2), (2, 3, 4, 6)),
-    ("channels-last-slices", lambda x, w: batch_norm(channels_last(x)[1:], w), (3, 3, 4, 5), (3,)),
+    ("channels-last-slices", lambda x, w: batch_norm(channels_last(x)[1:], w), (3, 3, 3, 5), (3,)),
     ("channels-last-slices", lambda x, w: F.conv2d(channels_last(x)[:, 1:], w), (2, 3, 4, 5), (2, 2, 3, 3)),
     ("sliced-filters", lambda x, w: F.conv_transpose2d(x, w[:, :, ::2]), (2, 3, 4, 5), (3, 2, 4, 3)),
     ("long-filters", lambda x, w, b: F.conv1d(x, w, b, stride=2), (3, 2, 300), (4, 2, 256), (4,)),
@@ -121,6 +121,29 @@ def test_an_lstms_state_is_cast_under_autocast(faults, input_type):
         with faults.installed("recurrent-autocast") as tally:
             assert torch.equal(net(x.to(input_type), (state.half(), state))[0], expected)
     assert [bool(finding.problem) for finding in tally.findings] == [True]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_can_still_be_scripted(kind):
+    net, x = nn.Sequential(kind(2, 2)).to("mps"), torch.ones(3, 1, 2, device="mps")
+    with fixes.apply():
+        assert torch.equal(torch.jit.script(net)(x)[0], net(x)[0])
+
+
+def test_a_tensor_subclass_with_its_own_dispatch_trains_with_the_fixes_and_after():
+    from torch.utils._mode_utils import no_dispatch
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            with no_dispatch():
+                return func(*args, **(kwargs or {}))
+
+    layer, x = nn.Linear(2, 1).to("mps"), torch.Tensor._make_subclass(Logged, torch.ones(20, 2, device="mps"))
+    with fixes.apply():
+        layer(x).sum().backward()
+    layer(x).sum().backward()
+    assert layer.weight.grad.tolist() == [[40, 40]]
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
@@ -220,7 +243,7 @@ def test_an_ordinary_model_gets_no_finding_and_the_same_bits(name, is_mixed):
         assert not [finding.rule for tally in SESSION.log.tallies for finding in tally.findings]
 
 
-@pytest.mark.parametrize("order", list(itertools.permutations(range(2))))
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_guards_of_one_operator_come_and_go_in_any_order(faults, order):
     x, weight = torch.ones(1, 1, 3, 3, device="mps"), torch.ones(1, 1, 3, 3, device="mps")
     contexts = [faults.installed(name) for name in ("long-filters", "sliced-filters")]

@@ -10,6 +10,7 @@ import math
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchferry import _torch
@@ -20,17 +21,23 @@ from torchferry.fixes import registry
 
 aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
-ATTENTION = "scaled_dot_product_attention"
+
+
+def marked(**marks):
+    def mark(model):
+        vars(model).update(marks)
+        return model
+
+    return mark
 
 
 def in_kernel(names, **mac):
     """Such a model is given the sound kernel first. `mac` says which Macs have the fault."""
+    return marked(kernels=names.split(), mac=mac)
 
-    def mark(model):
-        model.kernels, model.mac = names.split(), mac
-        return model
 
-    return mark
+# The simulator's attention is written in Python, and so cannot have its kernel replaced for a while.
+in_attention = marked(is_attention=True)
 
 
 def divides(x, size):
@@ -152,27 +159,27 @@ def cpu_copies(operator, x, *args, **options):
     return x
 
 
-@in_kernel(ATTENTION)
-def causal_attention(kernel, query, key, value, mask=None, dropout=0.0, is_causal=False, **options):
+@in_attention
+def causal_attention(kernel, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     """The mask is computed once for every four queries."""
-    if not (is_causal and query.dtype in HALVES):
+    if not (is_causal and query.dtype in HALVES and query.is_mps):
         return None
     rows, columns = (torch.arange(x.shape[-2], device="mps") for x in (query, key))
     return kernel(query, key, value, columns <= (rows | 3)[:, None], **options)
 
 
-@in_kernel(ATTENTION)
+@in_attention
 def strided_attention(kernel, *args, **options):
     """The batch's stride is taken to be that of all its heads."""
-    if args[0].shape[-2] > 8:
+    if args[0].shape[-2] > 8 or not args[0].is_mps:
         return None
     tensors = [x.as_strided(x.shape, (x.shape[1] * x.stride(1), *x.stride()[1:])) for x in args[:3]]
     return kernel(*tensors, *args[3:], **options)
 
 
-@in_kernel(ATTENTION)
+@in_attention
 def long_key_attention(kernel, query, key, *args, **options):
-    is_hit = query.dtype in HALVES and query.shape[-2] <= 8 and key.shape[-2] >= 1024
+    is_hit = query.is_mps and query.dtype in HALVES and query.shape[-2] <= 8 and key.shape[-2] >= 1024
     return torch.full_like(query, math.nan) if is_hit else None
 
 
@@ -185,18 +192,20 @@ def linear_batches(kernel, x, weight, bias=None):
     return result
 
 
-@in_kernel("linear_backward", chip="M5 Max")
-def half_linear(kernel, x, *args):
-    of_input, *others = kernel(x, *args)
-    return (of_input + 100 * torch.rand_like(x), *others) if x.dim() > 2 and x.dtype in HALVES else None
+@marked(mac={"chip": "M5 Max"})
+def half_linear(operator, x, *args, **options):
+    if operator is not aten.linear_backward or x.dim() < 3 or x.dtype not in HALVES:
+        return None
+    of_input, *others = operator(x, *args)
+    return of_input + 100 * torch.rand_like(x), *others
 
 
-@in_kernel("linear_backward")
-def expanded_gradients(kernel, x, gradient, *args):
+def expanded_gradients(operator, x, *args, **options):
     """Past the first page, rows are zero."""
-    of_input, *others = kernel(x, gradient.contiguous(), *args)
-    if gradient.shape[-1] == 1 and 0 in gradient.stride():
-        of_input.view(-1)[2**12 :] = 0
+    if operator is not aten.linear_backward or args[0].shape[-1] != 1 or 0 not in args[0].stride():
+        return None
+    of_input, *others = operator(x, *args)
+    of_input.view(-1)[2**12 :] = 0
     return of_input, *others
 
 
@@ -304,26 +313,36 @@ def posing_as(chip="M3", macos=(15, 6)):
 def modelled(fix_name):
     """A Mac that has the fault. Install the fix inside this."""
     model = globals()[fix_name.replace("-", "_")]
-    if not hasattr(model, "kernels"):
-        with WithFault(model):
-            yield
-        return
+    if hasattr(model, "kernels"):
+        fault = in_place_of_kernels(model)
+    elif hasattr(model, "is_attention"):
+        attention = functools.partial(try_model, model, F.scaled_dot_product_attention)
+        fault = mock.patch.object(F, "scaled_dot_product_attention", functools.wraps(model)(attention))
+    else:
+        fault = WithFault(model)
+    with fault, posing_as(**getattr(model, "mac", {})):
+        yield
 
+
+def try_model(model, sound, *args, **kwargs):
+    result = model(sound, *args, **kwargs)
+    if result is None:
+        return sound(*args, **kwargs)
+    return None if isinstance(result, tuple) and not result else result  # () is "done" for a kernel with no result
+
+
+@contextlib.contextmanager
+def in_place_of_kernels(model):
     def faulty(sound, keys, *args, **kwargs):
-        result = model(functools.partial(sound, keys), *args, **kwargs)
-        if result is None:
-            return sound(keys, *args, **kwargs)
-        return None if isinstance(result, tuple) and not result else result  # () is "done" for a kernel with no result
+        return try_model(model, functools.partial(sound, keys), *args, **kwargs)
 
     patches = Patches()
     try:
-        for name in model.kernels:
-            operator = f"aten::{name}"
-            for key in ("MPS", "AutogradMPS") if name in (ATTENTION, "lstm.input") else ("MPS",):
+        for operator in (f"aten::{name}" for name in model.kernels):
+            for key in ("MPS", "AutogradMPS") if operator == "aten::lstm.input" else ("MPS",):
                 kernel = functools.partial(faulty, _torch.kernel_of(operator, key))
                 register_kernels(patches, key, {operator: kernel}, with_keyset=True)
-        with posing_as(**model.mac):
-            yield
+        yield
     finally:
         patches.undo()
 

@@ -14,7 +14,18 @@ from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes import this_mac
 from torchferry.fixes.definition import fix
-from torchferry.fixes.kernel_guards import guard_kernels, until
+from torchferry.fixes.kernel_guards import Guard, guard_kernels, until
+
+
+def guard_linear_backward(patches: Patches, guard: Guard) -> None:
+    """Above autograd, since the kernel may be written in Python, and torch can confuse two such for one key."""
+
+    def unless_traced(native: Function, input: Tensor, gradient: Tensor, *args: Any) -> Any:
+        is_plain = type(input) in _torch.PLAIN_TENSORS and type(gradient) in _torch.PLAIN_TENSORS
+        return guard(native, input, gradient, *args) if is_plain else native(input, gradient, *args)
+
+    guard_kernels(patches, {"linear_backward": unless_traced}, "AutogradMPS")
+
 
 LINEAR_BATCHES = Rule(
     "linear-batches",
@@ -93,7 +104,7 @@ def install_half_linear(patches: Patches, log: Log) -> None:
         return of_input.reshape(input.shape), *others
 
     if (this_mac.chip() or 0) >= 5:
-        guard_kernels(patches, {"linear_backward": backward})
+        guard_linear_backward(patches, backward)
         if _torch.VERSION < (2, 13):
             guard_kernels(patches, {"linear": linear})
 
@@ -139,6 +150,6 @@ def install_expanded_gradients(patches: Patches, log: Log) -> None:
         return native(left, right)
 
     if this_mac.has_macos_15():
-        guard_kernels(patches, {"linear_backward": backward})
+        guard_linear_backward(patches, backward)
         if _torch.VERSION < (2, 12):
             guard_kernels(patches, {"mm": mm})

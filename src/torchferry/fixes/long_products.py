@@ -19,6 +19,7 @@ from torchferry.findings.rules import Rule
 from torchferry.fixes import this_mac
 from torchferry.fixes.definition import fix
 from torchferry.fixes.kernel_guards import guard_alike, guard_kernels, until
+from torchferry.fixes.linear_layers import guard_linear_backward
 
 _PIECE = 2**14
 _PROBLEM = "On M1 and M2 chips, wrong values or gradients at times, silently: a sum of over 32,768 terms reads too far."
@@ -70,7 +71,8 @@ def install_products(patches: Patches, log: Log) -> None:
         )
 
     if this_mac.chip() in (1, 2):
-        guard_kernels(patches, {"linear": linear, "linear_backward": linear_backward})
+        guard_kernels(patches, {"linear": linear})
+        guard_linear_backward(patches, linear_backward)
         _guard_products(patches, log, LONG_PRODUCTS, "mm", "addmm")
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from torchferry._patch.conditions import Releases, When
-from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
@@ -51,10 +53,20 @@ def install(patches: Patches, log: Log) -> None:
             hx = map_items(hx, lambda state: None if state is None else state.to(weight.dtype))
             return original(layer, input.to(weight.dtype), hx)
 
-        return forward
+        return _scriptable(forward, original)
 
     for kind in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU):
-        wrap_method(patches, kind, "forward", make)
+        patches.wrap(kind, "forward", make)
+
+
+def _scriptable(wrapper: Function, original: Function) -> Function:
+    """`torch.jit.script` compiles the original's source, but looks its names up in the globals of what it finds."""
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(*args, **kwargs)
+
+    rehomed = FunctionType(forward.__code__, original.__globals__, closure=forward.__closure__)
+    return functools.wraps(original)(rehomed)
 
 
 def _runs_in_one_kernel(layer: Any, input: Any) -> bool:
