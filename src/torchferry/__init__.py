@@ -1,6 +1,8 @@
 """PyTorch training on whatever device you have.
 
 Names load on first use, so importing this package imports no torch and changes nothing.
+
+PYTEST_DONT_REWRITE: without this mark, pytest warns when torchferry has started before it.
 """
 
 from __future__ import annotations
@@ -58,6 +60,16 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext torchferry` calls `activate()` with its defaults."""
+    shell._torchferry_activation = __getattr__("activate")()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    """`%unload_ext torchferry` undoes that, and prints the summary."""
+    vars(shell).pop("_torchferry_activation").undo()
 
 
 def __dir__() -> list[str]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 import signal
 import sys
 from typing import Any, NamedTuple
@@ -11,12 +9,10 @@ from typing import Any, NamedTuple
 from torchferry.errors import TorchferryError
 from torchferry.findings.records import Finding, merged_by_line
 from torchferry.findings.reports import plain
-from torchferry.launch.crashes import CRASH
+from torchferry.launch.crashes import CRASH, FAILED_TEST, UNSEEN_ERROR
 from torchferry.launch.journal import Contents
 from torchferry.launch.program import Program
 from torchferry.launch.supervisor import Outcome
-
-_ACCEPTING_COMMENT = re.compile(r"#\s*torchferry:\s*accept\b")
 
 NO_JOURNAL = "its findings could not be written to the temporary folder. Set TMPDIR to a folder with free space."
 _UNREACHED = "it started a Python that torchferry could not reach."
@@ -33,33 +29,50 @@ class Verdict(NamedTuple):
     def status(self) -> int:
         return 2 if self.lost_sight else 1 if self.findings else 0
 
+    def narrowed(self, counted: list[Finding], why: str, **more: Any) -> Verdict:
+        """With fewer findings that count. The field `why` says how many were taken out."""
+        taken_out = len(merged_by_line(self.findings)) - len(merged_by_line(counted))
+        return self._replace(findings=counted, about={**self.about, why: taken_out, **more})
+
 
 def cannot_check(cause: str) -> TorchferryError:
     return TorchferryError(f"could not check the program: {cause}")
 
 
-def judge(program: Program, outcome: Outcome, journal: Contents, accepted: list[str]) -> Verdict:
+def judge(program: Program, outcome: Outcome, journal: Contents) -> Verdict:
     """Raises if there is nothing to report and the run cannot be called clean."""
-    found, facts = [finding for finding in journal.findings if finding.problem], journal.facts
+    found, facts = _each_error_once([finding for finding in journal.findings if finding.problem]), journal.facts
     status, lost_sight = outcome.status, _why_sight_was_lost(program, outcome, journal)
     if lost_sight and not found:
         raise cannot_check(lost_sight)
     only_setup_failed = "crashed" not in facts and all(finding.kind == "crash" for finding in found)
     if status != 0 and "used_device" not in facts and only_setup_failed:
         raise cannot_check(plain(found[0].problem) if found else f"it {_ending(status)} before it had used the device")
-    if status != 0 and not any(finding.kind in ("crash", "refused") for finding in found):
+    explanations = (f for f in found if f.kind in ("crash", "refused") and (f.rule != FAILED_TEST.name or status == 1))
+    if status != 0 and not any(explanations):
         found.append(_unexplained_end(program, status))
-    counted = [finding for finding in found if not _is_accepted(finding, accepted)]
+    endings = {finding.rule for finding in found} & {CRASH.name, FAILED_TEST.name}
+    only_tests_failed = status == 1 and "tests_ended" in facts and endings == {FAILED_TEST.name}
     about = {
         "simulated": sys.platform != "darwin",
         "torch": facts.get("torch"),
         "used_device": "used_device" in facts,
-        "cut_short": status != 0,
+        "cut_short": status != 0 and not only_tests_failed,
         "stopped_after": facts.get("stopped_after"),
-        "accepted": len(merged_by_line(found)) - len(merged_by_line(counted)),
+        "accepted": 0,
+        "unused_acceptances": [],
+        "in_baseline": 0,
+        "gone_from_baseline": 0,
+        "fixed": 0,
         "complete": not lost_sight,
     }
-    return Verdict(counted, about, lost_sight)
+    return Verdict(found, about, lost_sight)
+
+
+def _each_error_once(found: list[Finding]) -> list[Finding]:
+    """A worker's error may go on to end the run or fail a test."""
+    seen = {(f.file, f.cell, f.line) for f in found if f.rule in (CRASH.name, FAILED_TEST.name)}
+    return [f for f in found if f.rule != UNSEEN_ERROR.name or (f.file, f.cell, f.line) not in seen]
 
 
 def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -> str:
@@ -88,9 +101,17 @@ def in_words(verdict: Verdict, count: int) -> str:
     elif not about["used_device"]:
         parts = ["the program never used the mps device, so nothing was checked. Make it choose 'mps'."]
     else:
-        parts = [f"{'nothing new' if about['accepted'] or about['cut_short'] else 'clean'} on {mac}."]
-    if about["accepted"]:
-        parts.append(f"{about['accepted']} accepted.")
+        is_clean = not (about["accepted"] or about["in_baseline"] or about["cut_short"])
+        parts = [f"{'clean' if is_clean else 'nothing new'} on {mac}."]
+    counts = {
+        "fixed": "fixed",
+        "accepted": "accepted",
+        "in_baseline": "in the baseline",
+        "gone_from_baseline": "in the baseline did not occur; --update-baseline drops them",
+    }
+    parts += [f"{about[name]} {words}." for name, words in counts.items() if about[name]]
+    if about["unused_acceptances"]:
+        parts.append(f"Accepted, but matched nothing: {', '.join(about['unused_acceptances'])}.")
     if about["cut_short"]:
         parts.append("The run was cut short, so there may be more.")
     if about["stopped_after"]:
@@ -109,13 +130,3 @@ def _unexplained_end(program: Program, status: int) -> Finding:
     advice = "See the program's own output: nothing after that point has run."
     problem = f"The program {_ending(status)}."
     return Finding(CRASH.name, CRASH.kind, CRASH.changes_results, "exit", CRASH.action, problem, advice, file, 0)
-
-
-def _is_accepted(finding: Finding, accepted: list[str]) -> bool:
-    if finding.kind == "crash":
-        return False  # it hides whatever comes after it
-    names = {finding.rule, finding.kind, finding.operator, finding.operator.partition("::")[2]}
-    places = {finding.file, f"{finding.file}:{finding.line}"}
-    return bool(_ACCEPTING_COMMENT.search(finding.source)) or any(
-        item in names or os.path.abspath(item) in places for item in accepted
-    )

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable
 from typing import NoReturn
 
 from torchferry import __version__
+from torchferry.check import settings
 from torchferry.errors import TorchferryError
 from torchferry.simulator import options as simulator_options
 from torchferry.stand_ins import options as stand_in_options
 
-_PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | -m MODULE | COMMAND) [ARGS...]"
+_PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | NOTEBOOK | -m MODULE | COMMAND) [ARGS...]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -68,14 +70,26 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
 
     check = add("check", "list every line that would break on a Mac", _PROGRAM_USAGE)
     check.add_argument("--steps", type=_at_least(1), metavar="N", help="stop after N optimizer steps")
-    check.add_argument("--format", choices=("text", "json", "github"), default="text", help="default: text")
+    check.add_argument("--format", choices=("text", "json", "github", "sarif"), default="text", help="default: text")
+    check.add_argument("--output", metavar="FILE", help="write the report to a file")
+    check.add_argument("--baseline", metavar="FILE", help="count only findings that are not in this file")
+    switches = {
+        "--update-baseline": "write this run's findings to the baseline",
+        "--require-device": "exit with 2 if the program never used the mps device",
+        "--exit-zero": "exit with 0 even if there are findings",
+        "--fix": "edit the project's source so that it runs on a Mac, a CPU and CUDA, and check again",
+        "--diff": "print the edits that --fix would start with, and change nothing",
+        "--unsafe-fixes": "include edits that could change results on CUDA or the CPU",
+    }
+    for flag, summary in switches.items():
+        check.add_argument(flag, action="store_true", help=summary)
     check.add_argument(
         "--accept",
         action="append",
         default=[],
         metavar="WHAT",
-        help="do not count findings at a FILE or FILE:LINE, or of a rule, kind or operator (repeatable); "
-        "a `# torchferry: accept` comment does the same for its line",
+        help="do not count findings at a FILE, FILE:LINE, folder or glob, or of a rule, kind or operator (repeatable); "
+        "a `# torchferry: accept` comment does the same for its call",
     )
 
     simulate = add("simulate", "plain Python on a simulated Mac: fails as a Mac fails", _PROGRAM_USAGE)
@@ -133,6 +147,18 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     return parser, {"run": run, "check": check, "simulate": simulate}
 
 
+def _apply_settings(options: argparse.Namespace) -> None:
+    """An option on the command line replaces the project's setting, or adds to it if that is a list."""
+    found = options.settings = settings.find()
+    if options.command != "run" or options.simulate:
+        options.macos, options.memory = options.macos or found.macos, options.memory or found.memory
+    if options.command != "simulate":
+        options.own = [*found.own, *options.own]
+    if options.command == "check":
+        options.steps = options.steps or found.steps
+        options.baseline = options.baseline or (found.baseline and os.path.join(found.root, found.baseline))
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     """As with Python, everything from the script's name or `-m` onwards belongs to the program."""
     parser, launchers = _build()
@@ -150,6 +176,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if program in ([], ["-m"]):
         launcher.error("name a script, a module after -m, or a command")
     options.program = program
+    _apply_settings(options)
+    if getattr(options, "fix", False) and options.diff:
+        launcher.error("--diff changes nothing, so it cannot go with --fix")
+    if getattr(options, "unsafe_fixes", False) and not (options.fix or options.diff):
+        launcher.error("--unsafe-fixes needs --fix or --diff")
     if getattr(options, "stand_ins", None):
         try:
             options.stand_ins = stand_in_options.checked(options.stand_ins)

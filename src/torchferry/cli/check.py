@@ -2,41 +2,83 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
+from collections import Counter
 
-from torchferry.check import formats, verdict
+from torchferry._files import atomic
+from torchferry.check import acceptance, baseline, github, sarif, text, verdict
+from torchferry.check.acceptance import Acceptance
+from torchferry.check.running import Check
+from torchferry.check.verdict import Verdict
+from torchferry.cli import output
 from torchferry.cli.simulate import simulator_variables
+from torchferry.errors import TorchferryError
 from torchferry.findings import records, reports
-from torchferry.launch import job as jobs
-from torchferry.launch import supervisor
 from torchferry.launch.program import Program
 
 
 def main(options: argparse.Namespace) -> int:
-    program = Program.parse(options.program)
-    variables = simulator_variables(options)
-    job = jobs.Job.create(
-        device="mps", quiet=True, own=options.own, stand_ins=options.stand_ins, checking=True, steps=options.steps
-    )
-    if not job.journal.folder:
-        raise verdict.cannot_check(verdict.NO_JOURNAL)
-    # Only the program's own setting counts: its users will not have this shell's.
-    os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
-    try:
-        variables.update(jobs.as_variables([job]))
-        outcome = supervisor.run(program, variables, stdout_to_stderr=options.format != "text")
-    finally:
-        journal = job.journal.collect()
-    judged = verdict.judge(program, outcome, journal, options.accept)
-    _print(options.format, judged)
-    return judged.status
+    program, settings = Program.parse(options.program), options.settings
+    known = _read_baseline(options)
+    for path in filter(None, (options.output, options.update_baseline and options.baseline)):
+        output.require_writable(path)
+    acceptances = [
+        *(Acceptance(item, settings.root) for item in settings.accept),
+        *(Acceptance(item, os.getcwd()) for item in options.accept),
+    ]
+    check = Check(program, settings.root, simulator_variables(options), options.own, options.stand_ins, options.steps)
+
+    def accepted(judged: Verdict) -> Verdict:
+        counted, unused = acceptance.sift(judged.findings, acceptances, program.name)
+        return judged.narrowed(counted, "accepted", unused_acceptances=unused)
+
+    owns_stdout = (options.format != "text" and not options.output) or options.diff
+    judged = accepted(check.run(stdout=sys.stderr if owns_stdout else None))
+    if options.fix or options.diff:
+        from torchferry.cli import fix
+
+        judged = fix.main(options, check, judged, accepted)
+    if known is not None:
+        judged = _against_baseline(options, known, judged)
+    _report(options, judged)
+    if options.require_device and not judged.about["used_device"] and not judged.findings:
+        raise verdict.cannot_check("it never used the mps device, and --require-device is set")
+    return 0 if options.exit_zero and judged.status == 1 else judged.status
 
 
-def _print(style: str, judged: verdict.Verdict) -> None:
-    found = judged.findings if style == "json" else records.merged_by_line(judged.findings)
-    words = verdict.in_words(judged, len(found))
+def _read_baseline(options: argparse.Namespace) -> Counter[baseline.Entry] | None:
+    if options.update_baseline and not options.baseline:
+        raise TorchferryError("--update-baseline needs --baseline FILE, or `baseline` under [tool.torchferry]")
+    if options.update_baseline and not (os.path.isfile(options.baseline) and os.path.getsize(options.baseline)):
+        return Counter()
+    return baseline.read(options.baseline) if options.baseline else None
+
+
+def _against_baseline(options: argparse.Namespace, known: Counter[baseline.Entry], judged: Verdict) -> Verdict:
+    root = options.settings.root
+    is_whole = not (judged.lost_sight or judged.about["cut_short"])
+    if options.update_baseline:
+        seen = baseline.entries_of(judged.findings, root)
+        baseline.write(options.baseline, known := seen if is_whole else seen | known)
+    new, gone = baseline.sift(judged.findings, known, root)
+    return judged.narrowed(new, "in_baseline", gone_from_baseline=gone * is_whole)
+
+
+def _report(options: argparse.Namespace, judged: Verdict) -> None:
+    style, found = options.format, judged.findings
+    words = verdict.in_words(judged, len(found if style in ("json", "sarif") else records.merged_by_line(found)))
+    summary = f"torchferry check: {reports.plain(words)}"
+    terminal = sys.stderr if options.diff else sys.stdout
     if style == "json":
-        print(reports.as_json(found, **judged.about, summary=words))
-        return
-    if found:
-        print(formats.as_github(found) if style == "github" else formats.as_text(found) + "\n")
-    print(f"torchferry check: {words}")
+        report = reports.as_json(found, **judged.about, summary=words)
+    elif style == "sarif":
+        report = sarif.as_sarif(judged, words, options.settings.root)
+    elif style == "github":
+        report = "\n".join(filter(None, [github.as_annotations(records.merged_by_line(found)), summary]))
+    else:
+        look = () if options.output else (output.has_colour(terminal), terminal.encoding)
+        report = "\n\n".join(filter(None, [text.as_text(found, *look), summary]))
+    if options.output:
+        with atomic.replacing(options.output) as file:
+            file.write(report.encode(errors="backslashreplace") + b"\n")
+    output.show(summary if options.output else report, terminal)

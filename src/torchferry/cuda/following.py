@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry._patch import modes
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
@@ -88,13 +89,7 @@ class Follower(_Mode):  # type: ignore[misc]
             sys.setprofile(None)
 
     def _pause(self) -> bool:
-        stack = _modes()
-        if self in stack:
-            for _ in stack:
-                _torch.C._pop_torch_function_stack()
-            for mode in stack:
-                if mode is not self:
-                    _torch.C._push_on_torch_function_stack(mode)
+        if modes.remove(self):
             self.is_on = False
             self.watchers.clear()
         return not self.is_on
@@ -112,7 +107,7 @@ class Follower(_Mode):  # type: ignore[misc]
         in_backward = _torch.C._current_graph_task_id() != -1
         if threading.current_thread() is not self._thread or in_backward or _torch.is_compiling():
             return False
-        return list(map(type, _modes())) == [_device.DeviceContext] * (_device.CURRENT_DEVICE is not None)
+        return list(map(type, modes.stack())) == [_device.DeviceContext] * (_device.CURRENT_DEVICE is not None)
 
     def _stop_when_compiling(self, patches: Patches, dynamo: Any) -> None:
         """torch.compile would trace this mode, and compile again whenever it came or went."""
@@ -131,7 +126,7 @@ class Follower(_Mode):  # type: ignore[misc]
         """Transformer layers avoid their fast path under any mode, and its results differ slightly."""
 
         def has_torch_function(values: Any) -> bool:
-            if not (self.is_on and _modes() == [self]):
+            if not (self.is_on and modes.stack() == [self]):
                 return original(values)
             with _torch.TORCH.overrides._pop_mode_temporarily():
                 return original(values)
@@ -145,7 +140,3 @@ def _introduce_has_torch_function(dynamo: Any) -> None:
     handlers: dict[Any, Any] = getattr(functions, "_get_handlers", dict)()
     if handler := handlers.get(torch.overrides.has_torch_function):
         handlers.setdefault(_torch.C._has_torch_function, handler)
-
-
-def _modes() -> list[Any]:
-    return _torch.TORCH.overrides._get_current_function_mode_stack()

@@ -16,7 +16,7 @@ from torchferry.cuda import constructors, graphs, name_table, sides
 from torchferry.cuda.answers import CUDA_VERSION, CUDNN_VERSION, Answers
 from torchferry.cuda.classes import Choose, patch_construction
 from torchferry.cuda.target import GUARD_THE_CALL, Target
-from torchferry.findings import callsite
+from torchferry.findings import callsite, catching
 from torchferry.findings.rules import Rule
 
 CUDA_CALL = Rule(
@@ -79,7 +79,7 @@ def _behaviour(answers: Answers, group: name_table.Group, name: str) -> tuple[Fu
         try:
             return original(*args, **kwargs)
         except Exception as error:
-            if (group.how == "own" and not is_own) or callsite.is_probing(frame):
+            if (group.how == "own" and not is_own) or catching.is_probing(error, frame):
                 raise
             problem = f"{type(error).__name__}: {error}"
         if group.how != "refuse":

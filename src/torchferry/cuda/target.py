@@ -141,8 +141,6 @@ class Target:
             verdict = self._verdicts[request] = self._judge(request)
         if verdict is None:
             return request
-        if not self.pretend and callsite.is_probing(callsite.caller()):
-            return request  # the program catches the failure, as it would on a Mac
         is_new = self.log.record(verdict[0], operator, verdict[1])
         if not self.was_used:
             self.begin_use()

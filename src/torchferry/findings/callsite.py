@@ -116,46 +116,6 @@ def is_own(frame: FrameType | None) -> bool:
     return frame is not None and author_of(frame.f_code.co_filename) is OWN
 
 
-_BROAD = ("Exception", "RuntimeError", "AssertionError")
-
-
-def is_probing(frame: FrameType | None, errors: tuple[str, ...] = _BROAD) -> bool:
-    """Whether the frame's line tries something in order to catch one of these errors.
-
-    In the script's own code a long `try` block is taken for error handling instead.
-    """
-    if frame is None:
-        return False
-    blocks = _guarded_lines(frame.f_code.co_filename, errors)
-    return any(frame.f_lineno in lines and (not is_own(frame) or len(lines) <= 4) for lines in blocks)
-
-
-# `hasattr`, `getattr` and `find_spec` are calls, so they are none of these.
-_USES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM", "IMPORT_NAME")
-_CAUGHT_BY_PROBES = ("Exception", "AttributeError", "ImportError", "ModuleNotFoundError")
-
-
-def is_needed_by(frame: FrameType | None, besides: tuple[str, ...] = ()) -> bool:
-    """Whether the code that looks a name up uses it, and does not only ask whether it exists."""
-    import opcode
-
-    while frame is not None and frame.f_code.co_filename.startswith(("<frozen importlib", PACKAGE_FOLDER)):
-        frame = frame.f_back
-    instruction = frame and opcode.opname[frame.f_code.co_code[frame.f_lasti]]
-    return instruction in _USES and instruction not in besides and not is_probing(frame, _CAUGHT_BY_PROBES)
-
-
-def is_in_a_try(frame: FrameType | None) -> bool:
-    """Whether an error would be caught in this frame, or by the script's own code in one of the next two."""
-    for depth in range(3):
-        if frame is None or (depth and not is_own(frame)):
-            break
-        if any(frame.f_lineno in lines for lines in _guarded_lines(frame.f_code.co_filename, _BROAD)):
-            return True
-        frame = frame.f_back
-    return False
-
-
 def source_of(filename: str) -> str:
     """Empty if the file cannot be read."""
     import linecache
@@ -172,19 +132,6 @@ def syntax_tree(filename: str) -> ast.Module:
         return ast.parse(source_of(filename))
     except (SyntaxError, ValueError):
         return ast.parse("")
-
-
-@functools.cache
-def _guarded_lines(filename: str, errors: tuple[str, ...]) -> list[range]:
-    import ast
-
-    def catches(handler: ast.ExceptHandler) -> bool:
-        caught = "Exception" if handler.type is None else ast.unparse(handler.type)
-        return any(name in caught for name in errors) and not isinstance(handler.body[-1], ast.Raise)
-
-    tree = syntax_tree(filename)
-    blocks = (node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and any(map(catches, node.handlers)))
-    return [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in blocks]
 
 
 def warn(message: str, category: type[Warning]) -> None:

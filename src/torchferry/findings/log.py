@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Collection
 from types import FrameType
@@ -15,6 +16,11 @@ from torchferry.findings.rules import Rule
 from torchferry.findings.sites import Site
 
 
+def running_test() -> str:
+    """pytest's id for it, or empty. Its children are told too."""
+    return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
+
+
 class Tally:
     """The findings that one listener has seen: of the given rules, or of all."""
 
@@ -23,8 +29,9 @@ class Tally:
         strict: bool = False,
         rules: Collection[Rule] | None = None,
         on_first: Callable[[Finding], object] = lambda finding: None,
+        in_detail: bool = False,  # every use is looked at afresh, and its caller and test are noted
     ) -> None:
-        self.strict, self.on_first = strict, on_first
+        self.strict, self.on_first, self.in_detail = strict, on_first, in_detail
         self._rules = rules
         self._findings: dict[tuple[Any, ...], Finding] = {}
 
@@ -36,13 +43,17 @@ class Tally:
         return self._rules is None or rule in self._rules
 
     def count(self, rule: Rule, texts: tuple[str, str, str, str], site: Site) -> Finding:
-        finding = self._findings.get((rule, texts, site))
+        key = rule, texts, site[:-1]
+        finding = self._findings.get(key)
         if finding is None:
             about = rule.name, rule.kind, rule.changes_results
-            finding = self._findings[rule, texts, site] = Finding(*about, *texts, **site._asdict())
+            place = {name: value for name, value in site._asdict().items() if name != "caller"}
+            finding = self._findings[key] = Finding(*about, *texts, **place, count=0)
+        finding.count += 1
+        if self.in_detail:
+            finding.note([site.caller], [running_test()])
+        if finding.count == 1:
             self.on_first(finding)
-        else:
-            finding.count += 1
         return finding
 
     def clear(self) -> None:
@@ -58,6 +69,10 @@ class Log:
     @property
     def is_strict(self) -> bool:
         return any(tally.strict for tally in self.tallies)
+
+    def is_left_to_the_program(self, rule: Rule, problem: str) -> bool:
+        """`check` replaces this, to raise the Mac's error where the program would catch it."""
+        return False
 
     def forward_site(self) -> Site | None:
         """The forward line of the backward operator that is running. `check` replaces this, since it records them."""
@@ -91,6 +106,8 @@ class Log:
             return False
         action, cure = action or rule.action, cure or rule.cure
         texts = operator, action, rule.problem if problem is None else problem, cure
+        if self.is_left_to_the_program(rule, texts[2]):
+            return False
         site = site or self.forward_site()
         tallies = [tally for tally in self.tallies if tally.takes(rule)]
         blamed = site or sites.of_frame(frame)
@@ -98,7 +115,8 @@ class Log:
         if rule.is_refused_when_strict and any(tally.strict for tally in tallies):
             message = f"{operator}: strict mode refuses this change: {action}. {cure}"
             raise StrictError(message, rule=rule.name, operator=operator, cure=cure)
-        if frame and not site and callsite.is_own(frame) and frame.f_code.co_filename != "<string>":
+        is_own = frame and callsite.is_own(frame) and frame.f_code.co_filename != "<string>"
+        if frame and is_own and not site and not any(tally.in_detail for tally in tallies):
             self._repeats[key] = counted, frame.f_code  # holding the code keeps its id unique
         return any(finding.count == 1 for finding in counted)
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 import linecache
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from torchferry.findings import cells
 from torchferry.findings.rules import UNCERTAIN_KINDS
+
+_MOST_NOTED = 20
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,17 @@ class Finding:
     end_column: int | None = None
     edit: Edit | None = None
     count: int = 1
+    cell: int | None = None  # of a notebook; `line` then counts within it
+    callers: list[str] = field(default_factory=list)
+    tests: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.cell is None:
+            self.file, self.cell = cells.split(self.file)
+
+    def note(self, callers: Iterable[str], tests: Iterable[str]) -> None:
+        self.callers = list(dict.fromkeys(filter(None, [*self.callers, *callers])))[:_MOST_NOTED]
+        self.tests = list(dict.fromkeys(filter(None, [*self.tests, *tests])))[:_MOST_NOTED]
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Finding:
@@ -52,7 +66,8 @@ class Finding:
     @property
     def identity(self) -> tuple[Any, ...]:
         span = self.column or 0, self.end_line or 0, self.end_column or 0
-        return self.file, self.line, span, self.kind, self.operator, self.action, self.library, self.rule
+        place = self.file, self.cell or 0, self.line
+        return place, span, self.kind, self.operator, self.action, self.library, self.rule
 
     @property
     def concerns_results(self) -> bool:
@@ -60,18 +75,26 @@ class Finding:
 
     @property
     def place(self) -> str:
-        return f"{short_path(self.file)}:{self.line}"
+        file = short_path(self.file)
+        return f"{cells.file_name(file, self.cell) if self.cell else file}:{self.line}"
+
+    @property
+    def lines(self) -> list[str]:
+        """Of its file or cell."""
+        return cells.code_of(self.file).get(self.cell, "").split("\n") if self.cell else linecache.getlines(self.file)
 
     @property
     def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
+        return "".join(self.lines[self.line - 1 : self.line]).strip()
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """Add up the findings of several processes, in order of place, with a crash last."""
     total: dict[tuple[Any, ...], Finding] = {}
     for finding in findings:
-        total.setdefault(finding.identity, replace(finding, count=0)).count += finding.count
+        together = total.setdefault(finding.identity, replace(finding, count=0))
+        together.count += finding.count
+        together.note(finding.callers, finding.tests)
     return sorted(total.values(), key=lambda finding: (finding.kind == "crash", finding.identity))
 
 

@@ -17,8 +17,12 @@ _MOST_OTHERS, _MOST_PLACES = 10, 3
 
 def plain(text: str) -> str:
     """One line with no control characters, so that a user's text cannot act on a terminal or a CI log."""
-    text = " ".join(text.split()).replace("##[", "## [")
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return visible(" ".join(text.split()))
+
+
+def visible(text: str) -> str:
+    """As `plain`, but spaces stay as they are."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text.replace("##[", "## ["))
 
 
 def as_summary(findings: Sequence[Finding]) -> str:
@@ -48,5 +52,8 @@ def _as_one_line(moves: list[Finding]) -> str:
 
 
 def as_json(findings: Sequence[Finding], **about: Any) -> str:
-    rows = [{**finding.fields(), "file": short_path(finding.file), "source": finding.source} for finding in findings]
+    rows = [
+        {**f.fields(), "file": short_path(f.file), "callers": list(map(short_path, f.callers)), "source": f.source}
+        for f in findings
+    ]
     return json.dumps({"version": REPORT_VERSION, **about, "findings": rows}, indent=2)

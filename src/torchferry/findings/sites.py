@@ -7,7 +7,7 @@ import linecache
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ class Site(NamedTuple):
     column: int | None = None
     end_line: int | None = None
     end_column: int | None = None
+    caller: str = ""  # file:line of the script's own call that led here
 
 
 def of_frame(frame: FrameType | None) -> Site:
@@ -36,7 +37,8 @@ def of_frame(frame: FrameType | None) -> Site:
     return _blame(positions)
 
 
-def of_error(error: BaseException) -> Site:
+def of_error(error: BaseException, outside: FrameType | None = None) -> Site:
+    """`outside` continues the stack of an error that is still on its way out."""
     if isinstance(error, SyntaxError) and error.filename:
         return Site(error.filename, error.lineno or 0)
     positions = []
@@ -44,7 +46,7 @@ def of_error(error: BaseException) -> Site:
     while entry is not None:
         positions.append((entry.tb_frame.f_code, entry.tb_lineno, entry.tb_lasti))
         entry = entry.tb_next
-    return _blame(reversed(positions))
+    return _blame(itertools.chain(reversed(positions), _positions_from(outside)))
 
 
 def _positions_from(frame: FrameType | None) -> Iterator[_Position]:
@@ -53,7 +55,7 @@ def _positions_from(frame: FrameType | None) -> Iterator[_Position]:
         frame = frame.f_back
 
 
-def _blame(positions: Iterable[_Position]) -> Site:
+def _blame(positions: Iterator[_Position]) -> Site:
     """The script's own call in a stack, given innermost first, and the library line that it led to."""
     innermost: dict[str, _Position] = {}
     for position in positions:
@@ -70,7 +72,16 @@ def _blame(positions: Iterable[_Position]) -> Site:
     if blamed is None:
         return Site("<unknown>", 0)
     through = f"{_path(library[0])}:{library[1]}" if own and library else ""
-    return Site(_path(blamed[0]), blamed[1], through, *span(blamed[0], blamed[2]))
+    return Site(_path(blamed[0]), blamed[1], through, *span(blamed[0], blamed[2]), _caller_of(blamed, positions))
+
+
+def _caller_of(callee: _Position, outer: Iterator[_Position]) -> str:
+    for code, line, _ in outer if callee[0].co_name != "<module>" else ():
+        if callsite.is_own_file(code.co_filename) and not code.co_filename.startswith("<"):
+            if not (callee[0].co_name.startswith("<") and code.co_filename == callee[0].co_filename):
+                return f"{_path(code)}:{line}"
+            callee = code, line, 0  # a comprehension is part of the function around it
+    return ""
 
 
 def _path(code: CodeType) -> str:

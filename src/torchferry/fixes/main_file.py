@@ -29,6 +29,8 @@ def why_not_spawn(work: list[Any]) -> str:
     if outermost is None:
         return ""
     file, is_a_package = outermost.f_code.co_filename, getattr(main.get("__spec__"), "name", "").endswith("__main__")
+    if "__file__" not in main:
+        return _why_not_from_a_notebook(work)
     is_guarded = any(guard.lineno <= outermost.f_lineno <= (guard.end_lineno or 0) for guard in _guards(file))
     if _parsed(file).body and not is_guarded and not is_a_package:  # a package's main file is never run again
         return "the script has no `__main__` guard"
@@ -40,6 +42,13 @@ def why_not_spawn(work: list[Any]) -> str:
         if name in rebound or name in altered or (name in scope and id(scope[name]) in changed_objects):
             return f"it uses `{name}`, which the script sets as it runs"
     return ""
+
+
+def _why_not_from_a_notebook(work: list[Any]) -> str:
+    """A worker cannot import what a notebook, or `python -c`, defines."""
+    main = vars(sys.modules["__main__"])
+    name = next((name for scope, name in worker_globals.used_by(work) if scope is main), None)
+    return f"it uses `{name}`, which is not defined in a file" if name else ""
 
 
 def _guards(file: str) -> list[ast.If]:

@@ -21,7 +21,7 @@ _MOST_OBJECTS = 20_000
 
 
 def is_own(scope: Scope) -> bool:
-    return bool(scope.get("__file__")) and callsite.is_own_file(scope["__file__"])
+    return callsite.is_own_file(scope["__file__"]) if scope.get("__file__") else scope.get("__name__") == "__main__"
 
 
 def used_by(work: list[Any]) -> Iterator[tuple[Scope, str]]:

@@ -20,6 +20,7 @@ from torchferry.launch import job as jobs
 from torchferry.stand_ins import finder, guards, options
 
 if TYPE_CHECKING:
+    from torchferry.findings.log import Log
     from torchferry.launch.process import JobScope
 
 
@@ -107,6 +108,12 @@ def _join_jobs(patches: Patches) -> None:
 
     imports.after_import("torch", on_torch)
     _supply_stand_ins_before_torch(inherited[-1])
+    if any(job.checking for job in inherited):
+        from torchferry.launch.checking import idle_gpu, workers
+
+        callsite.adopt([*project, *(package for job in inherited for package in job.own)])
+        idle_gpu.install(patches)
+        workers.install(patches, lambda error: _report_unseen(error, scopes()))
     tracebacks.on_uncaught.append(lambda error: _report_crash(error, scopes()))
     for module in ("numpy", "argparse", "yaml", "PIL.Image"):
         imports.after_import(module, open_early)
@@ -137,19 +144,31 @@ def _supply_stand_ins_before_torch(job: jobs.Job) -> None:
         patches.when_imported("pynvml", open_for_the_script)
 
 
-def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
+def _log_of(scopes: list[JobScope]) -> Log:
     from torchferry._patch.session import SESSION
-    from torchferry.launch import crashes, summary
-    from torchferry.legacy import explanations
 
     for scope in scopes:
         if scope.device is None:  # it opens when torch is imported, which never happened
             SESSION.open(scope)
+    return SESSION.log
+
+
+def _report_unseen(error: BaseException, scopes: list[JobScope]) -> None:
+    from torchferry.launch import crashes
+
+    crashes.record_unseen(error, _log_of(scopes))
+
+
+def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
+    from torchferry.launch import crashes, summary
+    from torchferry.legacy import explanations
+
+    log = _log_of(scopes)
     if checks := [scope for scope in scopes if scope.job.checking]:
-        crashes.record(error, SESSION.log)
+        crashes.record(error, log)
         if not crashes.is_about_the_setup(error):
             checks[-1].note_fact(crashed=True)
     elif explanation := explanations.of(error):
         summary.say(explanation)
     elif scopes[-1].job.gpus != 0 and getattr(scopes[-1].device, "type", None) != "cuda":
-        crashes.explain(error, SESSION.log, scopes[-1].job.tensor_device)
+        crashes.explain(error, log, scopes[-1].job.tensor_device)

@@ -11,7 +11,7 @@ from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
 from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
-from torchferry.launch import summary
+from torchferry.launch import cures, summary
 from torchferry.stand_ins import PACKAGES, finder
 
 CRASH = Rule(
@@ -22,15 +22,20 @@ CRASH = Rule(
     "the run ended here",
 )
 
-_ADVICE = {
-    r"same device|Placeholder storage|should be the same|but expected (it to be )?on|Passed CPU tensor|is_mps\(\)": (
-        "Move every tensor to one device. `Module.to` skips plain tensor attributes: register them as buffers."
-    ),
-    r"device type tensor to numpy": "Call `.cpu()` before converting to numpy.",
-    r"device type for generator": "Make the generator on the device that it draws for: `torch.Generator(device)`.",
-    r"out of memory|Invalid buffer size": "Use a smaller batch or model. `--memory` sets the simulated Mac's size.",
-    r"float64": "Use float32 on MPS, or do this part on the CPU.",
-}
+UNSEEN_ERROR = Rule(
+    "unseen-error",
+    "crash",
+    "An error that torchferry cannot repair ended a thread or a worker, or met a handler that only gives up.",
+    "Mend this error, then check again: the work after it has not run.",
+    "that work ended here",
+)
+FAILED_TEST = Rule(
+    "failed-test",
+    "crash",
+    "A test failed under `check`, with every repair in place.",
+    "Run this test on the CPU. If it passes there, its device is the cause.",
+    "the test ended here",
+)
 
 _PLAIN_PATH = "Switch the script to its plain PyTorch implementation."
 _ASK_FOR_IT = "`--stand-in {}` supplies a stand-in even where the script tests for the package."
@@ -62,8 +67,22 @@ def is_about_the_setup(error: BaseException) -> bool:
 def record(error: BaseException, log: Log) -> None:
     """For `check`, the error is the last finding."""
     if not isinstance(error, UnsupportedError | KeyboardInterrupt):  # a refusal has been recorded already
-        said = "".join(traceback.format_exception_only(error)).strip()
-        log.record(CRASH, type(error).__name__, problem=said, cure=_cure(error), site=sites.of_error(error))
+        _record(CRASH, error, log, sites.of_error(error))
+
+
+def record_unseen(error: BaseException, log: Log) -> None:
+    if not isinstance(error, UnsupportedError):
+        _record(UNSEEN_ERROR, error, log, sites.of_error(error, outside=sys._getframe()))
+
+
+def record_failed_test(error: BaseException, log: Log, definition: sites.Site) -> None:
+    site = sites.of_error(error)
+    _record(FAILED_TEST, error, log, site if site.line and callsite.is_own_file(site.file) else definition)
+
+
+def _record(rule: Rule, error: BaseException, log: Log, site: sites.Site) -> None:
+    said = "".join(traceback.format_exception_only(error)).strip()
+    log.record(rule, type(error).__name__, problem=said, cure=_cure(error), site=site)
 
 
 def explain(error: BaseException, log: Log, tensor_device: str) -> None:
@@ -106,7 +125,7 @@ def _compares_a_device(error: BaseException) -> bool:
 def _cure(error: BaseException) -> str | None:
     if explanation := cuda_only(error):
         return explanation[1]
-    return next((cure for pattern, cure in _ADVICE.items() if re.search(pattern, str(error))), None)
+    return cures.of(error)
 
 
 def cuda_only(error: BaseException) -> tuple[str, str] | None:

@@ -7,7 +7,7 @@ import re
 import sys
 
 # These start other people's code, or are led to the device in their own way.
-_NOT_PROJECTS = frozenset(
+NOT_PROJECTS = frozenset(
     """torch torchferry torchx accelerate transformers diffusers lightning lightning_fabric pytorch_lightning deepspeed
     pytest _pytest coverage debugpy ipdb IPython ipykernel ipykernel_launcher jupyter_core papermill pip wandb mlflow
     ray submitit tensorboard""".split()  # noqa: SIM905
@@ -21,7 +21,7 @@ def packages() -> list[str]:
         name = sys.orig_argv[-len(sys.argv)].removeprefix("-m").partition(".")[0]
     else:
         name = _of_console_script(sys.argv[0]) if sys.argv else ""
-    return [name] if name and name not in _NOT_PROJECTS and name not in sys.stdlib_module_names else []
+    return [name] if name and name not in NOT_PROJECTS and name not in sys.stdlib_module_names else []
 
 
 def _of_console_script(path: str) -> str:

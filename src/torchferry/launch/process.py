@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 class JobScope(Scope):
     def __init__(self, job: jobs.Job, project: Sequence[str] = ()) -> None:
-        super().__init__(Tally(job.strict, on_first=self._on_first), [*job.own, *project])
+        super().__init__(Tally(job.strict, on_first=self._on_first, in_detail=job.checking), [*job.own, *project])
         self.job = job
         self.device: torch.device | None = None  # until torch is imported
         self._before_finishing: list[Callable[[], object]] = []
@@ -49,18 +49,20 @@ class JobScope(Scope):
 
     def parts(self) -> Iterator[Part]:
         if self._restores_legacy():
-            yield from legacy.parts(self.device is not None, _allowed_names)
+            yield from legacy.parts(self.device is not None, None if self.job.checking else _allowed_names)
         job = self.job._replace(device=self.device.type) if self.device else self.job
         yield Part("nvidia-smi", functools.partial(nvidia_smi_path.install, job), settings=job.journal)
         if self.device is None:
             yield linux_functions.BEFORE_TORCH
             return
-        from torchferry.launch import atomic_save, targets, watching
+        from torchferry.launch import atomic_save, targets
 
         if not self.job.checking:
             yield atomic_save.ATOMIC_SAVE
         yield from targets.parts(self.device, _newest_job, pretend=not self.job.checking)
         if self.job.checking:
+            from torchferry.launch.checking import watching
+
             yield watching.part(self.job.steps, self.note_fact, self._before_finishing.append)
         # Children need not probe for a device again, nor announce it.
         settled = [
@@ -105,7 +107,7 @@ class JobScope(Scope):
     def _restores_legacy(self) -> bool:
         job = self.job
         is_on_cuda = self.device.type == "cuda" if self.device else hardware.leads_to_cuda(job.device)
-        return not job.checking and (job.legacy == "on" or (job.legacy == "auto" and not is_on_cuda))
+        return job.legacy == "on" or (job.legacy == "auto" and not is_on_cuda)
 
     def _on_first(self, finding: records.Finding) -> None:
         if not self.is_owner:  # written at once, since a worker may be killed

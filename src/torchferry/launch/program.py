@@ -34,6 +34,12 @@ class Program(NamedTuple):
         assignments, words = dict(word.split("=", 1) for word in leading), words[len(leading) :]
         if words in ([], ["-m"]):
             raise TorchferryError("name a script, a module after -m, or a command")
+        if words[0].endswith(".ipynb"):
+            from torchferry.launch.notebook import translation
+
+            translation.of_notebook(notebook := os.path.abspath(words[0]))  # a bad one is refused before it starts
+            runner = cls.parse([*leading, "-m", "torchferry.launch.notebook", notebook, *words[1:]])
+            return runner._replace(name=notebook)
         if not _is_for_python(words[0]):
             return cls(words[0], _with_unix_lines([*_command_for(words[0]), *words[1:]]), assignments, False)
         name = words[1] if words[0] == "-m" else os.path.abspath(words[0])

@@ -28,14 +28,13 @@ class Outcome(NamedTuple):
     has_reached_all: bool
 
 
-def run(program: Program, variables: dict[str, str], stdout_to_stderr: bool = False) -> Outcome:
+def run(program: Program, variables: dict[str, str], **streams: Any) -> Outcome:
     with _scratch_folder() as folder:
         environment = program.environment({**variables, children.ROLL_VARIABLE: folder})
         if folder and not program.is_our_python:
             environment["PATH"] = shims.on_path(os.path.join(folder, "bin"), environment.get("PATH", os.defpath))
         try:
-            stdout = sys.stderr if stdout_to_stderr else None
-            child = subprocess.Popen(program.command, env=environment, stdout=stdout, close_fds=False)
+            child = subprocess.Popen(program.command, env=environment, close_fds=False, **streams)
         except OSError as error:
             raise TorchferryError(f"cannot start {program.command[0]!r}: {error.strerror}") from None
         roll_call = RollCall(folder)

@@ -8,8 +8,11 @@ from torchferry._patch.session import Part
 from torchferry.legacy import arguments, missing
 
 
-def parts(has_torch: bool, allowed: Callable[[], Sequence[str]]) -> Iterator[Part]:
-    """The first two need no torch, since a script may use numpy or parse its arguments before importing it."""
+def parts(has_torch: bool, allowed: Callable[[], Sequence[str]] | None) -> Iterator[Part]:
+    """The first two need no torch, since a script may use numpy or parse its arguments before importing it.
+
+    Without `allowed`, `torch.load` keeps today's rules.
+    """
     yield Part("legacy names", missing.install)
     yield Part("legacy arguments", arguments.install)
     if has_torch:
@@ -17,4 +20,5 @@ def parts(has_torch: bool, allowed: Callable[[], Sequence[str]]) -> Iterator[Par
 
         yield Part("legacy calls", calls.install)
         yield Part("legacy vision", vision.install)
-        yield Part("legacy loading", lambda patches, log: loading.install(patches, log, allowed))
+        if allowed:
+            yield Part("legacy loading", lambda patches, log: loading.install(patches, log, allowed))

@@ -13,7 +13,7 @@ from torchferry import _torch
 from torchferry._patch import factories
 from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.findings import callsite
+from torchferry.findings import callsite, catching
 from torchferry.findings.log import Log
 from torchferry.legacy import functions
 from torchferry.legacy.removals import Removal
@@ -55,7 +55,7 @@ def _data_loading(patches: Patches, log: Log) -> None:
             following(*args, **kwargs)
 
     def get_attribute(iterator: Any, name: str) -> Any:
-        if name != "next" or not callsite.is_needed_by(sys._getframe()):
+        if name != "next" or not catching.is_needed_by(sys._getframe()):
             raise AttributeError(f"{type(iterator).__name__!r} object has no attribute {name!r}")
         _NEXT.record(log)
         return iterator.__next__
@@ -155,8 +155,9 @@ def _masks(patches: Patches, log: Log) -> None:
             try:
                 return original(*args, **kwargs)
             except RuntimeError as error:
-                is_repaired = refusal in str(error) and not kwargs and not callsite.is_probing(callsite.caller())
-                if not is_repaired or (result := repair(original, *args)) is None:
+                if refusal not in str(error) or kwargs or catching.is_probing(error, callsite.caller()):
+                    raise
+                if (result := repair(original, *args)) is None:
                     raise
             removal.record(log)
             return result
@@ -190,7 +191,7 @@ def _masks(patches: Patches, log: Log) -> None:
 def _linear_algebra(patches: Patches, log: Log) -> None:
     def make(removal: Removal, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if callsite.is_probing(callsite.caller()):
+            if catching.is_probing(RuntimeError(), callsite.caller()):
                 return original(*args, **kwargs)
             removal._replace(what=f"torch.{removal.what}").record(log)
             return getattr(functions, removal.what)(*args, **kwargs)

@@ -33,4 +33,5 @@ class Removal(NamedTuple):
 
     def record(self, log: Log) -> None:
         action = f"restored what {self.release} removed; now written {self.modern}"
-        log.record(REMOVED, self.what, action, cure=f"Write {self.modern}.")
+        problem = f"It fails on any device: {self.release} removed it."
+        log.record(REMOVED, self.what, action, problem, f"Write {self.modern}.")

@@ -9,7 +9,7 @@ from torchferry import _torch
 from torchferry.cuda.answers import Answers
 from torchferry.cuda.graphs.rules import CUDA_GRAPH, GRAPH_CAPTURE
 from torchferry.errors import UnsupportedError
-from torchferry.findings import callsite
+from torchferry.findings import callsite, catching
 
 if TYPE_CHECKING:
     from torchferry.cuda.graphs.capture import Capture
@@ -29,7 +29,7 @@ class Graphs:
 
     def admit(self, operator: str) -> None:
         """Call it in an entry point. Code that only tries whether graphs work, and is not told of CUDA, finds none."""
-        if not self.target.caller_sees_cuda() and callsite.is_probing(callsite.caller()):
+        if not self.target.caller_sees_cuda() and catching.is_probing(RuntimeError(), callsite.caller()):
             raise RuntimeError(f"{operator} needs a CUDA device")
         if _torch.VERSION < OLDEST_TORCH:
             feature = f"CUDA graph capture before torch {_torch.version_text(OLDEST_TORCH)}"

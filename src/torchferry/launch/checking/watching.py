@@ -1,7 +1,10 @@
-"""What a process adds under `torchferry check`: forward lines for the backward pass, a step limit, and proof of use."""
+"""Errors that the program catches, forward lines for the backward pass, a step limit, and proof of use."""
 
 from __future__ import annotations
 
+import atexit
+import builtins
+import collections
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +14,13 @@ import torch
 from torchferry import _torch
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
-from torchferry.findings import sites
-from torchferry.findings.log import Log
+from torchferry.errors import TorchferryError
+from torchferry.findings import catching, sites
+from torchferry.findings.handlers import Fate
+from torchferry.findings.log import Log, running_test
+from torchferry.findings.rules import Rule
 from torchferry.findings.sites import Site
+from torchferry.launch.checking import mixing
 
 NoteFact = Callable[..., None]
 AtTheEnd = Callable[[Callable[[], None]], object]
@@ -24,11 +31,30 @@ def part(steps: int | None, note_fact: NoteFact, at_the_end: AtTheEnd) -> Part:
         note_fact(torch=torch.__version__)
         if _torch.VERSION >= (2, 1):
             _blame_forward_lines(patches, log)
+        _leave_caught_errors(patches, log)
+        mixing.install(patches, log)
         _watch_device_use(patches, note_fact, at_the_end)
         if steps:
             _stop_after(patches, note_fact, steps)
 
     return Part("check", install)
+
+
+def _leave_caught_errors(patches: Patches, log: Log) -> None:
+    """A repair says what a Mac would raise. Where the program would catch that, it is raised after all."""
+
+    def is_left_to_the_program(rule: Rule, problem: str) -> bool:
+        if rule.kind == "refused":  # its caller raises
+            return catching.fate_of(TorchferryError(problem), sys._getframe()) is Fate.HANDLED
+        name, _, message = problem.partition(": ")
+        kind = getattr(builtins, name, None) if name.endswith("Error") and rule.kind != "crash" else None
+        # A script that applies the fix itself has it on a Mac too.
+        is_checks_repair = sum(tally.takes(rule) for tally in log.tallies) == 1
+        if kind and is_checks_repair and catching.fate_of(error := kind(message), sys._getframe()) is Fate.HANDLED:
+            raise error
+        return False
+
+    patches.set(log, "is_left_to_the_program", is_left_to_the_program)
 
 
 def _blame_forward_lines(patches: Patches, log: Log) -> None:
@@ -43,6 +69,7 @@ def _blame_forward_lines(patches: Patches, log: Log) -> None:
                 return original()
             site = sites.of_frame(sys._getframe())
             text = f'  File "{site.file}", line {site.line}, columns {site.column}-{site.end_column} {site.library}\n'
+            text += f"    called at {site.caller}\n" * bool(site.caller)
             by_text[text] = site
             return [text]
 
@@ -54,8 +81,24 @@ def _blame_forward_lines(patches: Patches, log: Log) -> None:
 
     patches.wrap(torch.fx.traceback, "format_stack", make)
     patches.set(log, "forward_site", forward_site)
-    torch.set_anomaly_enabled(True, False)
-    patches.on_undo(lambda: torch.set_anomaly_enabled(False))
+    _keep_anomaly_mode(patches)
+
+
+def _keep_anomaly_mode(patches: Patches) -> None:
+    """The script sees its own setting, which decides only whether NaNs are looked for."""
+    switch, wanted, own = torch.set_anomaly_enabled, [False, True], Patches()
+
+    def set_anomaly_enabled(enabled: bool, check_nan: bool = True) -> None:
+        wanted[:] = enabled, check_nan
+        switch(True, enabled and check_nan)
+
+    own.set(torch, "set_anomaly_enabled", set_anomaly_enabled)
+    own.set(torch, "is_anomaly_enabled", lambda: wanted[0])
+    own.set(torch, "is_anomaly_check_nan_enabled", lambda: wanted[1])
+    own.on_undo(lambda: switch(False))
+    set_anomaly_enabled(False)
+    patches.on_undo(own.undo)
+    atexit.register(own.undo)  # before the simulator waits for autograd's thread
 
 
 def _watch_device_use(patches: Patches, note_fact: NoteFact, at_the_end: AtTheEnd) -> None:
@@ -85,13 +128,15 @@ def _watch_device_use(patches: Patches, note_fact: NoteFact, at_the_end: AtTheEn
 def _stop_after(patches: Patches, note_fact: NoteFact, limit: int) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    taken = 0
+    taken: collections.Counter[str] = collections.Counter()
 
     def count(optimizer: Any, args: Any, kwargs: Any) -> None:
-        nonlocal taken
-        taken += 1
-        if taken >= limit:
+        test = running_test() if "pytest" in sys.modules else ""
+        taken[test] += 1
+        if taken[test] >= limit:
             note_fact(stopped_after=limit)
+            if test:
+                sys.modules["pytest"].skip(f"torchferry check stops each test after {limit} optimizer steps")
             raise SystemExit(0)
 
     patches.on_undo(register_optimizer_step_post_hook(count).remove)

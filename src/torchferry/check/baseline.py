@@ -1,0 +1,86 @@
+"""A file of known findings. Each is named by its statement and not its line, so it survives moves and reformatting."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchferry._files import atomic
+from torchferry.errors import TorchferryError
+from torchferry.findings.records import Finding
+from torchferry.launch.crashes import CRASH
+
+VERSION = 1
+
+
+class Entry(NamedTuple):
+    file: str
+    rule: str
+    operator: str
+    code: str
+
+
+def entry_of(finding: Finding, root: str) -> Entry:
+    _, is_installed, inside = finding.file.rpartition(f"-packages{os.sep}")
+    file = inside if is_installed else os.path.relpath(finding.file, root)
+    return Entry(file.replace(os.sep, "/"), finding.rule, finding.operator, _statement_of(finding))
+
+
+def sift(found: Sequence[Finding], known: Counter[Entry], root: str) -> tuple[list[Finding], int]:
+    """The new findings, and how many known ones did not occur. Of too many alike, the last in the file are new."""
+    allowed: dict[Entry, list[tuple[int | None, int]]] = {}
+    new = []
+    for finding in found:
+        lines = allowed.setdefault(entry := entry_of(finding, root), [])
+        if (finding.cell, finding.line) not in lines and len(lines) < known[entry]:
+            lines.append((finding.cell, finding.line))
+        if (finding.cell, finding.line) not in lines:
+            new.append(finding)
+    return new, known.total() - sum(map(len, allowed.values()))
+
+
+def entries_of(found: Sequence[Finding], root: str) -> Counter[Entry]:
+    """A crash is never known, since it hides whatever comes after it."""
+    places = {(entry_of(f, root), f.cell, f.line) for f in found if f.rule != CRASH.name}
+    return Counter(entry for entry, _, _ in places)
+
+
+def read(path: str) -> Counter[Entry]:
+    try:
+        with open(path, "rb") as file:
+            content = json.load(file)
+        if content["version"] != VERSION:
+            raise TorchferryError(f"the baseline {path} has version {content['version']!r}. Upgrade torchferry.")
+        return Counter({Entry(*map(row.__getitem__, Entry._fields)): int(row["count"]) for row in content["known"]})
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else f"it is not one ({type(error).__name__}: {error})"
+        cure = "Write it with --update-baseline." if isinstance(error, OSError) else "Mend it, or delete it."
+        raise TorchferryError(f"cannot read the baseline {path}: {cause}. {cure}") from None
+
+
+def write(path: str, known: Counter[Entry]) -> None:
+    rows = [{**entry._asdict(), "count": count} for entry, count in sorted(known.items())]
+    with atomic.replacing(path) as file:
+        file.write(json.dumps({"version": VERSION, "known": rows}, indent=2).encode() + b"\n")
+
+
+def _statement_of(finding: Finding) -> str:
+    """Of a compound statement, only the head."""
+    statements = _statements_in("".join(line.rstrip("\n") + "\n" for line in finding.lines))
+    around = [node for node in statements if node.lineno <= finding.line <= (node.end_lineno or 0)]
+    text = ast.unparse(around[-1]).partition("\n")[0] if around else finding.source
+    # How `unparse` spaces, quotes and brackets differs between releases of Python.
+    return " ".join(text.translate(str.maketrans('()"', "  '")).split())
+
+
+@functools.lru_cache(maxsize=64)
+def _statements_in(source: str) -> list[ast.stmt]:
+    try:
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+    except (SyntaxError, ValueError):
+        return []

@@ -1,0 +1,36 @@
+"""A project that is installed runs from site-packages. Its findings belong at the same lines in its repository."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from torchferry.findings.records import Finding
+from torchferry.launch.own_project import NOT_PROJECTS
+
+_SOURCE_FOLDERS = ("", "src", "python", "lib")
+_INSTALLED = re.compile(r"(?s).*[/\\](?:site|dist)-packages[/\\](.*)")
+
+
+def packages_in(root: str) -> list[str]:
+    found = (file.parent.name for folder in _SOURCE_FOLDERS for file in Path(root, folder).glob("*/__init__.py"))
+    return sorted(set(found) - NOT_PROJECTS)
+
+
+def with_its_paths(finding: Finding, root: str) -> Finding:
+    places = (caller.rpartition(":") for caller in finding.callers)
+    callers = [f"{_in_repository(file, root)}:{line}" for file, _, line in places]
+    return replace(finding, file=_in_repository(finding.file, root), callers=callers)
+
+
+def _in_repository(file: str, root: str) -> str:
+    """A copy that has changed since it was installed has other line numbers, so it is not named."""
+    if (installed := _INSTALLED.fullmatch(file)) and os.path.isfile(file):
+        for folder in _SOURCE_FOLDERS:
+            source = os.path.join(root, folder, installed[1])
+            if os.path.isfile(source) and filecmp.cmp(file, source, shallow=False):
+                return source
+    return file

@@ -1,0 +1,44 @@
+"""One run of the program under `check`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torchferry.check import repository, verdict
+from torchferry.findings import records
+from torchferry.launch import job as jobs
+from torchferry.launch import supervisor
+from torchferry.launch.program import Program
+
+_PLUGIN = "torchferry.launch.checking.pytest_hooks"
+
+
+class Check(NamedTuple):
+    program: Program
+    root: str
+    variables: dict[str, str]
+    own: Sequence[str]
+    stand_ins: Sequence[str]
+    steps: int | None
+
+    def run(self, **streams: Any) -> verdict.Verdict:
+        """Every finding, before any is accepted. `streams` are the program's, as `subprocess` takes them."""
+        own = [*self.own, *repository.packages_in(self.root)]
+        job = jobs.Job.create(
+            device="mps", quiet=True, own=own, stand_ins=self.stand_ins, checking=True, steps=self.steps
+        )
+        if not job.journal.folder:
+            raise verdict.cannot_check(verdict.NO_JOURNAL)
+        # Only the program's own settings count: its users will not have this shell's.
+        for name in ("PYTORCH_ENABLE_MPS_FALLBACK", "PYTEST_CURRENT_TEST"):
+            os.environ.pop(name, None)
+        plugins = self.program.assignments.get("PYTEST_PLUGINS", os.environ.get("PYTEST_PLUGINS", ""))
+        variables = {**self.variables, "PYTEST_PLUGINS": f"{plugins},{_PLUGIN}".lstrip(","), **jobs.as_variables([job])}
+        try:
+            outcome = supervisor.run(self.program, variables, **streams)
+        finally:
+            journal = job.journal.collect()
+        found = records.merged(repository.with_its_paths(finding, self.root) for finding in journal.findings)
+        return verdict.judge(self.program, outcome, journal._replace(findings=found))

@@ -1,0 +1,84 @@
+"""A project's `[tool.torchferry]` table, and its root folder."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torchferry.errors import TorchferryError
+
+_LIST = "a list of strings"
+_KEYS = {
+    "accept": _LIST,
+    "own": _LIST,
+    "macos": 'a version, such as "14.5"',
+    "memory": 'a size, such as "8GB"',
+    "steps": "a whole number, 1 or more",
+    "baseline": "a file's name",
+}
+
+
+class Settings(NamedTuple):
+    root: str  # the paths in the settings, and in a baseline, start here
+    accept: Sequence[str] = ()
+    own: Sequence[str] = ()
+    macos: str | None = None
+    memory: str | None = None
+    steps: int | None = None
+    baseline: str | None = None
+
+
+def find(start: str = os.curdir) -> Settings:
+    """From the nearest pyproject.toml that has the table, looking no higher than the repository's top."""
+    folders = list(_upwards(os.path.abspath(start)))
+    for folder in folders:
+        if (table := _table_in(file := os.path.join(folder, "pyproject.toml"))) is not None:
+            return Settings(folder, **_checked(table, file))
+    is_a_repository = os.path.exists(os.path.join(folders[-1], ".git"))
+    return Settings(folders[-1] if is_a_repository else folders[0])
+
+
+def _upwards(folder: str) -> Iterator[str]:
+    yield folder
+    if not os.path.exists(os.path.join(folder, ".git")) and os.path.dirname(folder) != folder:
+        yield from _upwards(os.path.dirname(folder))
+
+
+def _table_in(file: str) -> Any:
+    if not os.path.isfile(file):
+        return None
+    try:
+        with open(file, "rb") as stream:
+            content = stream.read()
+        if b"torchferry" not in content:  # another project's broken file must not stop a run
+            return None
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+        return tomllib.loads(content.decode("utf-8-sig")).get("tool", {}).get("torchferry")
+    except (OSError, ValueError, AttributeError) as error:
+        raise TorchferryError(f"cannot read {file}: {error}. It must be valid TOML, saved as UTF-8.") from None
+
+
+def _checked(table: Any, file: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise TorchferryError(f"tool.torchferry in {file} must be a table. Write it as [tool.torchferry].")
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise TorchferryError(
+                f"unknown key {key!r} under [tool.torchferry] in {file}. The keys are: {', '.join(_KEYS)}"
+            )
+        if not _suits(key, value):
+            raise TorchferryError(f"{key} under [tool.torchferry] in {file} must be {_KEYS[key]}, not {value!r}")
+    return {**table, "macos": str(table["macos"])} if "macos" in table else table
+
+
+def _suits(key: str, value: Any) -> bool:
+    if _KEYS[key] == _LIST:
+        return isinstance(value, list) and all(isinstance(item, str) and item for item in value)
+    if key == "steps":
+        return type(value) is int and value >= 1
+    return type(value) in ((str, int, float) if key == "macos" else (str,)) and value != ""

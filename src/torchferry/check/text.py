@@ -1,0 +1,82 @@
+"""Findings as text for a terminal: the worst first, the call underlined, and each cure said once."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Sequence
+
+from torchferry.findings.records import Finding, merged_by_line, short_path
+from torchferry.findings.reports import plain, visible
+
+_BOLD, _RED, _YELLOW, _BLUE = "1", "1;31", "1;33", "1;34"
+_MOST_NAMED = 3
+_WIDEST_LINE = 200
+_MOST_LINES = 5
+
+
+def severity(finding: Finding) -> int:
+    """0 hides the rest of the run, 1 gives wrong numbers silently, 2 raises an error, and 3 only loses speed."""
+    if finding.kind == "crash":
+        return 0
+    if finding.kind in ("hazard", "overflow") and "Error: " not in finding.problem:
+        return 1
+    return 3 if finding.rule == "idle-gpu" or finding.problem.startswith("UserWarning") else 2
+
+
+def as_message(finding: Finding) -> str:
+    """For formats that show a finding beside its line."""
+    cell = f"Cell {finding.cell}, line {finding.line}" * bool(finding.cell)
+    context = (f"{label.capitalize()}: {value}" for label, value in _context(finding).items() if value)
+    return "\n".join(filter(None, [cell, finding.problem, *context, finding.advice]))
+
+
+def as_text(findings: Sequence[Finding], colour: bool = False, encoding: str = "utf-8") -> str:
+    def paint(style: str, words: str) -> str:
+        return f"\x1b[{style}m{words}\x1b[0m" if colour else words
+
+    blocks, cured = [], set()
+    for finding in sorted(merged_by_line(findings), key=severity):
+        calls = [each for each in findings if merged_by_line([each])[0].identity == finding.identity]
+        style, column = _YELLOW if severity(finding) == 3 else _RED, calls[0].column
+        place = plain(finding.place) + f":{column}" * bool(column)
+        head = f"{paint(_BOLD, place)}: {paint(style, finding.rule)}: {plain(finding.operator)} ({finding.count}x)"
+        rows, last = [head], min(max(call.end_line or call.line for call in calls), finding.line + _MOST_LINES - 1)
+        margin = " " * len(str(last))
+        for number, line in enumerate(finding.lines[finding.line - 1 : last] if finding.line else [], finding.line):
+            shown, marks = _underlined(line.rstrip(), number, calls, encoding)
+            rows.append(paint(_BLUE, f"  {number:>{len(margin)}} |") + f" {shown}")
+            rows += [paint(_BLUE, f"  {margin} |") + f" {paint(style, marks)}"] * bool(marks)
+        is_said = (finding.rule, finding.advice) in cured
+        notes = {"on a Mac": finding.problem, **_context(finding), "cure": "" if is_said else finding.advice}
+        rows += [paint(_BLUE, f"  {margin} = {label}:") + f" {plain(note)}" for label, note in notes.items() if note]
+        cured.add((finding.rule, finding.advice))
+        blocks.append("\n".join(rows))
+    return "\n\n".join(blocks)
+
+
+def _context(finding: Finding) -> dict[str, str]:
+    def some(names: list[str]) -> str:
+        return ", ".join(names[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)
+
+    callers = some(list(map(short_path, finding.callers)))
+    return {"in library": finding.library, "called from": callers, "in tests": some(finding.tests)}
+
+
+def _underlined(line: str, number: int, calls: list[Finding], encoding: str) -> tuple[str, str]:
+    indent = len(line) - len(line.lstrip())
+    spans = [
+        range(call.column - 1 if number == call.line else indent, call.end_column - 1 if number == last else len(line))
+        for call in calls
+        if call.column and call.end_column and number <= (last := call.end_line or 0)
+    ]
+    start = max(0, min((span.start for span in spans), default=0) - _WIDEST_LINE // 2)
+    shown = marks = "..." * bool(start)
+    for position, char in enumerate(line[start : start + _WIDEST_LINE], start):
+        piece = "    " if char == "\t" else visible(char).encode(encoding, "backslashreplace").decode(encoding)
+        shown += piece
+        marks += ("^" if any(position in span for span in spans) else " ") * sum(map(_width, piece))
+    return visible(shown) + "..." * (len(line) > start + _WIDEST_LINE), marks.replace(".", " ").rstrip()
+
+
+def _width(char: str) -> int:
+    return 0 if unicodedata.combining(char) else 2 if unicodedata.east_asian_width(char) in "WF" else 1

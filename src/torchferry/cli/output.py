@@ -1,0 +1,29 @@
+"""Where a command's report goes."""
+
+from __future__ import annotations
+
+import os
+from typing import TextIO
+
+from torchferry.errors import TorchferryError
+
+
+def show(text: str, stream: TextIO) -> None:
+    """What the terminal cannot show is escaped. A reader that has gone, as `head` does, changes no exit status."""
+    try:
+        print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def has_colour(stream: TextIO) -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or (stream.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def require_writable(path: str) -> None:
+    """Before the program runs, so that its result is not lost."""
+    target = path if os.path.exists(path) else os.path.dirname(os.path.abspath(path))
+    if os.path.isdir(path) or not os.access(target, os.W_OK):
+        raise TorchferryError(f"cannot write to {path}: name a file in a folder that exists")

@@ -1,0 +1,144 @@
+"""Calls that mix devices, or hand an MPS tensor to numpy, are listed and repaired, so that the run reaches the next."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch import modes
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
+from torchferry.errors import TorchferryError
+from torchferry.findings import catching
+from torchferry.findings.handlers import Fate
+from torchferry.findings.log import Log
+from torchferry.findings.rules import Rule
+from torchferry.fixes.on_cpu import is_on_mps, map_items
+from torchferry.launch import crashes, cures
+from torchferry.tensors import nests
+
+MIXED_DEVICES = Rule(
+    "mixed-devices",
+    "unsupported",
+    "One call is given tensors, or a generator, on both the CPU and MPS. Only `check` repairs it.",
+    cures.MOVE_THEM,
+    "moved the arguments to one device",
+)
+TO_NUMPY = Rule(
+    "to-numpy",
+    "unsupported",
+    "A tensor on MPS is converted to numpy. Only `check` repairs it.",
+    cures.CPU_FIRST,
+    "copied it to the CPU first",
+)
+
+OLDEST_TORCH = (2, 6)  # an older one cannot tell the mode to step aside for compiled code
+# The result of these belongs where their first tensor is.
+_STAYS = re.compile(r"\w*[^_]_$|__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor)|[gs]etitem|set)__$")
+_Mode: Any = torch.overrides.TorchFunctionMode if _torch.VERSION >= OLDEST_TORCH else object
+
+
+class _Mender(_Mode):  # type: ignore[misc]
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        except (RuntimeError, TypeError, ValueError) as error:
+            fate = catching.fate_of(error, sys._getframe())
+            if fate is Fate.HANDLED or isinstance(error, TorchferryError):
+                raise
+            if repaired := self._repair(func, args, kwargs or {}, error):
+                return repaired[0]
+            if cures.of(error) and (fate is Fate.GIVEN_UP or _is_in_a_worker()):
+                crashes.record_unseen(error, self._log)
+            raise
+
+    def _repair(self, func: Any, args: Any, kwargs: dict[str, Any], error: Exception) -> list[Any]:
+        """The call's result, or nothing if it fails on one device too."""
+        name, cure = getattr(func, "__name__", str(func)), cures.of(error)
+        given = [leaf for _, leaf in nests.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        places = [tensor.device for tensor in given if tensor.device.type in ("cpu", "mps")]
+        if cure is cures.CPU_FIRST:
+            rule, home = TO_NUMPY, torch.device("cpu")
+        elif cure is cures.OWN_GENERATOR:
+            rule, home = MIXED_DEVICES, torch.device(re.findall(r"Expected a '(\w+)'", str(error))[0])
+        elif len(set(places)) > 1 and name not in ("backward", "grad"):
+            rule, cure = MIXED_DEVICES, None
+            first = kwargs["out"].device if isinstance(kwargs.get("out"), torch.Tensor) else places[0]
+            home = first if _STAYS.match(name) or "out" in kwargs else next(filter(is_on_mps, given)).device
+        else:
+            return []
+        move = functools.partial(map_items, convert=functools.partial(_moved, home))
+        try:
+            result = func(*move(args), **{key: move(value) for key, value in kwargs.items()})
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            return []
+        problem = f"{type(error).__name__}: {error}"
+        self._log.record(rule, "Tensor.numpy" if rule is TO_NUMPY else name, problem=problem, cure=cure)
+        return [result]
+
+
+def _moved(home: torch.device, value: Any) -> Any:
+    if isinstance(value, torch.Generator) and value.device.type != home.type:
+        seed = torch.randint(2**31 - 1, (), generator=value, device=value.device)
+        return torch.Generator(home).manual_seed(int(seed))
+    return value.to(home) if isinstance(value, torch.Tensor) else value
+
+
+def _is_in_a_worker() -> bool:
+    """A pool keeps the error for a caller who may never ask for it."""
+    processes: Any = sys.modules.get("multiprocessing.process")
+    is_a_child = processes is not None and processes.parent_process() is not None
+    return is_a_child or type(threading.current_thread()).__name__ not in ("_MainThread", "_DummyThread")
+
+
+def install(patches: Patches, log: Log) -> None:
+    if _torch.VERSION < OLDEST_TORCH:
+        return
+    mender = _Mender(log)
+
+    def make_with_mender(original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if mender in modes.stack():
+                return original(*args, **kwargs)
+            modes.add_lowest(mender)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                modes.remove(mender)
+
+        return call
+
+    modes.add_lowest(mender)
+    patches.on_undo(lambda: modes.remove(mender))
+    patches.wrap(threading.Thread, "_bootstrap_inner", make_with_mender)  # each thread has its own modes
+    patches.wrap(torch.autograd, "_engine_run_backward", make_with_mender)  # checkpointing repeats the forward pass
+    patches.when_imported("torch._dynamo", lambda dynamo: _step_aside_for_compiled_code(patches, dynamo, mender))
+
+
+def _step_aside_for_compiled_code(patches: Patches, dynamo: Any, mender: _Mender) -> None:
+    """The compiler would trace the mode. A compiled function switches it on as it starts, and back as it ends."""
+    calls = threading.local()
+
+    def make(original: Function) -> Function:
+        def switch(callback: Any) -> Any:
+            frame = sys._getframe(1)
+            if frame.f_code.co_name == "compile_wrapper" or "saved_dynamic_layer_stack_depth" in frame.f_locals:
+                if getattr(calls, "outermost", None) is frame:
+                    calls.outermost = None
+                    modes.add_lowest(mender)
+                elif getattr(calls, "outermost", None) is None and modes.remove(mender):
+                    calls.outermost = frame
+            return original(callback)
+
+        return switch
+
+    patches.wrap(dynamo.eval_frame, "_maybe_set_eval_frame", make)

@@ -1,0 +1,48 @@
+"""The pytest plugin that `check` loads: a failed test is a finding, and an xfail catches its error."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+from _pytest.skipping import evaluate_xfail_marks
+
+from torchferry._patch.session import SESSION
+from torchferry.findings import catching
+from torchferry.findings.sites import Site
+from torchferry.launch import crashes
+from torchferry.launch import job as jobs
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
+    catching.expectations.append(expects := functools.partial(_is_expected, item))
+    yield
+    catching.expectations.remove(expects)
+
+
+def _is_expected(item: pytest.Item, error: BaseException) -> bool:
+    xfail = None if item.config.getoption("runxfail", False) else evaluate_xfail_marks(item)
+    if xfail is None:
+        return False
+    kinds: Any = xfail.raises or Exception
+    return isinstance(error, kinds) if isinstance(kinds, type | tuple) else kinds.matches(error)
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if report.failed:
+        error = call.excinfo.value if call.excinfo else AssertionError(report.longreprtext)
+        definition = Site(str(item.path), (item.location[1] or 0) + 1)
+        crashes.record_failed_test(error, SESSION.log, definition)
+
+
+def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> None:
+    is_a_worker = hasattr(session.config, "workerinput")
+    if exitstatus == pytest.ExitCode.TESTS_FAILED and not (session.shouldstop or session.shouldfail or is_a_worker):
+        for job in jobs.inherited():
+            job.journal.append(f"pytest-{os.getpid()}", [{"tests_ended": True}])
