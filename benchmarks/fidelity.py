@@ -30,6 +30,10 @@ PASSES = {
 }
 
 
+INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+TYPES = *INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.complex64
+
+
 def recorded_lists():
     """The tables inside common_mps.py, which keeps them as local variables."""
     tables = {}
@@ -143,9 +147,46 @@ def report(name, tables, operators, most, verbose):
     return not asserting and (name != "float32" or (caught >= 0.9 and alarms <= 0.01 and not differing))
 
 
+def first_error(op, dtype, device, most):
+    """Whether or not the samples run on the CPU. Empty if all of them run, and None if there are none."""
+    torch.manual_seed(0)
+    try:
+        samples = list(itertools.islice(op.sample_inputs(device, dtype), most))
+        for sample in samples:
+            op(sample.input, *sample.args, **sample.kwargs)
+    except Exception as failure:
+        return f"{type(failure).__name__}: {failure}"
+    return "" if samples else None
+
+
+def report_types(operators, most, verbose):
+    """Pairs of an operator and a type for which OpInfo says that MPS, the CPU or both have no kernel."""
+    added, lacking, dropped = {}, {}, {}
+    for op, dtype in itertools.product(operators, TYPES):
+        on_cpu, on_mps = (dtype in op.supported_dtypes(device) for device in ("cpu", "mps"))
+        # OpInfo also leaves out types that do run. Only a type that the CPU refuses can be let through by widening.
+        if (on_cpu and on_mps) or (not on_mps and on_cpu == bool(first_error(op, dtype, "cpu", most))):
+            continue
+        if (error := first_error(op, dtype, "mps:0", most)) is not None:
+            pairs = added if on_mps else dropped if on_cpu else lacking
+            pairs[f"{op.full_name}:{str(dtype).removeprefix('torch.')}"] = error
+    shares = []
+    for title, pairs, should_run in (
+        ("that only MPS has fail", added, True),
+        ("that neither has run", lacking, False),
+        ("that only the CPU has run", dropped, False),
+    ):
+        wrong = {pair: error for pair, error in pairs.items() if bool(error) == should_run}
+        shares.append(len(wrong) / max(len(pairs), 1))
+        print(f"types: {len(wrong)} of {len(pairs)} pairs {title} ({shares[-1]:.1%})\n  {', '.join(wrong)}", flush=True)
+        for pair, error in wrong.items() if verbose and should_run else ():
+            print(f"    {pair}: {error[:150]!r}")
+    return shares[0] < 0.1 and shares[1] < 0.02
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("passes", nargs="*", default=list(PASSES), help=", ".join(PASSES))
+    parser.add_argument("passes", nargs="*", default=[*PASSES, "types"], help=", ".join([*PASSES, "types"]))
     parser.add_argument("--samples", type=int, default=200, help="at most this many per operator")
     parser.add_argument("--only", nargs="+", help="operator names")
     parser.add_argument("--verbose", action="store_true")
@@ -153,7 +194,8 @@ def main():
     warnings.simplefilter("ignore")
     operators = [op for op in op_db if not options.only or op.name in options.only]
     tables = recorded_lists()
-    met = [report(name, tables, operators, options.samples, options.verbose) for name in options.passes]
+    given = operators, options.samples, options.verbose
+    met = [report_types(*given) if name == "types" else report(name, tables, *given) for name in options.passes]
     return 0 if all(met) else 1
 
 

@@ -46,6 +46,8 @@ def test_the_kernel_table_is_read_as_a_yaml_parser_reads_it():
 @simulator
 def test_every_limit_names_real_operators_and_arguments():
     for operator, found in limits.applicable(_torch.VERSION, (14, 0)).items():
+        if operator.startswith("torchvision::"):
+            continue
         arguments = {argument.name for argument in _torch.find_operator(f"aten::{operator}")._schema.arguments}
         assert {limit.argument for limit in found if limit.types} <= arguments, operator
 
@@ -61,11 +63,14 @@ def test_the_macs_size_and_system_reach_children_and_nothing_is_repaired(shell):
         with pytest.raises(NotImplementedError, match="Output channels > 65536"):
             torch.nn.Conv1d(1, 65537, 1).to("mps")(torch.ones(1, 1, device="mps"))
         column = torch.ones(2**20, 1, device="mps")
-        for too_much in (lambda: torch.empty(2**26, device="mps"), lambda: column @ column.T):
-            with pytest.raises(RuntimeError, match="MPS backend out of memory"):
-                too_much()
+        fill = lambda: len([torch.empty(2**23, device="mps") for _ in range(8)])
+        with pytest.raises(RuntimeError, match="MPS backend out of memory"):
+            fill()
         torch.mps.set_per_process_memory_fraction(0.0)
-        torch.empty(2**26, device="mps")
+        fill()
+        for too_large in (lambda: torch.empty(2**24, device="mps"), lambda: column @ column.T):
+            with pytest.raises(RuntimeError, match="Invalid buffer size"):
+                too_large()
         assert torch.mps.current_allocated_memory() == column.nbytes and not torch.cuda.is_available()
         with pytest.raises(AssertionError, match="not compiled with CUDA"):
             column.cuda()

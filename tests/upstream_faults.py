@@ -42,6 +42,11 @@ def strided_copies(operator, x, *args, **options):
     return x.as_strided([x.numel()], [1]).view(x.shape).to("mps") if is_hit else None
 
 
+def float64_copy(operator, x, *args, **options):
+    """Nothing is written."""
+    return x if operator is aten.copy_ and x.dtype is torch.float64 and args[0].is_mps else None
+
+
 def strided_updates(operator, x, *args, **options):
     """A temporary copy is updated."""
     return x if operator in (aten.addcmul_, aten.addcdiv_) and x.is_mps and not x.is_contiguous() else None

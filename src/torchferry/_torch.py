@@ -57,16 +57,7 @@ def operators_with(key: str) -> set[str]:
 
 def has_known_mps_kernels(operator: str) -> bool:
     """Whether it is known which operators of this one's package have MPS kernels on macOS."""
-    namespace = operator.partition("::")[0].lstrip("_")
-    return namespace in (
-        "aten",
-        "prims",
-        "quantized",
-        "sparse",
-        "image",
-        "torchvision",
-        "torchaudio",
-    ) or namespace.startswith("c10d")
+    return bool(re.match(r"_?(aten|prims|quantized|sparse|c10d\w*|torchvision|image|torchaudio)::", operator))
 
 
 def overloads_of(names: str, operators: set[str]) -> list[str]:

@@ -10,6 +10,7 @@ import torch
 from torchferry import tensors
 
 MPS = torch.device("mps", 0)
+ADVICE = "Run it on the CPU (`.cpu()` before, `.to(device)` after)"
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 
 
@@ -81,6 +82,11 @@ class Staging:
 
 def run_on_cpu(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call one of the dispatcher's operators, with its writes to arguments and its use of randomness intact."""
+    return try_on_cpu(operator, args, kwargs)()
+
+
+def try_on_cpu(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """Call an operator on copies. No tensor changes until the function that this returns fetches the result."""
     schema = operator._schema.arguments
     given = {**dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
     if any(argument.name == "generator" for argument in schema):
@@ -95,10 +101,14 @@ def run_on_cpu(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
             raise
         staging = Staging(widen=True)
         result = _call(operator, staging, given, len(args))
-    for argument in schema:
-        if argument.alias_info and argument.alias_info.is_write:
-            staging.write_back(given.get(argument.name))
-    return staging.to_device(result)
+
+    def fetch() -> Any:
+        for argument in schema:
+            if argument.alias_info and argument.alias_info.is_write:
+                staging.write_back(given.get(argument.name))
+        return staging.to_device(result)
+
+    return fetch
 
 
 def _call(operator: Any, staging: Staging, given: dict[str, Any], positional: int) -> Any:

@@ -1,4 +1,4 @@
-"""Operators that MPS has no kernel for, and calls outside a kernel's limits, run on the CPU."""
+"""Operators that MPS has no kernel for, and the pooling and attention that its kernels lack."""
 
 from __future__ import annotations
 
@@ -18,31 +18,16 @@ from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes import on_cpu
 from torchferry.fixes.definition import fix
-from torchferry.tensors import nests
 
 _COMPOSITE_KEYS = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # Moving a result back is made of these, so they cannot themselves go by way of the CPU.
 _STRUCTURAL = ("empty", "copy_", "resize", "set_", "_sparse_coo_tensor")
 
-_ON_THE_CPU = "Run it on the CPU (`.cpu()` before, `.to(device)` after)"
-
-# Kernels that refuse some shapes or types which the CPU's accept. What they refuse is learned by calling them.
-_LIMITED = """
-    _adaptive_avg_pool2d adaptive_avg_pool2d.out _adaptive_avg_pool2d_backward linear convolution convolution_backward
-    addr addr.out index_reduce index_reduce_ index_reduce.out histc histogram.bin_ct histogram.bins_tensor
-    _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d grid_sampler_3d_backward
-    _fft_r2c _fft_c2r _fft_c2c linalg_lu_factor_ex linalg_lu_factor_ex.out linalg_lu linalg_lu.out _linalg_solve_ex
-    _linalg_solve_ex.result _linalg_det _linalg_slogdet linalg_inv_ex linalg_inv_ex.inverse linalg_solve_triangular
-    linalg_solve_triangular.out triangular_solve linalg_qr linalg_qr.out linalg_cholesky_ex cholesky_inverse
-"""
-# These decompose before any backend sees them, so they are caught above autograd too.
-_LIMITED_COMPOSITES = ("lstm.input",)
-
 MISSING_OPERATORS = Rule(
     "missing-operators",
     "fallback",
     "Operators with no MPS kernel run on the CPU, forward and backward.",
-    f"{_ON_THE_CPU}, or set PYTORCH_ENABLE_MPS_FALLBACK=1 before torch is imported.",
+    f"{on_cpu.ADVICE}, or set PYTORCH_ENABLE_MPS_FALLBACK=1 before torch is imported.",
     "ran on the CPU: MPS has no kernel",
 )
 
@@ -109,6 +94,10 @@ def _can_run_on_cpu(name: str) -> bool:
 
 def _fallback(name: str, log: Log, would_fail: bool) -> Function:
     problem = f"NotImplementedError: The operator '{name}' is not currently implemented for the MPS device."
+    if not _torch.has_known_mps_kernels(name):
+        problem += (
+            " It is not torch's own, so torchferry cannot know whether another build of its package has a kernel."
+        )
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         log.record(MISSING_OPERATORS, name, problem=problem if would_fail else "")
@@ -117,65 +106,11 @@ def _fallback(name: str, log: Log, would_fail: bool) -> Function:
     return kernel
 
 
-OPERATOR_LIMITS = Rule(
-    "operator-limits",
-    "fallback",
-    "Calls that an MPS kernel refuses, such as integer `linear` or uneven average pooling, run on the CPU.",
-    f"{_ON_THE_CPU}, or use shapes and types that MPS accepts.",
-    "ran on the CPU: outside the MPS kernel's limits",
-)
-
-
-@fix(
-    OPERATOR_LIMITS,
-    when=When("mps", torch=Releases("2.9")),
-    issue=96056,
-    verified="simulator",
-    reproducer="""
-    ones = torch.ones(2, 2, dtype=torch.int64, device='mps')
-    assert F.linear(ones, ones).sum() == 8
-    """,
-)
-def install_limits(patches: Patches, log: Log) -> None:
-    if not torch.backends.mps.is_available():
-        return
-    with_kernel = _torch.operators_with("MPS") | {"aten::convolution", "aten::convolution_backward"}
-    plain = with_kernel.intersection(f"aten::{name}" for name in _LIMITED.split())
-    composites = [f"aten::{name}" for name in _LIMITED_COMPOSITES]
-    guards = {
-        key: {name: _guard(name, key, log) for name in names}
-        for key, names in (("MPS", [*plain, *composites]), ("AutogradMPS", composites))
-    }
-    for key, kernels in guards.items():
-        register_kernels(patches, key, kernels, with_keyset=True)
-
-
-def _guard(name: str, key: str, log: Log) -> Function:
-    native = _torch.kernel_of(name, key)
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return native(keys, *args, **kwargs)
-        except (RuntimeError, TypeError) as refusal:
-            given = [leaf for _, leaf in nests.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-            if "out of memory" in str(refusal) or not all(tensor.is_mps or tensor.dim() == 0 for tensor in given):
-                raise
-            try:
-                result = on_cpu.run_on_cpu(_torch.find_operator(name), args, kwargs)
-            except (RuntimeError, TypeError):
-                raise refusal from None  # wrong on any device
-            problem = f"{type(refusal).__name__}: {refusal}"
-        log.record(OPERATOR_LIMITS, name, problem=problem)
-        return result
-
-    return kernel
-
-
 ADAPTIVE_AVG_POOL = Rule(
     "adaptive-avg-pool",
     "fallback",
     "Adaptive average pooling with sizes that do not divide runs on the CPU.",
-    f"{_ON_THE_CPU}, or make the input size a multiple of the output size.",
+    f"{on_cpu.ADVICE}, or make the input size a multiple of the output size.",
     "ran on the CPU: the sizes do not divide",
     "RuntimeError: Adaptive pool MPS: input sizes must be divisible by output sizes.",
 )
@@ -197,7 +132,7 @@ ADAPTIVE_MAX_POOL = Rule(
     "adaptive-max-pool",
     "fallback",
     "Adaptive max pooling with sizes that do not divide, which is silently wrong, runs on the CPU.",
-    f"{_ON_THE_CPU}, or make the input size a multiple of the output size.",
+    f"{on_cpu.ADVICE}, or make the input size a multiple of the output size.",
     "ran on the CPU: the sizes do not divide",
     "Wrong values, silently, where the input size is no multiple of the output size.",
 )

@@ -29,7 +29,7 @@ _GENERIC = {
 _COMPILED_OUT = """copy_ convolution _convolution convolution_backward"""
 
 # These look up a kernel by the device, in a table that has no place for MPS in a Linux build, and so assert.
-_BY_DISPATCH_STUB = """ldexp.Tensor ldexp_ ldexp.out kaiser_window.beta"""
+_BY_DISPATCH_STUB = """ldexp.Tensor ldexp_ ldexp.out kaiser_window kaiser_window.periodic kaiser_window.beta"""
 
 # Kernels that only that compiled-out code calls, and that have no CPU counterpart.
 _UNREACHABLE = """_copy_from _copy_from_and_resize _fused_rms_norm"""

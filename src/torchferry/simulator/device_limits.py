@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from torchferry import _torch
@@ -16,14 +18,24 @@ FLOAT64 = Limit(
     "torch.ones(2, dtype=torch.float64).to('mps').float()",
     error=TypeError,
 )
-COPY_INTO_FLOAT64 = Limit(
+# A Mac converts on the device, even on the way to the CPU.
+_COPY = Limit(
     "copy-into-cpu-float64",
     "",
     FLOAT64.message,
     "native/mps/operations/Copy.mm",
     "rows = torch.zeros(2, 3, dtype=torch.float64)\nrows[1] = torch.arange(3.0, device='mps')\nrows",
     error=TypeError,
+    since_torch=(2, 13),
     before_torch=(2, 14),  # which silently copies nothing: pytorch/pytorch#197715
+)
+_CHECKED_COPY = replace(
+    _COPY,
+    name="copy-into-cpu-undefined-type",
+    message="Undefined type ",
+    error=RuntimeError,
+    since_torch=(2, 15),
+    before_torch=(99,),
 )
 DIMENSIONS = Limit(
     "17-dimensions",
@@ -58,7 +70,8 @@ HIGH_WATERMARK, LOW_WATERMARK = _watermark("high", "2.5"), _watermark("low", "0.
 
 LIMITS = (
     FLOAT64,
-    COPY_INTO_FLOAT64,
+    _COPY,
+    _CHECKED_COPY,
     DIMENSIONS,
     LARGEST_BUFFER,
     HIGH_WATERMARK,
@@ -81,13 +94,14 @@ LIMITS = (
         "from torch.nn.attention.flex_attention import flex_attention\n"
         "with torch.autocast('mps', torch.bfloat16):\n"
         "    flex_attention(*[torch.ones(1, 1, 16, 16, device='mps')] * 3)",
-        error=NotImplementedError,
-        since_torch=(2, 13),
+        since_torch=(2, 13),  # torch.compile, which eager calls use too, turns the error into a RuntimeError
     ),
 )
 
 
-def is_refused_copy(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """A Mac converts on the device, even on the way to the CPU."""
-    is_wide = target.dtype in (torch.float64, torch.complex128)
-    return is_wide and source.is_mps and source.numel() > 0 and _torch.VERSION < COPY_INTO_FLOAT64.before_torch
+def check_copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    if target.dtype in (torch.float64, torch.complex128) and source.is_mps and target.numel():
+        if _COPY.applies(_torch.VERSION, ()):
+            raise _COPY.refusal()
+        if _CHECKED_COPY.applies(_torch.VERSION, ()):
+            raise _CHECKED_COPY.refusal("ComplexDouble" if target.is_complex() else "Double")

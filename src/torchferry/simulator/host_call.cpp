@@ -12,7 +12,8 @@ struct Operator {
     for (const auto& argument : schema.arguments()) {
       is_written.push_back(argument.alias_info() && argument.alias_info()->isWrite());
       is_generator.push_back(argument.type()->str() == "Generator?");
-      is_index.push_back(argument.name() == "index" || argument.name() == "indices");
+      const bool is_class = argument.name() == "target" && name.find("nll_loss") != std::string::npos;
+      is_index.push_back(is_class || argument.name() == "index" || argument.name() == "indices");
     }
   }
   std::string name;

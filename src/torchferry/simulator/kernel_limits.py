@@ -1,7 +1,7 @@
 """Calls that fail on a Mac although the operator has an MPS kernel, and that work on the CPU.
 
 Each `source` is a file in PyTorch's aten/src/ATen/native/mps/operations. A limit's torch versions are those
-whose macOS wheels hold its message.
+whose macOS wheels hold its check.
 """
 
 from __future__ import annotations
@@ -203,6 +203,7 @@ LIMITS = (
             and not (torch.is_grad_enabled() and any(t.requires_grad for t in (call.query, call.key, call.value)))
         ),
         error=NotImplementedError,
+        since_torch=(2, 13),
         before_torch=(2, 16),
     ),
     Limit(
@@ -237,11 +238,13 @@ LIMITS = (
     ),
     Limit(
         "triangular-solve-complex",
-        "linalg_solve_triangular linalg_solve_triangular.out triangular_solve triangular_solve.X",
+        "linalg_solve_triangular linalg_solve_triangular.out triangular_solve triangular_solve.X "
+        "_cholesky_solve_helper",
         "linalg.solve.triangular(); Only float is supported!",
         "LinearAlgebra.mm",
         "torch.linalg.solve_triangular(*[torch.eye(2, dtype=torch.complex64, device='mps')] * 2, upper=True)",
         COMPLEX,
+        since_torch=(2, 10),
         before_torch=(2, 15),
     ),
     Limit(
@@ -252,6 +255,7 @@ LIMITS = (
         "torch.linalg.qr(torch.eye(2, dtype=torch.complex64, device='mps'))",
         COMPLEX,
         "A",
+        since_torch=(2, 12),
         before_torch=(2, 14),
     ),
     Limit(
@@ -261,6 +265,7 @@ LIMITS = (
         "LinearAlgebra.mm",
         "torch.cholesky_inverse(torch.eye(2, dtype=torch.complex64, device='mps'))",
         COMPLEX,
+        since_torch=(2, 11),
     ),
     Limit(
         "index-reduce-int64",
@@ -269,6 +274,7 @@ LIMITS = (
         "Indexing.mm",
         "x = torch.zeros(2, dtype=torch.int64, device='mps')\nx.index_reduce(0, x, x, 'amax')",
         ("Long",),
+        since_torch=(2, 12),
     ),
     Limit(
         "antialias-bilinear-integers",
@@ -389,7 +395,7 @@ LIMITS = (
     ),
     Limit(
         "kaiser-window",
-        "kaiser_window.beta",
+        "kaiser_window kaiser_window.periodic kaiser_window.beta",
         "DispatchStub: missing kernel for mps",
         "../../DispatchStub.cpp",
         "torch.kaiser_window(4, device='mps')",

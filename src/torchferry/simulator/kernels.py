@@ -38,6 +38,8 @@ def install(library: Any, core: Core, refusals: Refusals) -> list[str]:
         library.impl("linalg_svd", functools.partial(_svd, refusals), "AutogradMPS")
     for name in _CPU_ATTENTION:
         core.register(name, "MPS", Mode.ON_HOST)
+    fused = _torch.kernel_of(f"aten::{_CPU_ATTENTION[-1]}", "AutogradMPS")
+    library.impl(_CPU_ATTENTION[-1], functools.partial(_attention_backward, fused), "AutogradMPS", with_keyset=True)
     return [*written, *_CPU_ATTENTION]
 
 
@@ -113,6 +115,10 @@ def _attention(
     """Choose the attention kernel as for the CPU. In a Linux build, torch's choice asserts on an MPS tensor."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     refusals.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
+    if _torch.VERSION < (2, 16) and torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value)):
+        # A Mac has no fused backward, so it holds all of the scores, in float32.
+        size = 4 * query.shape[:-1].numel() * key.shape[-2] if key.dim() > 1 and not _torch.is_compiling() else 0
+        refusals.consult("buffer", "", [size])
     is_flash = False
     is_traced = type(query) is not torch.Tensor or _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
     is_learned = attn_mask is not None and attn_mask.requires_grad  # the fused kernel has no gradient for it
@@ -126,3 +132,16 @@ def _attention(
         return flash(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)[0]
     math = aten._scaled_dot_product_attention_math
     return math(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def _attention_backward(fused: Any, keys: Any, *args: Any, **options: Any) -> Any:
+    """A Mac's attention has a second derivative, which the CPU's fused kernel lacks."""
+    if not torch.is_grad_enabled():
+        return fused(keys, *args, **options)
+    gradient, *given, _, _, dropout_p, is_causal = args
+    # Views, so that one tensor that serves as query, key and value gets three gradients.
+    inputs = [tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_() for tensor in given]
+    output, _ = aten._scaled_dot_product_attention_math(
+        *inputs, options.get("attn_mask"), dropout_p, is_causal, scale=options.get("scale"), enable_gqa=True
+    )
+    return torch.autograd.grad(output, inputs, gradient, create_graph=True)

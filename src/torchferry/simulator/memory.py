@@ -34,8 +34,9 @@ class Allocator:
             self.start()
         self._state.limit = max(int(fraction * self._recommended), 1) if fraction else 0
 
-    def too_large(self, size: int) -> Exception:
-        return LARGEST_BUFFER.refusal(_size(size))
+    def check_buffer(self, size: int) -> None:
+        if size >= self._state.largest_buffer:
+            raise LARGEST_BUFFER.refusal(_size(size))
 
     def out_of_memory(self, size: int) -> Exception:
         return RuntimeError(

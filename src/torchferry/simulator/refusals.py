@@ -69,7 +69,7 @@ class Refusals:
         self._allocator.start()
 
     def _on_buffer(self, _: str, arguments: list[Any]) -> None:
-        raise self._allocator.too_large(arguments[0])
+        self._allocator.check_buffer(arguments[0])
 
     def _on_memory(self, _: str, arguments: list[Any]) -> None:
         raise self._allocator.out_of_memory(arguments[0])
@@ -120,8 +120,8 @@ class Refusals:
             raise RuntimeError(f"Expected a 'mps' device type for generator but found '{generator.device.type}'")
         if generator is not None and not any(isinstance(value, torch.Tensor) and value.is_mps for value in arguments):
             raise RuntimeError("Expected a 'cpu' device type for generator but found 'mps'")
-        if name == "copy_" and device_limits.is_refused_copy(named["self"], named["src"]):
-            raise device_limits.COPY_INTO_FLOAT64.refusal()
+        if name == "copy_":
+            device_limits.check_copy(named["self"], named["src"])
         if name == "copy_" or name in ALWAYS_ON_CPU:
             return
         if name.startswith(_INDEXING):

@@ -7,6 +7,7 @@ wheels: a Metal kernel's name ends in its types, and a kernel that checks them h
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from torchferry import _torch
 from torchferry.simulator.limit import INTEGERS, SIXTEEN_BIT
@@ -14,7 +15,7 @@ from torchferry.simulator.limit import INTEGERS, SIXTEEN_BIT
 _ALL = frozenset({*INTEGERS, *SIXTEEN_BIT, "ComplexHalf"})
 
 # Patterns for the start of an operator's name, and the types that those operators lack.
-_LACKING = [
+_LACKING: list[tuple[str, Iterable[str]]] = [
     (
         "linalg_(?!cross|vector_norm|householder)|cholesky|triangular_solve|geqrf|lu_|histogram|bincount|bitwise_|gcd|lcm",
         _ALL,
@@ -23,21 +24,22 @@ _LACKING = [
     ("torchvision::", _ALL - {"Half"}),
     (
         "cauchy|exponential|log_normal|normal|uniform|poisson|standard_gamma|sample_dirichlet|dropout|fused_|"
-        "gelu|hardshrink|hardsigmoid|hardswish|leaky_relu|softshrink|softmax|layer_norm|group_norm|renorm|"
+        "c?elu|im2col|col2im|ctc_loss|gelu|hardshrink|hardsigmoid|hardswish|leaky_relu|softshrink|softmax|layer_norm|group_norm|renorm|"
         "hypot|igamma|nextafter|polar|frac|logcumsumexp|mse_loss|grid_sampler|upsample_|linalg_householder",
         INTEGERS,
     ),
-    ("batch_norm|softplus", ("Long",)),
+    ("batch_norm|softplus|silu|glu|mish|log_sigmoid|log_softmax", ("Long",)),
+    ("round", set(INTEGERS) - {"Long"}),
     (
-        "abs|neg|round|mm|bmm|addmm|addbmm|baddbmm|addmv|linalg_cross|geometric|histc|index_reduce|scatter_reduce|"
-        "log_softmax",
+        "abs|neg|mm|bmm|addmm|addbmm|baddbmm|addmv|linalg_cross|geometric|histc|index_reduce|scatter_reduce|"
+        "log_softmax|searchsorted|bucketize",
         ("Bool",),
     ),
 ]
 if _torch.VERSION >= (2, 14):
     _LACKING += [
-        ("glu|log_sigmoid|mish|batch_norm|logaddexp2", INTEGERS),
-        ("arange|kthvalue|median|nanmedian", ("Bool",)),
+        ("log_sigmoid|batch_norm|logaddexp2", INTEGERS),
+        ("arange|median|nanmedian", ("Bool",)),
     ]
 
 _PATTERNS = [(re.compile(rf"_*(?:native_)?(?:{names})"), types) for names, types in _LACKING]
