@@ -10,6 +10,7 @@ from torch import nn
 
 import torchferry
 from torchferry import _torch, fixes
+from torchferry._patch.session import SESSION
 from torchferry.errors import StrictError
 from torchferry.simulator.limits import LIMITS
 
@@ -27,6 +28,11 @@ def has(limit):
 
 def reproduce(limit):
     exec(limit.reproducer, {"torch": torch, "F": F})
+
+
+def faults():
+    """The rule of each fault that the newest scope has repaired, once for each time."""
+    return [each.rule for each in SESSION.log.tallies[-1].findings if each.problem for _ in range(each.count)]
 
 
 def on_both(compute):
@@ -56,11 +62,11 @@ def test_a_limit_refuses_its_reproducer(limit):
 
 def test_every_limit_is_repaired_with_a_finding():
     limits = [limit for limit in IN_THIS_PROCESS if has(limit) and not limit.needs and limit.name not in WITHOUT_REPAIR]
-    with torchferry.activate("mps", quiet=True) as session:
+    with torchferry.activate("mps", quiet=True):
         for limit in limits:
-            before = sum(finding.count for finding in session.findings if finding.problem)
+            before = len(faults())
             reproduce(limit)
-            assert sum(finding.count for finding in session.findings if finding.problem) > before, limit.name
+            assert len(faults()) > before, limit.name
 
 
 @pytest.mark.simulator
@@ -106,7 +112,7 @@ ONLY_ON_MPS = {
     "avg_pool3d": (torch.float16, lambda x: F.avg_pool3d(x.view(1, 2, 2, 4), 2)),
     "stft": (torch.float16, lambda x: torch.view_as_real(torch.stft(x, 4, window=x[:4], return_complex=True))),
     "histc": (torch.int32, lambda x: torch.histc(x, 4)),
-    "in place": (torch.int32, lambda x: F.silu(x, inplace=True) if _torch.VERSION < (2, 16) else x),
+    "out": (torch.bfloat16, lambda x: F.avg_pool3d(x.view(1, 2, 2, 4), 2, out=x.new_empty(0))),
 }
 
 
@@ -152,9 +158,9 @@ def test_a_gradient_penalty_on_channels_last_equals_the_cpus(fixed):
 
 def test_a_first_derivative_of_max_pooling_is_no_finding():
     x = torch.rand(1, 4, 4, device="mps", requires_grad=True)
-    with fixes.apply("max-pool-second-derivative") as applied:
+    with fixes.apply("max-pool-second-derivative"):
         torch.autograd.grad(F.max_pool2d(x, 2).square().sum(), x, create_graph=True)
-        assert not applied.findings
+        assert not faults()
 
 
 def through_a_gradient(x):
@@ -174,9 +180,9 @@ INTO_FLOAT64 = {
 
 @pytest.mark.parametrize("name", INTO_FLOAT64)
 def test_copies_into_float64_stay_float64(name):
-    with fixes.apply("float64", "float64-copy") as applied:
+    with fixes.apply("float64", "float64-copy"):
         result = INTO_FLOAT64[name](torch.tensor([1.0, 2.0], device="mps"))
-        assert [finding.rule for finding in applied.findings] == ["float64-copy"]
+        assert faults() == ["float64-copy"]
     assert result.is_cpu and result.dtype is torch.float64 and result.tolist() == [1, 2]
 
 

@@ -41,6 +41,8 @@ if _torch.VERSION >= (2, 14):
         ("log_sigmoid|batch_norm|logaddexp2", INTEGERS),
         ("arange|median|nanmedian", ("Bool",)),
     ]
+if _torch.VERSION >= (2, 16):
+    _LACKING += [("silu|huber", INTEGERS)]
 
 _PATTERNS = [(re.compile(rf"_*(?:native_)?(?:{names})"), types) for names, types in _LACKING]
 
