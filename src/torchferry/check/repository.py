@@ -22,11 +22,11 @@ def packages_in(root: str) -> list[str]:
 
 def with_its_paths(finding: Finding, root: str) -> Finding:
     places = (caller.rpartition(":") for caller in finding.callers)
-    callers = [f"{_in_repository(file, root)}:{line}" for file, _, line in places]
-    return replace(finding, file=_in_repository(finding.file, root), callers=callers)
+    callers = [f"{path_of(file, root)}:{line}" for file, _, line in places]
+    return replace(finding, file=path_of(finding.file, root), callers=callers)
 
 
-def _in_repository(file: str, root: str) -> str:
+def path_of(file: str, root: str) -> str:
     """A copy that has changed since it was installed has other line numbers, so it is not named."""
     if (installed := _INSTALLED.fullmatch(file)) and os.path.isfile(file):
         for folder in _SOURCE_FOLDERS:

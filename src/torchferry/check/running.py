@@ -10,6 +10,7 @@ from torchferry.check import repository, verdict
 from torchferry.findings import records
 from torchferry.launch import job as jobs
 from torchferry.launch import supervisor
+from torchferry.launch.checking.own_files import RAN
 from torchferry.launch.program import Program
 
 _PLUGIN = "torchferry.launch.checking.pytest_hooks"
@@ -23,12 +24,11 @@ class Check(NamedTuple):
     stand_ins: Sequence[str]
     steps: int | None
 
-    def run(self, **streams: Any) -> verdict.Verdict:
+    def run(self, drafts: Sequence[Sequence[str]] = (), **streams: Any) -> verdict.Verdict:
         """Every finding, before any is accepted. `streams` are the program's, as `subprocess` takes them."""
         own = [*self.own, *repository.packages_in(self.root)]
-        job = jobs.Job.create(
-            device="mps", quiet=True, own=own, stand_ins=self.stand_ins, checking=True, steps=self.steps
-        )
+        choices = {"own": own, "stand_ins": self.stand_ins, "steps": self.steps, "drafts": drafts}
+        job = jobs.Job.create(device="mps", quiet=True, checking=True, **choices)
         if not job.journal.folder:
             raise verdict.cannot_check(verdict.NO_JOURNAL)
         # Only the program's own settings count: its users will not have this shell's.
@@ -41,4 +41,6 @@ class Check(NamedTuple):
         finally:
             journal = job.journal.collect()
         found = records.merged(repository.with_its_paths(finding, self.root) for finding in journal.findings)
-        return verdict.judge(self.program, outcome, journal._replace(findings=found))
+        ran = (fact.removeprefix(RAN) for fact in journal.facts if fact.startswith(RAN))
+        files = tuple(sorted({repository.path_of(file, self.root) for file in ran}))
+        return verdict.judge(self.program, outcome, journal._replace(findings=found))._replace(files=files)

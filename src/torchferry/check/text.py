@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import unicodedata
 from collections.abc import Sequence
 
@@ -34,9 +35,11 @@ def as_text(findings: Sequence[Finding], colour: bool = False, encoding: str = "
     def paint(style: str, words: str) -> str:
         return f"\x1b[{style}m{words}\x1b[0m" if colour else words
 
-    blocks, cured = [], set()
+    blocks, cured, alike = [], set(), collections.defaultdict(list)
+    for finding in findings:
+        alike[merged_by_line([finding])[0].identity].append(finding)
     for finding in sorted(merged_by_line(findings), key=severity):
-        calls = [each for each in findings if merged_by_line([each])[0].identity == finding.identity]
+        calls = alike[finding.identity]
         style, column = _YELLOW if severity(finding) == 3 else _RED, calls[0].column
         place = plain(finding.place) + f":{column}" * bool(column)
         head = f"{paint(_BOLD, place)}: {paint(style, finding.rule)}: {plain(finding.operator)} ({finding.count}x)"

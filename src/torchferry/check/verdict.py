@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     findings: list[Finding]  # those that count
     about: dict[str, Any]  # the other fields of the JSON report
     lost_sight: str  # why there may be findings that were never seen, or empty
+    files: tuple[str, ...] = ()  # the project's own that ran
 
     @property
     def status(self) -> int:
@@ -53,7 +54,7 @@ def judge(program: Program, outcome: Outcome, journal: Contents) -> Verdict:
         found.append(_unexplained_end(program, status))
     endings = {finding.rule for finding in found} & {CRASH.name, FAILED_TEST.name}
     only_tests_failed = status == 1 and "tests_ended" in facts and endings == {FAILED_TEST.name}
-    about = {
+    about: dict[str, Any] = {
         "simulated": sys.platform != "darwin",
         "torch": facts.get("torch"),
         "used_device": "used_device" in facts,
@@ -64,6 +65,7 @@ def judge(program: Program, outcome: Outcome, journal: Contents) -> Verdict:
         "in_baseline": 0,
         "gone_from_baseline": 0,
         "fixed": 0,
+        "fixable": 0,
         "complete": not lost_sight,
     }
     return Verdict(found, about, lost_sight)
@@ -110,6 +112,8 @@ def in_words(verdict: Verdict, count: int) -> str:
         "gone_from_baseline": "in the baseline did not occur; --update-baseline drops them",
     }
     parts += [f"{about[name]} {words}." for name, words in counts.items() if about[name]]
+    if about["fixable"]:
+        parts.append(f"--fix has an edit for {about['fixable']}.")
     if about["unused_acceptances"]:
         parts.append(f"Accepted, but matched nothing: {', '.join(about['unused_acceptances'])}.")
     if about["cut_short"]:

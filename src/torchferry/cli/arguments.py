@@ -78,7 +78,7 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         "--require-device": "exit with 2 if the program never used the mps device",
         "--exit-zero": "exit with 0 even if there are findings",
         "--fix": "edit the project's source so that it runs on a Mac, a CPU and CUDA, and check again",
-        "--diff": "print the edits that --fix would start with, and change nothing",
+        "--diff": "print the edits that --fix would make, and change nothing",
         "--unsafe-fixes": "include edits that could change results on CUDA or the CPU",
     }
     for flag, summary in switches.items():

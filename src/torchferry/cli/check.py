@@ -3,6 +3,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import time
 from collections import Counter
 
 from torchferry._files import atomic
@@ -10,7 +11,7 @@ from torchferry.check import acceptance, baseline, github, sarif, text, verdict
 from torchferry.check.acceptance import Acceptance
 from torchferry.check.running import Check
 from torchferry.check.verdict import Verdict
-from torchferry.cli import output
+from torchferry.cli import fix, output
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
 from torchferry.findings import records, reports
@@ -33,13 +34,15 @@ def main(options: argparse.Namespace) -> int:
         return judged.narrowed(counted, "accepted", unused_acceptances=unused)
 
     owns_stdout = (options.format != "text" and not options.output) or options.diff
-    judged = accepted(check.run(stdout=sys.stderr if owns_stdout else None))
+    started = time.time()
+    judged = check.run(stdout=sys.stderr if owns_stdout else None)
     if options.fix or options.diff:
-        from torchferry.cli import fix
-
-        judged = fix.main(options, check, judged, accepted)
+        judged = fix.main(options, check, judged, accepted, started)
+    judged = accepted(judged)
     if known is not None:
         judged = _against_baseline(options, known, judged)
+    if judged.findings and not (options.fix or options.diff):
+        judged = fix.with_edits(check, judged)
     _report(options, judged)
     if options.require_device and not judged.about["used_device"] and not judged.findings:
         raise verdict.cannot_check("it never used the mps device, and --require-device is set")

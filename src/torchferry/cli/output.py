@@ -13,7 +13,19 @@ def show(text: str, stream: TextIO) -> None:
     try:
         print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        _discard_the_rest(stream)
+
+
+def show_bytes(content: bytes, stream: TextIO) -> None:
+    try:
+        stream.buffer.write(content)
+        stream.buffer.flush()
+    except BrokenPipeError:
+        _discard_the_rest(stream)
+
+
+def _discard_the_rest(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def has_colour(stream: TextIO) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -39,6 +40,7 @@ _MPS_NAMES = {
     **{name: name for name in ("synchronize", "empty_cache", "manual_seed", "get_rng_state", "set_rng_state")},
     **dict.fromkeys(("current_allocated_memory", "driver_allocated_memory"), "memory_allocated"),
 }
+_attempt = threading.local()
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -71,13 +73,27 @@ def _behaviour(answers: Answers, group: name_table.Group, name: str) -> tuple[Fu
 
     answer = refuse if group.how == "refuse" else getattr(answers, name, lacking)
 
+    def attempt(original: Function, is_own: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_own:
+            return original(*args, **kwargs)
+        _attempt.is_running = True
+        try:
+            result = original(*args, **kwargs)
+            if name == "device" and args != (-1,) and not torch.cuda.is_available():  # it would fail on entry
+                raise RuntimeError("PyTorch was compiled without CUDA support")
+            return result
+        finally:
+            _attempt.is_running = False
+
     def choose(original: Function, stand_in: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frame = callsite.caller()
         is_own = callsite.is_own(frame)
         if is_own and target.pretend:
             return stand_in(*args, **kwargs)
-        try:
+        if getattr(_attempt, "is_running", False):  # torch's function calls another, and the outer one will answer
             return original(*args, **kwargs)
+        try:
+            return attempt(original, is_own, args, kwargs)
         except Exception as error:
             if (group.how == "own" and not is_own) or catching.is_probing(error, frame):
                 raise

@@ -49,6 +49,8 @@ def author_of(filename: str) -> str:
         inside = path[len(torch_folder) :].replace(os.sep, "/")
         return PLUMBING if inside.startswith(_TORCH_PLUMBING) else TORCH
     package = _installed_package(path)
+    if package == "typing_extensions":  # its `deprecated` wraps many of torch's functions
+        return PLUMBING
     if package is None:
         return PLUMBING if path.startswith(_STANDARD_LIBRARY) else OWN
     is_script = filename == getattr(sys.modules.get("__main__"), "__file__", None)

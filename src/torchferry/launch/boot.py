@@ -108,11 +108,13 @@ def _join_jobs(patches: Patches) -> None:
 
     imports.after_import("torch", on_torch)
     _supply_stand_ins_before_torch(inherited[-1])
-    if any(job.checking for job in inherited):
-        from torchferry.launch.checking import idle_gpu, workers
+    if checks := [job for job in inherited if job.checking]:
+        from torchferry.launch.checking import drafts, idle_gpu, own_files, workers
 
         callsite.adopt([*project, *(package for job in inherited for package in job.own)])
+        drafts.install(patches, checks[-1].drafts)
         idle_gpu.install(patches)
+        own_files.install(patches, checks[-1].journal)
         workers.install(patches, lambda error: _report_unseen(error, scopes()))
     tracebacks.on_uncaught.append(lambda error: _report_crash(error, scopes()))
     for module in ("numpy", "argparse", "yaml", "PIL.Image"):

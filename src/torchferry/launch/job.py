@@ -34,6 +34,7 @@ class Job(NamedTuple):
     checking: bool = False
     steps: int | None = None
     announced: bool = False
+    drafts: Sequence[Sequence[str]] = ()  # each file that `check --fix` would edit, with its draft
 
     @classmethod
     def create(cls, **settings: Any) -> Job:

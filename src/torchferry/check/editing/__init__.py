@@ -1,0 +1,1 @@
+"""`check --fix`: edits to the project's source, each tried in a run before it is kept."""

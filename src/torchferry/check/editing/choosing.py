@@ -1,0 +1,120 @@
+"""Mends to the places where a script chooses its device."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from torchferry.check.editing import origins
+from torchferry.check.editing.mend import Mend, Stage
+from torchferry.check.editing.origins import Place
+from torchferry.check.editing.project import Project
+from torchferry.check.editing.source import Source
+from torchferry.findings.records import Finding
+from torchferry.launch.checking import choices
+
+_GPU_ON_THE_COMMAND_LINE = re.compile(r"(.*=)?cuda(:\d+)?")
+
+
+def _names_cuda(source: Source, node: ast.expr) -> bool:
+    match node:
+        case ast.Constant(value=str(text)):
+            return bool(re.fullmatch(r"cuda(:\d+)?", text))
+        case ast.Call(args=[ast.Constant(value="cuda"), _]) | ast.Call(args=[ast.Constant(value="cuda")], keywords=[_]):
+            return source.dotted(node.func) == "torch.device"
+    return bool(re.match(r"f?['\"]cuda:", ast.unparse(node)))
+
+
+def named_devices(project: Project, source: Source, given: list[ast.expr]) -> Iterator[list[Mend]]:
+    """Edit the places where the device is written. If it comes from outside, fall back where it is first used."""
+    places = [place for node in given for place in origins.matching(project, Place(source, node), _names_cuda)]
+    inner = {Place(place.source, place.node.args[0]) for place in places if getattr(place.node, "args", None)}
+    written = [_written(project, place, is_here=place.node in given) for place in places if place not in inner]
+    fallbacks = list(filter(None, (_fallback(project, Place(source, node)) for node in given[:1])))
+    is_from_outside = any(map(_GPU_ON_THE_COMMAND_LINE.fullmatch, project.command))
+    yield from filter(None, (fallbacks, written) if is_from_outside else (written, fallbacks))
+
+
+def _written(project: Project, place: Place, is_here: bool) -> Mend:
+    source, node = place
+    mend = Mend(project, source, node, Stage.CALL if is_here else Stage.CHOICE)
+    holder = source.parent(node)
+    if isinstance(holder, ast.Call) and source.dotted(holder.func) == "torch.device":
+        holder = source.parent(holder)
+    is_a_constant = isinstance(holder, ast.Assign | ast.AnnAssign) and source.parent(holder) is source.tree
+    if getattr(node, "value", None) == "cuda":
+        return mend.loosely(node, mend.choice) if is_a_constant else mend.replace(node, mend.device_type)
+    if source.dotted(getattr(node, "func", node)) == "torch.device":
+        return mend.only_if(node, f'{mend.device_type} == "cuda"', f"{mend.torch}.device({mend.device_type})")
+    if is_a_constant:
+        return mend.only_if(node, mend.has_cuda, mend.other_device)
+    return mend.only_if(node, f'{mend.device_type} == "cuda"', mend.device_type)
+
+
+def _fallback(project: Project, start: Place) -> Mend | None:
+    """A variable that an option or a settings file sets is looked at once, after it is set and before it is used."""
+    variables = [place for place in origins.of(project, start) if isinstance(place.node, ast.Name | ast.Attribute)]
+    for source, node in reversed(variables):
+        name, scope = ast.unparse(node), source.scope_of(node)
+        if not re.fullmatch(r"[\w.]*device\w*", name, re.IGNORECASE) or source.dotted(node):
+            continue
+        root = name.partition(".")[0]
+        if not (_mentions(scope, {name, root}, ast.Store) or root in _parameter_names(scope)):
+            scope = source.tree
+        statement = _first_use(scope.body, name)
+        if statement and (indent := source.indent_of(statement)) is not None:
+            mend, line = Mend(project, source, statement, Stage.CHOICE), statement.lineno
+            while line > 3 and source.lines[line - 2].lstrip().startswith("#"):
+                line -= 1  # a comment stays with its statement
+            lacks_cuda = f"not {mend.has_cuda}".removesuffix(" > 0")
+            code = f'${{indent}}if "cuda" in str($name) and {lacks_cuda}:\n$inner$name = {mend.other_device}\n'
+            start = source.line_start(line)
+            return mend.put(start, start, code, indent=indent, inner=indent + source.indent_step, name=name)
+    return None
+
+
+def _parameter_names(scope: ast.AST) -> list[str]:
+    return [each.arg for each in ast.walk(scope.args) if isinstance(each, ast.arg)] if hasattr(scope, "args") else []
+
+
+def _mentions(node: ast.AST, names: set[str], context: type[ast.expr_context]) -> bool:
+    """Not inside the functions that it defines."""
+    for child in ast.iter_child_nodes(node):
+        is_it = isinstance(getattr(child, "ctx", None), context) and ast.unparse(child) in names
+        if is_it or (not isinstance(child, ast.FunctionDef | ast.ClassDef) and _mentions(child, names, context)):
+            return True
+    return False
+
+
+def _first_use(body: list[ast.stmt], name: str) -> ast.stmt | None:
+    """After the last statement that may set it."""
+    runs = [each for each in body if not isinstance(each, ast.FunctionDef | ast.ClassDef)]
+    names = {name, name.partition(".")[0]}
+    sets = [n for n, each in enumerate(runs) if _mentions(each, names, ast.Store) or "exec(" in ast.unparse(each)]
+    later = runs[sets[-1] + 1 :] if sets else runs
+    if sets and not later and isinstance(runs[-1], ast.If | ast.With):  # as under `if __name__ == "__main__"`
+        return _first_use(runs[-1].body, name)
+    return next((each for each in later if _mentions(each, {name}, ast.Load)), later[0] if sets and later else None)
+
+
+def idle_gpu(project: Project, source: Source, finding: Finding) -> Iterator[list[Mend]]:
+    for choice in choices.find(source.tree):
+        if choice.node.lineno <= finding.line <= (choice.node.test.end_lineno or 0):
+            mend = Mend(project, source, choice.cpu, Stage.IDLE)
+            wishes = "".join(f"{each} and " for each in _wishes(choice.would_take_gpu))
+            code = f'"mps" if ${{wishes}}{mend.torch}.backends.mps.is_available() else "cpu"'
+            yield [mend.loosely(choice.cpu, code, wishes=wishes)]
+
+
+def _wishes(test: ast.expr, wanted: bool = True) -> list[str]:
+    """What else must hold for the script to take a GPU."""
+    match test:
+        case ast.Constant():
+            return []
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return _wishes(operand, not wanted)
+        case ast.BoolOp(op=op, values=values) if isinstance(op, ast.And) == wanted:
+            return [wish for value in values for wish in _wishes(value, wanted)]
+    text = ast.unparse(test)
+    return ["not " * (not wanted) + (f"({text})" if isinstance(test, ast.BoolOp | ast.IfExp) else text)]

@@ -1,0 +1,238 @@
+"""A mend is the changes to one file that should cure a finding. These are the tools for writing one."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import itertools
+import re
+from string import Template
+
+from torchferry.check.editing.project import Project
+from torchferry.check.editing.source import Change, Source
+
+Node = ast.expr | ast.stmt | ast.keyword | ast.alias
+_BINDS_TIGHTLY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
+
+
+class Stage(enum.IntEnum):
+    CHOICE = 0  # of the device, after which the script may pass by other findings' lines
+    CALL = 1
+    IDLE = 2  # the script is given MPS only once the rest works there
+
+
+class Mend:
+    """New code is written with double quotes and `\\n`, and takes on the file's own style."""
+
+    def __init__(self, project: Project, source: Source, node: Node, stage: Stage = Stage.CALL) -> None:
+        self.project, self.source, self.node, self.stage = project, source, node, stage
+        self.changes: list[Change] = []
+        self.imports: list[str] = []
+        self.definitions: list[str] = []  # of the device and of helpers, which go under the imports
+        self.is_unsafe = False
+        self.must_reduce = ""  # a rule that must have fewer findings afterwards
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        """It stays the same while other statements are edited."""
+        statement = self.source.statement_of(self.node)
+        scope, text = getattr(self.source.scope_of(statement), "name", ""), self.source.text_of(self.node)
+        head = self.source.text_of(statement).splitlines()[0]
+        return self.source.path, scope, head, text, *(change.text for change in self.changes)
+
+    def unsafe(self) -> Mend:
+        self.is_unsafe = True
+        return self
+
+    # Names for new code to use.
+
+    def module(self, dotted: str) -> str:
+        """The file's name for a module, which is imported if the file lacks it."""
+        for statement in self.source.tree.body:
+            for alias in statement.names if isinstance(statement, ast.Import) else ():
+                is_it = alias.name == dotted or (not alias.asname and alias.name.startswith(f"{dotted}."))
+                if is_it and (statement.end_lineno or 0) < self.node.lineno:
+                    return alias.asname or dotted
+        self.imports.append(f"import {dotted}")
+        return dotted
+
+    @property
+    def torch(self) -> str:
+        return self.module("torch")
+
+    @property
+    def has_cuda(self) -> str:
+        return f"{self.torch}.cuda.{'device_count() > 0' if self.project.must_not_start_cuda else 'is_available()'}"
+
+    @property
+    def other_device(self) -> str:
+        return f'"mps" if {self.torch}.backends.mps.is_available() else "cpu"'
+
+    @property
+    def choice(self) -> str:
+        return f'"cuda" if {self.has_cuda} else {self.other_device}'
+
+    @property
+    def device(self) -> str:
+        return self._chosen()[0]
+
+    @property
+    def device_type(self) -> str:
+        name, is_text = self._chosen()
+        return name if is_text else f"{name}.type"
+
+    def _chosen(self) -> tuple[str, bool]:
+        """The variable that holds the choice, and whether it is a string."""
+        for statement in self.source.tree.body:
+            match statement:
+                case ast.Assign(targets=[ast.Name(id=name)], value=value) if statement.lineno < self.node.lineno:
+                    found = _A_CHOICE.fullmatch(ast.unparse(value))
+                    if found and _bindings(self.source, name) == 1:
+                        return name, not found[1]
+        name = self._free("DEVICE", "RUN_DEVICE")
+        self.definitions.append(f"{name} = {self.choice}\n")
+        return name, True
+
+    def helper(self, name: str, code: str) -> str:
+        """`code` is the function after its name. A file gets each once."""
+        code = code.replace("torch.", f"{self.torch}.")
+        for function in self.source.all(ast.FunctionDef):
+            is_ours = function.name.startswith(name) and f'"""{ast.get_docstring(function)}"""' in code
+            if is_ours and function.lineno < self.node.lineno:
+                return function.name
+        self.definitions.append(f"def {(name := self._free(name))}{code}")
+        return name
+
+    def _free(self, *names: str) -> str:
+        numbered = (f"{names[0]}_{number}" for number in itertools.count(2))
+        return next(name for name in itertools.chain(names, numbered) if name not in self.source.words)
+
+    # Changes. `$name` in the code stands for `kept` text, which is the user's own and is not restyled.
+
+    def put(self, start: int, end: int, code: str, **kept: str) -> Mend:
+        code = styled(self.source, code, self._quote())
+        self.changes.append(Change(start, end, Template(code).substitute(kept)))
+        return self
+
+    def replace(self, node: Node, code: str, **kept: str) -> Mend:
+        return self.put(self.source.start(node), self.source.end(node), code, **kept)
+
+    def wrap(self, node: ast.expr, before: str, after: str, **kept: str) -> Mend:
+        """What lies inside stays as it is, so that it may have changes of its own."""
+        start, end = self.source.start(node), self.source.end(node)
+        return self.put(start, start, before, **kept).put(end, end, after, **kept)
+
+    def then(self, node: ast.expr, call: str, **kept: str) -> Mend:
+        """Call a method of the node's value."""
+        is_tight = isinstance(node, _BINDS_TIGHTLY)
+        return self.wrap(node, "(" * (not is_tight), ")" * (not is_tight) + call, **kept)
+
+    def loosely(self, node: ast.expr, code: str, **kept: str) -> Mend:
+        """Replace a node with a conditional or a comparison."""
+        return self.replace(node, f"({code})" if self._needs_brackets(node) else code, **kept)
+
+    def only_if(self, node: ast.expr, test: str, otherwise: str, **kept: str) -> Mend:
+        outer, inner = self._needs_brackets(node), isinstance(node, ast.IfExp | ast.Lambda | ast.NamedExpr)
+        return self.wrap(node, "(" * (outer + inner), f"{')' * inner} if {test} else {otherwise}{')' * outer}", **kept)
+
+    def guard(self, call: ast.Call, test: str) -> Mend:
+        """Make a call whose result is not used depend on a test."""
+        statement = self.source.statement_of(call)
+        indent, rest = self.source.indent_of(statement), self.source.text[self.source.end(statement) :]
+        if indent is None or rest.lstrip(" \t").startswith(";") or self.source.parent(call) is not statement:
+            return self.only_if(call, test, "None")
+        start = self.source.start(statement)
+        return self.put(start, start, f"if {test}:\n$indent", indent=indent + self.source.indent_step)
+
+    def add_argument(self, call: ast.Call, code: str, **kept: str) -> Mend:
+        given: list[Node] = [*call.args, *call.keywords]
+        end = self.source.end(call) - 1
+        if given:
+            last = max(map(self.source.end, given))
+            # An argument's own brackets are not part of its node.
+            closers = re.sub(r"#.*", lambda comment: " " * len(comment[0]), self.source.text[last:end])
+            end = last + closers.rfind(")") + 1
+        return self.put(end, end, ", " * bool(given) + code, **kept)
+
+    def drop_keyword(self, call: ast.Call, name: str) -> bool:
+        """False, with nothing changed, if it is not there or a comment would go with it."""
+        given: list[Node] = sorted([*call.args, *call.keywords], key=self.source.start)
+        for before, keyword in itertools.pairwise(given):
+            if getattr(keyword, "arg", None) == name:
+                start = self.source.text.index(",", self.source.end(before))
+                if "#" not in self.source.text[self.source.end(before) : self.source.end(keyword)]:
+                    self.put(start, self.source.end(keyword), "")
+                    return True
+        return False
+
+    def rename_method(self, call: ast.Call, code: str, **kept: str) -> Mend:
+        """Replace the method's name and the bracket after it."""
+        assert isinstance(call.func, ast.Attribute)
+        end = self.source.end(call.func)
+        return self.put(end - len(call.func.attr), self.source.text.index("(", end) + 1, code, **kept)
+
+    def _needs_brackets(self, node: ast.expr) -> bool:
+        match self.source.parent(node):
+            case ast.Call(func=func):
+                return func is node
+            case ast.IfExp(orelse=orelse):
+                return orelse is not node
+            case ast.Assign() | ast.AnnAssign() | ast.Return() | ast.keyword() | ast.Expr() | ast.withitem():
+                return False
+            case ast.List() | ast.Dict() | ast.arguments() | ast.FormattedValue():
+                return False
+        return True
+
+    def _quote(self) -> str:
+        """Before Python 3.12, an f-string cannot hold its own kind of quote."""
+        for each in list(self.source.around(self.node))[1:]:
+            if isinstance(each, ast.JoinedStr):
+                return "'" if self.source.text_of(each).endswith('"') else '"'
+        return self.source.quote
+
+
+_A_CHOICE = re.compile(
+    r"(\w+\.device\()?'cuda' if \w+\.cuda\.(?:is_available\(\)|device_count\(\) > 0) else "
+    r"(?:'mps' if \w+\.backends\.mps\.is_available\(\) else )?'cpu'\)?"
+)
+
+
+def styled(source: Source, code: str, quote: str) -> str:
+    code = re.sub(r'"""|"', lambda found: found[0] if len(found[0]) == 3 else quote, code)
+    code = re.sub(r"(?m)^(    )+", lambda found: source.indent_step * (len(found[0]) // 4), code)
+    return code.replace("\n", source.newline)
+
+
+def _bindings(source: Source, name: str) -> int:
+    stores = sum(node.id == name and not isinstance(node.ctx, ast.Load) for node in source.all(ast.Name))
+    return stores + sum(node.arg == name for node in source.all(ast.arg)) + (name in source.imports)
+
+
+def method_of(call: ast.AST | None) -> str:
+    return call.func.attr if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) else ""
+
+
+def receiver_of(call: ast.Call) -> ast.expr:
+    assert isinstance(call.func, ast.Attribute)
+    return call.func.value
+
+
+def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
+    named = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
+    if named is None and position is not None and position < len(call.args):
+        return None if any(isinstance(each, ast.Starred) for each in call.args) else call.args[position]
+    return named
+
+
+def has_unpacking(call: ast.Call) -> bool:
+    return any(isinstance(each, ast.Starred) for each in call.args) or any(not each.arg for each in call.keywords)
+
+
+def is_plain(node: ast.expr) -> bool:
+    """Evaluating it twice does no harm."""
+    match node:
+        case ast.Name() | ast.Constant():
+            return True
+        case ast.Attribute(value=value):
+            return is_plain(value)
+    return False

@@ -1,0 +1,75 @@
+"""What a file's mends need at its top: imports, the device and helpers. Imports that they made needless go."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Sequence
+
+from torchferry.check.editing.mend import Mend, styled
+from torchferry.check.editing.source import Change, Source, changed, parse
+
+
+def changes_for(source: Source, mends: Sequence[Mend]) -> list[Change]:
+    own = list(dict.fromkeys(change for mend in mends for change in mend.changes))
+    return [*_additions(source, mends), *own, *_needless_imports(source, own)]
+
+
+def _additions(source: Source, mends: Sequence[Mend]) -> list[Change]:
+    imports = "".join(f"{line}\n" for line in sorted({line for mend in mends for line in mend.imports}))
+    definitions = sorted({code for mend in mends for code in mend.definitions})
+    if not (imports or definitions):
+        return []
+    first_use = min(mend.node.lineno for mend in mends if mend.imports or mend.definitions)
+    line = _after_the_imports(source, first_use)
+    code = imports + "".join("\n" * (1 + each.startswith("def ")) + each for each in definitions)
+    blank = len(list(itertools.takewhile(lambda text: not text.strip(), source.lines[line - 1 :])))
+    wanted = 1 + definitions[-1].startswith("def ") if definitions else 0
+    start = source.line_start(line)
+    return [Change(start, start, styled(source, code + "\n" * (wanted - blank), source.quote))]
+
+
+def _after_the_imports(source: Source, first_use: int) -> int:
+    """The line after torch's import and those that follow it. Settings above may have to be made before it."""
+    body = [statement for statement in source.tree.body if (statement.end_lineno or 0) < first_use]
+    positions = [n for n, each in enumerate(body) if isinstance(each, ast.Import | ast.ImportFrom)]
+    of_torch = [n for n in positions if _binds_torch(body[n])]
+    last = next(iter(of_torch + positions[-1:]), -1 + (ast.get_docstring(source.tree) is not None))
+    while last + 1 < len(body) and _belongs_with_the_imports(body[last + 1], last < max(positions, default=0)):
+        last += 1
+    if last >= 0 and body:
+        return (body[last].end_lineno or 0) + 1
+    first = source.tree.body[0]
+    return min(each.lineno for each in [first, *getattr(first, "decorator_list", [])])
+
+
+def _binds_torch(statement: ast.stmt) -> bool:
+    names = statement.names if isinstance(statement, ast.Import) else []
+    return any(each.name == "torch" or (each.name.startswith("torch.") and not each.asname) for each in names)
+
+
+def _belongs_with_the_imports(statement: ast.stmt, more_follow: bool) -> bool:
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        return True
+    if isinstance(statement, ast.Assign):  # a choice of device, which the helpers use, stays above them
+        return "backends.mps.is_available" in ast.unparse(statement)
+    is_a_guarded_import = isinstance(statement, ast.Try) and isinstance(statement.body[0], ast.Import | ast.ImportFrom)
+    return is_a_guarded_import or (more_follow and "sys.path" in ast.unparse(statement).partition("(")[0])
+
+
+def _needless_imports(source: Source, changes: list[Change]) -> list[Change]:
+    if source.path.endswith("__init__.py"):
+        return []  # other files may import the names from here
+    still_used = {node.id for node in ast.walk(parse(changed(source.text, changes))) if isinstance(node, ast.Name)}
+    gone = {node.id for node in source.all(ast.Name)} - still_used
+    removals = []
+    for statement in source.tree.body:
+        if not (isinstance(statement, ast.ImportFrom) and (statement.module or "").startswith("torch.cuda")):
+            continue
+        kept = [source.text_of(alias) for alias in statement.names if (alias.asname or alias.name) not in gone]
+        line = source.lines[statement.lineno - 1]
+        if len(kept) < len(statement.names) and line.strip() == source.text_of(statement):
+            start = source.line_start(statement.lineno)
+            new = f"from {statement.module} import {', '.join(kept)}{source.newline}" * bool(kept)
+            removals.append(Change(start, start + len(line), new))
+    return removals

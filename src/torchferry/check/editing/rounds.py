@@ -1,0 +1,154 @@
+"""Trying mends in runs of the program, and keeping those that cure their findings and make nothing worse."""
+
+from __future__ import annotations
+
+import collections
+import linecache
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from torchferry.check import text
+from torchferry.check.editing import proposals
+from torchferry.check.editing.mend import Stage
+from torchferry.check.editing.project import Project
+from torchferry.check.editing.proposals import Proposal
+from torchferry.check.verdict import Verdict
+from torchferry.errors import TorchferryError
+from torchferry.findings.records import Finding
+
+MOST_RUNS = 24
+Run = Callable[[Sequence[Sequence[str]]], Verdict]
+
+
+class Rounds:
+    """`project` and `verdict` are always those of the last run that was an improvement."""
+
+    def __init__(
+        self,
+        project: Project,
+        verdict: Verdict,
+        run: Run,
+        counted: Callable[[Verdict], Verdict],
+        unsafe: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        self.project, self.verdict = project, verdict
+        self._original, self._run, self._counted, self._unsafe, self._say = project, run, counted, unsafe, say
+        self._rejected: set[object] = set()
+        self._suspects: list[set[object]] = []  # halves of a set that made things worse, to be tried apart
+        self._is_repeatable = False
+        # Such a script worked on a Mac's CPU, and must not be moved to a GPU on which it fails.
+        self._ran_on_a_mac = not any(_needs_cuda(finding) for finding in verdict.findings)
+
+    def improve(self) -> None:
+        for _ in range(MOST_RUNS):
+            if not (batch := self._next_batch()):
+                return
+            self._say(f"trying edits for {len(batch)} {'finding' if len(batch) == 1 else 'findings'}")
+            self._try(batch)
+        self._say(f"stopped after {MOST_RUNS} runs. Give --fix again to go on.")
+
+    def _next_batch(self) -> list[Proposal]:
+        found = self._counted(self.verdict).findings
+        ready = proposals.for_findings(self.project, found, self._unsafe, self._rejected)
+        if self._ran_on_a_mac and any(text.severity(finding) < 3 for finding in self.verdict.findings):
+            ready = [proposal for proposal in ready if proposal.stage != Stage.IDLE]
+        while self._suspects:
+            suspects = self._suspects.pop()
+            if batch := [proposal for proposal in ready if proposal.identity in suspects]:
+                return proposals.that_fit_together(batch)
+        stage = min((proposal.stage for proposal in ready), default=None)
+        return proposals.that_fit_together([proposal for proposal in ready if proposal.stage == stage])
+
+    def _try(self, batch: list[Proposal]) -> None:
+        drafts = proposals.drafts_of(batch)
+        project = self.project.with_drafts(drafts or [])
+        after = self._verdict_of(project) if drafts else None
+        if after is None or _is_worse(after, self.verdict):
+            self._find_fault(batch, after)
+        elif idle := [proposal for proposal in batch if not self._has_worked(proposal, batch, after)]:
+            self._rejected |= {proposal.identity for proposal in idle}
+        else:
+            self.project, self.verdict, self._is_repeatable = project, after, True
+        self._show_sources(self.project)
+
+    def _find_fault(self, batch: list[Proposal], after: Verdict | None) -> None:
+        if not self._is_repeatable:
+            again = self._verdict_of(self.project)
+            if again is None or _is_worse(again, self.verdict):
+                raise TorchferryError(
+                    "the program fails when it is run a second time, even unedited, so no edit could be tried. "
+                    "Make it repeatable, for example with a command that first removes what it wrote."
+                )
+            self._is_repeatable = True
+        new = [f for f in after.findings if _harm(f) and _harm(f) not in _harms(self.verdict)] if after else []
+        places = {(os.path.realpath(finding.file), finding.line) for finding in new}
+        at_fault = [proposal for proposal in batch if self._place_after(proposal.finding, batch) in places]
+        names = list(dict.fromkeys(proposal.identity for proposal in at_fault or batch))
+        if len(names) == 1:
+            self._rejected.add(names[0])
+            self._say(f"undid the edit for {(at_fault or batch)[0].finding.place}, which made things worse")
+        else:
+            self._suspects += [set(names[len(names) // 2 :]), set(names[: len(names) // 2])]
+
+    def _has_worked(self, proposal: Proposal, batch: list[Proposal], after: Verdict) -> bool:
+        def count(verdict: Verdict, rule: str, place: tuple[str, int] | None = None) -> int:
+            found = (finding for finding in verdict.findings if finding.rule == rule)
+            return sum(finding.count for finding in found if place in (None, _place_of(finding)))
+
+        finding, rules = proposal.finding, {mend.must_reduce for mend in proposal.mends} - {""}
+        before = count(self.verdict, finding.rule, _place_of(finding))
+        is_cured = count(after, finding.rule, self._place_after(finding, batch)) < before
+        return is_cured and all(count(after, rule) < count(self.verdict, rule) for rule in rules)
+
+    def _place_after(self, finding: Finding, batch: list[Proposal]) -> tuple[str, int]:
+        path, line = _place_of(finding)
+        source = self.project.sources[path]
+        start = source.line_start(line + 1) - len(source.lines[line - 1].lstrip())
+        earlier = [change for change in proposals.changes_of(batch).get(source, []) if change.end <= start]
+        added = sum(new.count(source.newline) - source.text[a:b].count(source.newline) for a, b, new in earlier)
+        return path, line + added
+
+    def _verdict_of(self, project: Project) -> Verdict | None:
+        """None if the program could not be checked."""
+        self._show_sources(project)
+        edited = [source for source in project if source.content != self._original.sources[source.path].content]
+        with tempfile.TemporaryDirectory(prefix="torchferry-drafts-") as folder:
+            for number, source in enumerate(edited):
+                Path(folder, str(number)).write_bytes(source.content)
+            try:
+                return self._run([(source.path, os.path.join(folder, str(n))) for n, source in enumerate(edited)])
+            except TorchferryError:
+                return None
+
+    def _show_sources(self, project: Project) -> None:
+        """Findings read their lines, and their accepting comments, through linecache."""
+        for file in {*self.verdict.files, *project.sources}:
+            if source := project.source_of(file):
+                lines = [line.rstrip("\r\n") + "\n" for line in source.lines]
+                linecache.cache[file] = (len(source.text), None, lines, file)
+
+
+def _place_of(finding: Finding) -> tuple[str, int]:
+    return os.path.realpath(finding.file), finding.line
+
+
+def _needs_cuda(finding: Finding) -> bool:
+    return finding.rule in ("cuda-device", "cuda-call", "cuda-checkpoint", "nccl")
+
+
+def _harm(finding: Finding) -> tuple[str, ...] | None:
+    """What an edit must not add. Any other new finding was there before, behind the one that was cured."""
+    is_harm = finding.kind in ("crash", "refused", "overflow") or finding.rule == "mixed-devices"
+    return (finding.rule, finding.operator, finding.file, *finding.tests) if is_harm else None
+
+
+def _harms(verdict: Verdict) -> collections.Counter[tuple[str, ...]]:
+    return collections.Counter(filter(None, map(_harm, verdict.findings)))
+
+
+def _is_worse(after: Verdict, before: Verdict) -> bool:
+    has_stopped_training = before.about["stopped_after"] and not after.about["stopped_after"]
+    return bool(_harms(after) - _harms(before) or (after.lost_sight and not before.lost_sight) or has_stopped_training)

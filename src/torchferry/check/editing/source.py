@@ -1,0 +1,152 @@
+"""One Python file, as text and as a tree, and where in the text each node lies."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import io
+import itertools
+import re
+import tokenize
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from torchferry.findings.records import Finding
+
+N = TypeVar("N", bound=ast.AST)
+Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+class Change(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def parse(text: str) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of bad escapes, which the program's own run has reported
+        return ast.parse(text)
+
+
+def changed(text: str, changes: Iterable[Change]) -> str:
+    """Insertions at one place keep their order."""
+    for start, end, new in reversed(sorted(changes, key=lambda change: change[:2])):
+        text = text[:start] + new + text[end:]
+    return text
+
+
+class Source:
+    def __init__(self, path: str, content: bytes) -> None:
+        """Raises SyntaxError or ValueError if the file cannot be edited without loss."""
+        self.path, self.content = path, content
+        self.encoding = tokenize.detect_encoding(io.BytesIO(content.replace(b"\r", b"\n")).readline)[0]
+        self.text = content.decode(self.encoding)
+        if self.text.encode(self.encoding) != content:
+            raise ValueError(f"its bytes would not survive being read and written as {self.encoding}")
+        self.tree = parse(self.text)
+        self.lines = io.StringIO(self.text, newline="").readlines()
+        self._line_starts = [0, *itertools.accumulate(map(len, self.lines))]
+        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @functools.cached_property
+    def newline(self) -> str:
+        return next(iter(re.findall(r"\r\n|\r|\n", self.text)), "\n")
+
+    @functools.cached_property
+    def indent_step(self) -> str:
+        blocks = (node.body[0] for node in self.tree.body if isinstance(node, Scope | ast.If | ast.For | ast.With))
+        return next(filter(None, map(self.indent_of, blocks)), "    ")
+
+    @functools.cached_property
+    def quote(self) -> str:
+        plain = self.text.replace('"""', "").replace("'''", "")
+        return "'" if plain.count("'") > plain.count('"') else '"'
+
+    @functools.cached_property
+    def imports(self) -> dict[str, str]:
+        """What each imported name stands for."""
+        names = {}
+        for node in self.all(ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                names[alias.asname or top] = alias.name if alias.asname else top
+        for origin in self.all(ast.ImportFrom):
+            for alias in origin.names:
+                names[alias.asname or alias.name] = f"{'.' * origin.level}{origin.module}.{alias.name}"
+        return names
+
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        """Every name that the file binds or reads."""
+        kinds = {ast.Name: "id", ast.arg: "arg", ast.FunctionDef: "name", ast.ClassDef: "name"}
+        return frozenset([*self.imports, *(getattr(n, kinds[type(n)]) for n in self._parents if type(n) in kinds)])
+
+    def all(self, kind: type[N]) -> Iterator[N]:
+        return (node for node in self._parents if isinstance(node, kind))
+
+    def parent(self, node: ast.AST) -> ast.AST | None:
+        return self._parents.get(node)
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The node and those that hold it, innermost first."""
+        yield node
+        while node in self._parents:
+            yield (node := self._parents[node])
+
+    def scope_of(self, node: ast.AST) -> Scope:
+        return next(each for each in self.around(self._parents[node]) if isinstance(each, Scope))
+
+    def statement_of(self, node: ast.AST) -> ast.stmt:
+        return next(each for each in self.around(node) if isinstance(each, ast.stmt))
+
+    def dotted(self, node: ast.AST) -> str:
+        """The full name of something imported, or empty."""
+        if isinstance(node, ast.Attribute):
+            return f"{owner}.{node.attr}" if (owner := self.dotted(node.value)) else ""
+        return self.imports.get(node.id, "") if isinstance(node, ast.Name) else ""
+
+    def line_start(self, line: int) -> int:
+        return self._line_starts[min(line - 1, len(self.lines))]
+
+    def line_at(self, offset: int) -> int:
+        return sum(start <= offset for start in self._line_starts)
+
+    def start(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> int:
+        return self._offset(node.lineno, node.col_offset)
+
+    def end(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> int:
+        return self._offset(node.end_lineno or 0, node.end_col_offset or 0)
+
+    def _offset(self, line: int, utf8_column: int) -> int:
+        return self.line_start(line) + len(self.lines[line - 1].encode()[:utf8_column].decode(errors="ignore"))
+
+    def text_of(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> str:
+        return self.text[self.start(node) : self.end(node)]
+
+    def indent_of(self, statement: ast.stmt) -> str | None:
+        """None if it does not begin its line."""
+        before = self.text[self.line_start(statement.lineno) : self.start(statement)]
+        return None if before.strip() else before
+
+    def blamed(self, finding: Finding, kind: type[N]) -> list[N]:
+        """The nodes that a finding may mean. Without columns, as on Python 3.10, all that touch its line."""
+        end = finding.end_column and finding.end_line and self.line_start(finding.end_line) + finding.end_column - 1
+        return [
+            node
+            for node in self.all(kind)
+            if isinstance(node, ast.expr | ast.stmt)
+            and node.lineno <= finding.line <= (node.end_lineno or 0)
+            and (not end or self.end(node) == end)
+            and self.is_where_it_says(node)
+        ]
+
+    def is_where_it_says(self, node: ast.expr | ast.stmt) -> bool:
+        """Before Python 3.12, positions inside an f-string can be wrong."""
+        if not any(isinstance(each, ast.JoinedStr) for each in list(self.around(node))[1:]):
+            return True
+        try:
+            return ast.unparse(parse(f"({self.text_of(node)})")) == ast.unparse(node)
+        except (SyntaxError, IndexError):
+            return False

@@ -1,0 +1,49 @@
+"""`--fix` tries its edits before any file changes: the program reads a draft wherever it would read the file."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+import tokenize
+from collections.abc import Sequence
+from typing import Any
+
+from torchferry._patch.ledger import Patches
+
+_drafts: dict[str, str] = {}
+
+
+def of(path: str) -> str | None:
+    """The draft of a file, or of the file that it is an installed copy of."""
+    real = os.path.realpath(path) if _drafts else path
+    _, is_installed, inside = real.rpartition(f"-packages{os.sep}")
+    if not is_installed:
+        return _drafts.get(real)
+    sources = (source for source in _drafts if source.endswith(os.sep + inside) and os.path.isfile(real))
+    return next((_drafts[source] for source in sources if _are_alike(source, real)), None)
+
+
+def _are_alike(first: str, second: str) -> bool:
+    """Without `open`, which would give the drafts."""
+    with io.FileIO(first) as one, io.FileIO(second) as other:
+        return one.read() == other.read()
+
+
+def install(patches: Patches, drafts: Sequence[Sequence[str]]) -> None:
+    if not drafts:
+        return
+    _drafts.update((path, draft) for path, draft in drafts)
+    names = {os.path.basename(path) for path in _drafts}
+
+    def make(original: Any) -> Any:
+        def open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            is_read = mode in ("r", "rb", "rt") and isinstance(file, str | os.PathLike)
+            if is_read and (os.path.basename(file) in names or os.path.islink(file)):
+                file = of(os.fsdecode(file)) or file
+            return original(file, mode, *args, **kwargs)
+
+        return open
+
+    for owner, name in ((builtins, "open"), (io, "open"), (tokenize, "_builtin_open")):
+        patches.wrap(owner, name, make)
