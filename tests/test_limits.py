@@ -17,8 +17,8 @@ from torchferry.simulator.limits import LIMITS
 pytestmark = [pytest.mark.mps, pytest.mark.torch_from(2, 13), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 IN_THIS_PROCESS = [limit for limit in LIMITS if not limit.needs_new_process]
-# No tensor can stand in for one that the device cannot hold.
-WITHOUT_REPAIR = ("17-dimensions", "largest-buffer")
+# No tensor can stand in for one that the device cannot hold, and the last call fails on every device.
+WITHOUT_REPAIR = ("17-dimensions", "largest-buffer", "linear-integer-weight")
 
 
 def has(limit):
