@@ -1,6 +1,11 @@
 """The rest of macOS: what Python says about the system, and how workers start."""
 
+import os
+import platform
+import sys
+
 import pytest
+import torch
 
 pytestmark = pytest.mark.simulator
 
@@ -42,6 +47,29 @@ def test_the_script_and_device_choosers_see_macos_and_loaders_see_the_truth(shel
             multiprocessing.get_context("fork").Queue().qsize()
         """)
     shell.ferry("simulate", "--macos", "26.1", script, env={"PYTHONPATH": "site-packages"})
+
+
+@pytest.mark.mps
+def test_compiled_code_sees_the_system_that_the_script_sees():
+    def answers(x):
+        return x + 1, sys.platform, platform.machine(), hasattr(os, "sched_getaffinity")
+
+    compiled = torch.compile(answers, backend="eager", fullgraph=True)
+    assert compiled(torch.ones(1))[1:] == compiled(torch.ones(1))[1:] == ("darwin", "arm64", False)
+
+
+def test_pytest_takes_the_options_of_simulate(shell):
+    suite = """
+        import platform, sys
+        from torchferry.simulator import startup
+        def test_mac():
+            print("seen:", sys.platform, platform.mac_ver()[0], startup._mac.memory)
+        """
+    pytest_with = "-m", "pytest", "-s", "-p", "no:cacheprovider", shell.write(suite, "test_suite.py")
+    options = "--simulate-macos=26.1", "--simulate-memory", "1KB"
+    assert "seen: darwin 26.1 1024" in shell.python(*pytest_with, "--simulate-mps", *options).stdout
+    assert "seen: linux  2048" in shell.python(*pytest_with, "--simulate-mps", "--keep-linux", "--memory=2KB").stdout
+    assert "add --simulate-mps" in shell.python(*pytest_with, "--simulate-keep-linux", status=4).stderr
 
 
 def test_one_flag_keeps_linux(shell):

@@ -74,7 +74,7 @@ def _as_text(report: dict[str, Any]) -> str:
                 f"    {name.replace('_', ' '):<21}{value if isinstance(value, str) else 'yes' if value else 'no'}"
             )
     lines += ["", "Fixes"]
-    lines += [
-        f"  {fix['name']:<20}{'applies' if fix['applies'] else 'not needed':<12}{fix['why']}" for fix in report["fixes"]
-    ]
+    width = max(len(fix["name"]) for fix in report["fixes"]) + 2
+    for fix in report["fixes"]:
+        lines.append(f"  {fix['name']:<{width}}{'applies' if fix['applies'] else 'not needed':<12}{fix['why']}")
     return "\n".join(lines)

@@ -20,7 +20,7 @@ _NEEDS_A_REAL_MAC = (
     r"|vm_stat|ioreg|powermetrics|caffeinate|xcrun|(?<![a-z])(mlx|objc|coremltools)(?![a-z])"
 )
 _BUILD_SCRIPTS = ("setup.py", "hatch_build.py")
-
+_COMPILER = os.path.join("torch", "_dynamo", "")
 
 _judging = threading.local()
 
@@ -66,6 +66,18 @@ def decides_about_mps(frame: FrameType | None) -> bool:
         return False
     place = asker.f_code.co_filename, asker.f_lineno
     return _mentions(_MPS, *place) and not _mentions(_NEEDS_A_REAL_MAC, *place)
+
+
+def asks_for_compiled_code(frame: FrameType | None, name: str) -> bool:
+    """Whether torch.compile looks a name up for the code that it traces or guards. Both must get one answer.
+
+    Code that asks for its own sake, as Inductor does before it builds a library, spells the name out.
+    """
+    if frame is None or name in frame.f_code.co_names or name in frame.f_code.co_consts:
+        return False
+    while frame is not None and _COMPILER not in frame.f_code.co_filename:
+        frame = frame.f_back
+    return frame is not None
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from torchferry.findings.callsite import PACKAGE_FOLDER
 from torchferry.simulator import audience
 from torchferry.simulator.mac import Mac
 
-IsTold = Callable[[FrameType | None], bool]
+IsTold = Callable[[FrameType | None, str], bool]  # of the code that asks, and the name that it asks for
 
 # Python's documentation gives these for Linux and not for macOS.
 _LINUX_ONLY = {
@@ -36,8 +36,7 @@ _LINUX_ONLY_IN_PSUTIL = ("cpu_affinity", "cpu_num", "io_counters", "ionice", "rl
 
 def install(patches: Patches, mac: Mac) -> None:
     if mac.keeps_linux:  # Lightning uses MPS only if this says arm
-        is_told = audience.decides_about_mps
-        patches.when_imported("platform", lambda module: _answer(patches, module, "processor", "arm", is_told))
+        patches.when_imported("platform", lambda module: _answer(patches, module, "processor", "arm", _chooses_mps))
         return
     _answer_by_caller(patches, sys, {"platform": "darwin"}, _sees_macos)
     _answer(patches, os, "uname", os.uname_result(_uname(mac)), _sees_macos)
@@ -51,8 +50,16 @@ def install(patches: Patches, mac: Mac) -> None:
     patches.when_imported("resource", lambda module: patches.wrap(module, "getrusage", _make_usage_in_bytes))
 
 
-def _sees_macos(frame: FrameType | None) -> bool:
-    return audience.is_own_code(frame) or audience.decides_about_mps(frame)
+def _is_the_script(frame: FrameType | None, name: str) -> bool:
+    return audience.is_own_code(frame) or audience.asks_for_compiled_code(frame, name)
+
+
+def _chooses_mps(frame: FrameType | None, name: str) -> bool:
+    return audience.decides_about_mps(frame)
+
+
+def _sees_macos(frame: FrameType | None, name: str) -> bool:
+    return _is_the_script(frame, name) or _chooses_mps(frame, name)
 
 
 def _uname(mac: Mac) -> tuple[str, str, str, str, str]:
@@ -86,8 +93,9 @@ def _answer(patches: Patches, module: ModuleType, name: str, answer: Any, is_tol
     def make(original: Any) -> Any:
         @functools.wraps(original)
         def ask(*args: Any, **kwargs: Any) -> Any:
-            return answer if is_told(sys._getframe().f_back) else original(*args, **kwargs)
+            return answer if is_told(sys._getframe().f_back, name) else original(*args, **kwargs)
 
+        vars(ask)["_dynamo_marked_constant"] = True  # torch.compile cannot trace it, and calls it instead
         return ask
 
     patches.wrap(module, name, make)
@@ -98,7 +106,7 @@ _ABSENT = object()
 
 def _hide(patches: Patches, names: list[str], module: ModuleType) -> None:
     present = [name for name in names if name in vars(module)]
-    _answer_by_caller(patches, module, dict.fromkeys(present, _ABSENT), audience.is_own_code)
+    _answer_by_caller(patches, module, dict.fromkeys(present, _ABSENT), _is_the_script)
     patches.wrap(module, "__all__", lambda public: [name for name in public if name not in present])
 
 
@@ -113,7 +121,7 @@ def _answer_by_caller(patches: Patches, module: ModuleType, on_a_mac: dict[str, 
             frame = get_frame().f_back
             while frame and frame.f_code.co_name == "__getattr__" and PACKAGE_FOLDER in frame.f_code.co_filename:
                 frame = frame.f_back
-            answer = on_a_mac[name] if is_told(frame) else answer
+            answer = on_a_mac[name] if is_told(frame, name) else answer
         if answer is _ABSENT:
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
         return answer
@@ -143,7 +151,7 @@ def _make_usage_in_bytes(original: Any) -> Any:
 
     def getrusage(who: int) -> Any:
         usage = original(who)
-        if _sees_macos(sys._getframe().f_back):
+        if _sees_macos(sys._getframe().f_back, "getrusage"):
             return type(usage)((*usage[:2], usage.ru_maxrss * 1024, *usage[3:]))
         return usage
 
