@@ -68,5 +68,11 @@ def test_a_limit_is_judged_in_both_directions(monkeypatch, before_macos, error, 
 )
 def test_a_fix_is_judged_with_and_without_it(monkeypatch, verified, without, with_fix, disagreement):
     monkeypatch.setattr(trials, "_error_of", lambda program: with_fix if "fixes.apply" in program else without)
-    result = trials.try_fix(dataclasses.replace(registry.all_fixes()["float64"], verified=verified))
+    result = trials.try_fix(dataclasses.replace(registry.all_fixes()["float64"], verified=verified), (15, 6))
     assert disagreement in result.disagreement and bool(disagreement) == bool(result.disagreement)
+
+
+def test_an_older_system_is_not_expected_to_have_a_newer_ones_fault(monkeypatch):
+    monkeypatch.setattr(trials, "_error_of", lambda program: "")
+    fix = dataclasses.replace(registry.all_fixes()["float64"], since_macos=15)
+    assert trials.try_fix(fix, (15, 0)).disagreement and not trials.try_fix(fix, (14, 7)).disagreement

@@ -288,7 +288,7 @@ def strided_random_fills(kernel, x, *args, **options):
     return None if x.is_contiguous() else x
 
 
-@in_kernel("softplus tanh_backward sigmoid_backward threshold_backward", macos=(14, 7))
+@in_kernel("softplus tanh_backward sigmoid_backward threshold_backward", macos=(14, 7), release=(2, 13))
 def strided_activations(kernel, *args):
     """A result that is not contiguous is never written."""
     result = kernel(*args)
@@ -307,10 +307,10 @@ def recurrent_autocast(kernel, x, state, weights, *args):
 
 
 @contextlib.contextmanager
-def posing_as(chip="M3", macos=(15, 6)):
-    """Change what torch tells the fixes about the Mac."""
+def posing_as(chip="M3", macos=(15, 6), release=_torch.VERSION):
+    """Change what torch tells the fixes about the Mac, and about itself."""
     answers = {"get_name": lambda: f"Apple {chip}", "is_macos_or_newer": lambda *wanted: macos >= wanted}
-    with mock.patch.multiple(torch.backends.mps, create=True, **answers):
+    with mock.patch.multiple(torch.backends.mps, create=True, **answers), mock.patch.object(_torch, "VERSION", release):
         yield
 
 

@@ -37,7 +37,7 @@ def main(names: list[str], as_json: bool) -> int:
             "torchferry simulate -m torchferry doctor --verify"
         )
     macos = _macos()
-    work = [functools.partial(trials.try_fix, fix) for fix in fixes.values() if not names or fix.name in names]
+    work = [functools.partial(trials.try_fix, fix, macos) for fix in fixes.values() if not names or fix.name in names]
     work += [functools.partial(trials.try_limit, limit, macos) for limit in LIMITS if not names or limit.name in names]
     print(f"torchferry: trying {len(work)} fixes and limits. Nothing is sent anywhere.", file=sys.stderr)
     with ThreadPoolExecutor(min(_MOST_AT_ONCE, os.cpu_count() or 1)) as pool:

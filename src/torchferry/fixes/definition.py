@@ -28,6 +28,7 @@ class Fix:
     issue: int | None  # in pytorch/pytorch; None if the fault is not torch's
     verified: Verified
     reproducer: str
+    since_macos: int = 0  # the reproducer passes on older systems, without the fix too
 
     @property
     def name(self) -> str:
@@ -50,13 +51,13 @@ DECLARED: list[Fix] = []
 
 
 def fix(
-    *rules: Rule, when: When, issue: int | None, verified: Verified, reproducer: str
+    *rules: Rule, when: When, issue: int | None, verified: Verified, reproducer: str, since_macos: int = 0
 ) -> Callable[[Install], Install]:
     """Declare the function that installs a fix. It may record any of `rules`."""
 
     def declare(install: Install) -> Install:
         program = _PRELUDE + textwrap.dedent(reproducer).strip() + "\n"
-        DECLARED.append(Fix(rules, when, install, issue, verified, program))
+        DECLARED.append(Fix(rules, when, install, issue, verified, program, since_macos))
         return install
 
     return declare

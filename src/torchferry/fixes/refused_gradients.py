@@ -28,6 +28,7 @@ BATCH_NORM_VIEW = Rule(
 @fix(
     BATCH_NORM_VIEW,
     when=until("2.14"),
+    since_macos=15,
     issue=188371,
     verified="simulator",
     reproducer="""

@@ -34,20 +34,21 @@ class Result(NamedTuple):
     error: str
 
 
-def try_fix(fix: Fix) -> Result:
+def try_fix(fix: Fix, macos: Version) -> Result:
     applies = fix.when.may_hold()
+    expected = applies and macos >= (fix.since_macos,)
     without = _error_of(fix.reproducer)
     # Outside its releases, another fix may be the one that the reproducer needs.
     apply = f"import torch\nfrom torchferry import fixes\nfixes.apply({repr(fix.name) * applies})\n"
     with_fix = _error_of(apply + fix.reproducer) if applies or without else ""
     if with_fix:
         disagreement = "not cured" if without else "the fix breaks a program that works without it"
-    elif applies and not without and fix.verified == "simulator":
+    elif expected and not without and fix.verified == "simulator":
         disagreement = "the simulator has this fault, and this Mac does not"
     else:
         disagreement = ""
     cured = not with_fix if without else None
-    return Result(fix.name, "fix", applies, bool(without), cured, disagreement, with_fix or without)
+    return Result(fix.name, "fix", expected, bool(without), cured, disagreement, with_fix or without)
 
 
 def try_limit(limit: Limit, macos: Version) -> Result:
