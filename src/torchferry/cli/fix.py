@@ -60,8 +60,8 @@ def main(
         if Path(old.path).read_bytes() != old.content:
             raise _changed_meanwhile(old)
     for _, new in edited:
-        with atomic.replacing(new.path) as file:
-            file.write(new.content)
+        with atomic.replacing(new.path) as stream:
+            stream.write(new.content)
         _say(f"edited {short_path(new.path)}")
     linecache.clearcache()
     if not options.unsafe_fixes and _has_unsafe_edits(rounds):

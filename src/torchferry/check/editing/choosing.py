@@ -29,7 +29,7 @@ def _names_cuda(source: Source, node: ast.expr) -> bool:
 def named_devices(project: Project, source: Source, given: list[ast.expr]) -> Iterator[list[Mend]]:
     """Edit the places where the device is written. If it comes from outside, fall back where it is first used."""
     places = [place for node in given for place in origins.matching(project, Place(source, node), _names_cuda)]
-    inner = {Place(place.source, place.node.args[0]) for place in places if getattr(place.node, "args", None)}
+    inner = {Place(each, node.args[0]) for each, node in places if isinstance(node, ast.Call)}
     written = [_written(project, place, is_here=place.node in given) for place in places if place not in inner]
     fallbacks = list(filter(None, (_fallback(project, Place(source, node)) for node in given[:1])))
     is_from_outside = any(map(_GPU_ON_THE_COMMAND_LINE.fullmatch, project.command))
@@ -69,8 +69,8 @@ def _fallback(project: Project, start: Place) -> Mend | None:
                 line -= 1  # a comment stays with its statement
             lacks_cuda = f"not {mend.has_cuda}".removesuffix(" > 0")
             code = f'${{indent}}if "cuda" in str($name) and {lacks_cuda}:\n$inner$name = {mend.other_device}\n'
-            start = source.line_start(line)
-            return mend.put(start, start, code, indent=indent, inner=indent + source.indent_step, name=name)
+            here = source.line_start(line)
+            return mend.put(here, here, code, indent=indent, inner=indent + source.indent_step, name=name)
     return None
 
 

@@ -81,17 +81,31 @@ class Mend:
         name, is_text = self._chosen()
         return name if is_text else f"{name}.type"
 
+    def is_mps(self, device: ast.expr) -> str | None:
+        """A test of a device that is written plainly. None if it is MPS wherever the code runs."""
+        text, mps = self.source.text_of(device), f"{self.source.quote}mps{self.source.quote}"
+        if str(getattr(device, "value", "")).startswith("mps"):
+            return None
+        if (chosen := self._existing_choice()) and text == chosen[0]:
+            return f"{self.device_type} == {mps}"
+        return f"str({text}).startswith({mps})"
+
     def _chosen(self) -> tuple[str, bool]:
         """The variable that holds the choice, and whether it is a string."""
+        if chosen := self._existing_choice():
+            return chosen
+        name = self._free("DEVICE", "RUN_DEVICE")
+        self.definitions.append(f"{name} = {self.choice}\n")
+        return name, True
+
+    def _existing_choice(self) -> tuple[str, bool] | None:
         for statement in self.source.tree.body:
             match statement:
                 case ast.Assign(targets=[ast.Name(id=name)], value=value) if statement.lineno < self.node.lineno:
                     found = _A_CHOICE.fullmatch(ast.unparse(value))
                     if found and _bindings(self.source, name) == 1:
                         return name, not found[1]
-        name = self._free("DEVICE", "RUN_DEVICE")
-        self.definitions.append(f"{name} = {self.choice}\n")
-        return name, True
+        return None
 
     def helper(self, name: str, code: str) -> str:
         """`code` is the function after its name. A file gets each once."""

@@ -44,13 +44,23 @@ def float64(project: Project, source: Source, call: ast.Call, finding: Finding) 
         is_only_a_cast = name in ("double", "to", "type") and len(given) == (wide is not None)
         if is_only_a_cast and after and method_of(after) == "cpu" and not (after.args or after.keywords):
             yield [_before(Mend(project, source, call), call, after)]
-        yield from _narrow_type(project, source, call, wide)
+        others = [each for each in call.args if each is not wide and name == "to"]
+        yield from _narrow_type(project, source, call, wide, argument(call, "device") or next(iter(others), None))
     elif name in ("to", "cuda") and after and _is_narrowing(source, after):
         yield [_before(Mend(project, source, call), call, after)]
     elif name == "to" and (device := argument(call, "device", 0)) and is_plain(device):
         yield from _narrow_value(project, source, call, device)
     elif source.dotted(call.func) in ("torch.tensor", "torch.as_tensor"):
         yield from _narrow_data(project, source, call)
+
+
+def float64_copy(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
+    """The result is on the CPU in any case, so the tensor may go there first."""
+    mend, method = Mend(project, source, call), method_of(call)
+    if method in ("type", "to", "type_as"):
+        yield [mend.rename_method(call, f"cpu().{method}(")]
+    elif method == "copy_" and call.args:
+        yield [mend.then(call.args[0], ".cpu()")]
 
 
 def _call_after(source: Source, call: ast.Call) -> ast.Call | None:
@@ -77,7 +87,11 @@ def _before(mend: Mend, first: ast.Call, second: ast.Call) -> Mend:
     return mend.put(here, here, "$moved", moved=moved).put(start, source.end(second), "")
 
 
-def _narrow_type(project: Project, source: Source, call: ast.Call, wide: ast.expr | None) -> Iterator[list[Mend]]:
+def _narrow_type(
+    project: Project, source: Source, call: ast.Call, wide: ast.expr | None, device: ast.expr | None
+) -> Iterator[list[Mend]]:
+    """`wide` is the type as it is written, or None for `.double()`. `device` is where the result goes, if it moves."""
+
     def put(mend: Mend, test: str | None) -> Mend:
         narrow = f"{mend.torch}.{_NARROWER[source.dotted(wide)] if wide else 'float32'}"
         if wide:
@@ -88,11 +102,10 @@ def _narrow_type(project: Project, source: Source, call: ast.Call, wide: ast.exp
     yield [put(Mend(project, source, call), None).unsafe()]
     is_a_method = method_of(call) and not source.dotted(call.func)
     tensors = [receiver_of(call)] if is_a_method else call.args[:1]
-    device = argument(call, "device") or next((each for each in call.args if each is not wide), None)
-    device = device if argument(call, "device") or method_of(call) == "to" else None
     mps = f"{source.quote}mps{source.quote}"
     if device and is_plain(device):
-        yield [put(Mend(project, source, call), f"str({source.text_of(device)}).startswith({mps})")]
+        mend = Mend(project, source, call)
+        yield [put(mend, mend.is_mps(device))]
     elif not device and tensors and (tensor := _first_plain(tensors[0], source)):
         yield [put(Mend(project, source, call), f"{ast.unparse(tensor)}.is_mps")]
     mend = Mend(project, source, call)
@@ -109,17 +122,13 @@ def _first_plain(node: ast.expr, source: Source) -> ast.expr | None:
 def _narrow_value(project: Project, source: Source, call: ast.Call, device: ast.expr) -> Iterator[list[Mend]]:
     """One line may move tensors of several types, so only what it makes on the spot is narrowed unseen."""
     value = receiver_of(call)
+    is_in_a_loop = any(isinstance(each, ast.comprehension) for each in ast.walk(source.statement_of(call)))
     if method_of(value) == "double" and isinstance(value, ast.Call):
-        yield [Mend(project, source, call).rename_method(value, "float(").unsafe()]
-    elif isinstance(value, ast.Call) and source.dotted(value.func).startswith("torch."):
-        if not any(isinstance(each, ast.comprehension) for each in ast.walk(source.statement_of(call))):
-            yield [Mend(project, source, call).then(value, ".float()").unsafe()]
+        yield from _narrow_type(project, source, value, None, device)
+    elif isinstance(value, ast.Call) and source.dotted(value.func).startswith("torch.") and not is_in_a_loop:
+        yield [Mend(project, source, call).then(value, ".float()").unsafe()]
     mend = Mend(project, source, call)
     yield [mend.wrap(value, f"{mend.helper('narrowed', _NARROWED)}(", ", $device)", device=source.text_of(device))]
-    if method_of(value) == "double" and isinstance(value, ast.Call):  # of a module
-        mend = Mend(project, source, call)
-        code = f'to({mend.torch}.float32 if str($device).startswith("mps") else {mend.torch}.float64'
-        yield [mend.rename_method(value, code, device=source.text_of(device))]
 
 
 def _narrow_data(project: Project, source: Source, call: ast.Call) -> Iterator[list[Mend]]:
@@ -163,6 +172,7 @@ def to_numpy(project: Project, source: Source, call: ast.Call, finding: Finding)
     mend = Mend(project, source, call)
     if method_of(call) == "numpy" and method_of(receiver_of(call)) != "cpu":
         yield [mend.rename_method(call, "cpu().numpy(")]
-    elif source.dotted(call.func) in ("numpy.array", "numpy.asarray") and call.args:
-        if isinstance(call.args[0], ast.Name | ast.Attribute | ast.Call | ast.Subscript):
-            yield [mend.then(call.args[0], ".cpu()")]
+    elif source.dotted(call.func) in ("numpy.array", "numpy.asarray"):
+        match call.args:
+            case [ast.Name() | ast.Attribute() | ast.Call() | ast.Subscript() as tensor, *_]:
+                yield [mend.then(tensor, ".cpu()")]

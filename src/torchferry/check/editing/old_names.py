@@ -46,7 +46,7 @@ def removed(project: Project, source: Source, finding: Finding) -> Iterator[list
         reads = [each for each in nodes if isinstance(each.ctx, ast.Load) and source.is_where_it_says(each)]
         if mends := [Mend(project, source, each) for each in reads]:
             yield [mend.replace(mend.node, _bracketed(source, mend.node, _spelled(mend, modern))) for mend in mends]
-    for call in source.blamed(finding, ast.Call):
+    for call in source.blamed(finding, ast.Call) or source.calls_of_blamed_names(finding):
         if modernised := _call(Mend(project, source, call), call, finding.operator):
             yield [modernised]
 

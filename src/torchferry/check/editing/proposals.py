@@ -21,6 +21,7 @@ _OF_CALLS: dict[str, Callable[[Project, Source, ast.Call, Finding], Iterator[lis
     "nccl": cuda_calls.nccl,
     "data-parallel": cuda_calls.gpu_lists,
     "float64": mps_limits.float64,
+    "float64-copy": mps_limits.float64_copy,
     "to-numpy": mps_limits.to_numpy,
     "linux-functions": old_names.linux_function,
     **dict.fromkeys(("cuda-call", "cuda-figure"), cuda_calls.cuda_call),
@@ -51,10 +52,8 @@ def _alternatives(project: Project, finding: Finding) -> Iterator[list[Mend]]:
     if finding.rule in _OF_LINES:
         yield from _OF_LINES[finding.rule](project, source, finding)
     elif mender := _OF_CALLS.get(finding.rule):
-        calls = source.blamed(finding, ast.Call)
-        if finding.rule == "linux-functions":  # it is the name that is missing, and not the call
-            calls = [each for each in source.all(ast.Call) if each.func in source.blamed(finding, ast.Attribute)]
-        for call in calls:
+        is_missing = finding.rule == "linux-functions"
+        for call in source.calls_of_blamed_names(finding) if is_missing else source.blamed(finding, ast.Call):
             yield from mender(project, source, call, finding)
 
 

@@ -32,7 +32,7 @@ def parse(text: str) -> ast.Module:
 
 def changed(text: str, changes: Iterable[Change]) -> str:
     """Insertions at one place keep their order."""
-    for start, end, new in reversed(sorted(changes, key=lambda change: change[:2])):
+    for start, end, new in sorted(changes, key=lambda change: change[:2])[::-1]:
         text = text[:start] + new + text[end:]
     return text
 
@@ -141,6 +141,11 @@ class Source:
             and (not end or self.end(node) == end)
             and self.is_where_it_says(node)
         ]
+
+    def calls_of_blamed_names(self, finding: Finding) -> list[ast.Call]:
+        """Where a function is missing, it is the name that fails and not the call."""
+        names = self.blamed(finding, ast.Attribute)
+        return [call for call in self.all(ast.Call) if call.func in names]
 
     def is_where_it_says(self, node: ast.expr | ast.stmt) -> bool:
         """Before Python 3.12, positions inside an f-string can be wrong."""
