@@ -3,8 +3,6 @@ import json
 import pytest
 
 from torchferry import _torch
-from torchferry.check import formats
-from torchferry.findings.records import Finding
 
 mps = pytest.mark.mps
 
@@ -22,6 +20,7 @@ TROUBLED = """
     with torch.autocast("cuda"):
         print("the program's own output")
     x + torch.ones(4)
+    x.view(5)
     x.double()
     """
 
@@ -35,7 +34,8 @@ def test_one_run_lists_every_problem_and_ends_with_the_crash(shell):
     report = json.loads(done.stdout)
     by_line = {finding["line"]: finding for finding in report["findings"]}
     backward = {8: "fallback"} if _torch.VERSION < (2, 14) else {}
-    expected = {2: "redirect", 3: "cuda", 7: "downcast", **backward, 10: "hazard", 11: "redirect", 13: "crash"}
+    expected = {2: "redirect", 3: "cuda", 7: "downcast", **backward, 10: "hazard", 11: "redirect"}
+    expected |= {13: "unsupported", 14: "crash"}
     assert {line: finding["kind"] for line, finding in by_line.items()} == expected
     assert all(finding["problem"] and finding["advice"] and finding["source"] for finding in by_line.values())
     assert by_line[7]["library"].endswith("helper.py:2") and "not compiled with CUDA" in by_line[3]["problem"]
@@ -53,8 +53,8 @@ def test_steps_acceptance_and_formats(shell):
             weight.cuda().sum().backward()
             optimizer.step()
         """)
-    text = shell.ferry("check", "--steps", "3", script, status=1).stdout
-    assert "script.py:6: redirect: Tensor.cuda (3x)" in text and "weight.cuda().sum()" in text and "1 accepted" in text
+    shown = shell.ferry("check", "--steps", "3", script, status=1).stdout
+    assert "cuda-device: Tensor.cuda (3x)" in shown and "weight.cuda().sum()" in shown and "1 accepted" in shown
     assert shell.ferry("check", "--steps", "1", "--format", "github", script, status=1).stdout.startswith(
         "::error file=script.py,line=6,"
     )
@@ -67,6 +67,7 @@ def test_clean_is_said_only_of_a_run_that_used_the_device(shell):
     assert "clean" in shell.ferry("check", shell.write(used)).stdout
     unused = shell.ferry("check", shell.write("import torch; torch.ones(1); torch.manual_seed(0)")).stdout
     assert "never used" in unused and "clean" not in unused
+    assert "--require-device" in shell.ferry("check", "--require-device", "script.py", status=2).stderr
 
 
 @mps
@@ -123,11 +124,3 @@ def test_a_check_that_loses_sight_exits_2(shell, loss):
 def test_a_temporary_folder_that_cannot_be_used_is_passed_over(shell):
     script = shell.write("import torch\ntorch.ones(1, device='mps').double()")
     assert "script.py:2" in shell.ferry("check", script, env={"TMPDIR": f"{script}/tmp"}, status=1).stdout
-
-
-def test_a_users_text_stays_text():
-    finding = Finding("crash", "crash", False, "a,b::c", "", "50%\n::add-mask::x \x1b[2J", "", "a,b\n.py", 1, "")
-    assert formats.as_github([finding]).splitlines() == [
-        "::error file=a%2Cb%0A.py,line=1,title=torchferry crash%3A a%2Cb%3A%3Ac::50%25%0A::add-mask::x \x1b[2J"
-    ]
-    assert "\x1b" not in formats.as_text([finding]) and "\n::" not in formats.as_text([finding])

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torchferry.check.editing import origins
 from torchferry.check.editing.choosing import named_devices
-from torchferry.check.editing.mend import Mend, argument, has_unpacking, is_plain, method_of, receiver_of
+from torchferry.check.editing.mend import Mend, Stage, argument, has_unpacking, is_plain, method_of, receiver_of
 from torchferry.check.editing.origins import Place
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
@@ -47,7 +47,10 @@ def mixed_precision(project: Project, source: Source, call: ast.Call, finding: F
     enabled = argument(call, "enabled", (0 if is_old else 2) if is_autocast else (4 if is_old else 5))
     device = None if is_old else argument(call, "device_type" if is_autocast else "device", 0)
     if device is not None and not isinstance(device, ast.Constant):
-        yield from named_devices(project, source, [device])
+        for mends in named_devices(project, source, [device]):
+            for each in mends:
+                each.stage = Stage.CALL  # the type is often worked out from the device, whose edit cures both
+            yield mends
         return
     is_on = f'{mend.device_type} != "cpu"'
     if device is not None:
