@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import builtins
 import collections
+import itertools
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +17,7 @@ from torchferry import _torch
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
 from torchferry.errors import TorchferryError
-from torchferry.findings import catching, sites
+from torchferry.findings import callsite, catching, sites
 from torchferry.findings.handlers import Fate
 from torchferry.findings.log import Log, running_test
 from torchferry.findings.rules import Rule
@@ -24,6 +26,7 @@ from torchferry.launch.checking import mixing
 
 NoteFact = Callable[..., None]
 AtTheEnd = Callable[[Callable[[], None]], object]
+_STARTS_BACKWARD = ("torch.autograd", "torch.autograd.graph")
 
 
 def part(steps: int | None, note_fact: NoteFact, at_the_end: AtTheEnd) -> Part:
@@ -77,11 +80,20 @@ def _blame_forward_lines(patches: Patches, log: Log) -> None:
 
     def forward_site() -> Site | None:
         node = _torch.C._current_autograd_node()
-        return by_text.get("".join(node.metadata.get("traceback_", ()))) if node is not None else None
+        if node is None or _backward_runs_own_code():
+            return None
+        return by_text.get("".join(node.metadata.get("traceback_", ())))
 
     patches.wrap(torch.fx.traceback, "format_stack", make)
     patches.set(log, "forward_site", forward_site)
     _keep_anomaly_mode(patches)
+
+
+def _backward_runs_own_code() -> bool:
+    """A hook, a custom function or a checkpoint's second forward pass has a line of its own."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda frame: frame.f_globals.get("__name__") not in _STARTS_BACKWARD, frames)
+    return any(map(callsite.is_own, inside))
 
 
 def _keep_anomaly_mode(patches: Patches) -> None:
