@@ -198,11 +198,12 @@ class Mend:
         return True
 
     def _quote(self) -> str:
-        """Before Python 3.12, an f-string cannot hold its own kind of quote."""
+        """That of the line, or else of the file. Before Python 3.12, an f-string cannot hold its own kind."""
         for each in list(self.source.around(self.node))[1:]:
             if isinstance(each, ast.JoinedStr):
                 return "'" if self.source.text_of(each).endswith('"') else '"'
-        return self.source.quote
+        used = set(self.source.lines[self.node.lineno - 1].partition("#")[0]) & {"'", '"'}
+        return used.pop() if len(used) == 1 else self.source.quote
 
 
 _A_CHOICE = re.compile(

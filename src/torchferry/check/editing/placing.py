@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import re
 from collections.abc import Iterator
 
@@ -103,6 +104,40 @@ def _default_type(project: Project, source: Source, call: ast.Call) -> Iterator[
         mend.guard(call, f'{mend.device_type} == "cuda"')
         code = f"\n${{indent}}else:\n${{inner}}{mend.torch}.set_default_device({mend.device})"
         yield [mend.put(end, end, code, indent=indent, inner=indent + source.indent_step)]
+        # On CUDA these moves do nothing, once the default has been set.
+        moves = [Mend(project, *place) for place in _untyped_constructors(project)]
+        for move in moves:
+            move.is_unsafe = _runs_own_code_before(project, source, call)
+            assert isinstance(move.node, ast.Call)
+            move.then(move.node, f".to({move.device})")
+        yield [mend, *moves]
+
+
+def _untyped_constructors(project: Project) -> Iterator[Place]:
+    """In functions, other than those that a loader's worker runs."""
+    for source in project:
+        for call in source.all(ast.Call):
+            is_moved = getattr(source.parent(call), "attr", "") in ("to", "cuda", "cpu", "type_as")
+            is_in_a_worker = getattr(source.scope_of(call), "name", "") in ("__getitem__", "__iter__")
+            is_it = source.dotted(call.func) == "torch.Tensor" and not (call.keywords or is_moved or is_in_a_worker)
+            if is_it and _is_in_a_function(source, call):
+                yield Place(source, call)
+
+
+def _is_in_a_function(source: Source, node: ast.AST) -> bool:
+    return any(isinstance(each, ast.FunctionDef | ast.Lambda) for each in source.around(node))
+
+
+def _runs_own_code_before(project: Project, source: Source, call: ast.Call) -> bool:
+    """Whether a function of the project's may have run by the time of this call."""
+    for each in project:
+        for other in each.all(ast.Call):
+            is_early = not _is_in_a_function(each, other) and (each is not source or other.lineno < call.lineno)
+            package = each.dotted(other.func).partition(".")[0]
+            is_a_librarys = package and not any(package in re.split(r"\W", own.path) for own in project)
+            if is_early and not is_a_librarys and not hasattr(builtins, ast.unparse(other.func)):
+                return True
+    return _is_in_a_function(source, call)
 
 
 def checkpoint(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:

@@ -22,11 +22,14 @@ def _additions(source: Source, mends: Sequence[Mend]) -> list[Change]:
         return []
     first_use = min(mend.node.lineno for mend in mends if mend.imports or mend.definitions)
     line = _after_the_imports(source, first_use)
-    code = imports + "".join("\n" * (1 + each.startswith("def ")) + each for each in definitions)
+    code = "".join("\n" * (1 + each.startswith("def ")) + each for each in definitions)
     blank = len(list(itertools.takewhile(lambda text: not text.strip(), source.lines[line - 1 :])))
     wanted = 1 + definitions[-1].startswith("def ") if definitions else 0
-    start = source.line_start(line)
-    return [Change(start, start, styled(source, code + "\n" * (wanted - blank), source.quote))]
+    body = [each for each in source.tree.body if each.lineno < line]
+    last = next((each for each in body[::-1] if not _is_a_choice(each)), None)
+    starts = source.line_start((last.end_lineno or 0) + 1 if last else line), source.line_start(line)
+    codes = imports, code + "\n" * (wanted - blank)
+    return [Change(at, at, styled(source, new, source.quote)) for at, new in zip(starts, codes, strict=True) if new]
 
 
 def _after_the_imports(source: Source, first_use: int) -> int:
@@ -48,11 +51,14 @@ def _binds_torch(statement: ast.stmt) -> bool:
     return any(each.name == "torch" or (each.name.startswith("torch.") and not each.asname) for each in names)
 
 
+def _is_a_choice(statement: ast.stmt) -> bool:
+    """Of the device. It stays below the imports, and above the helpers that use it."""
+    return isinstance(statement, ast.Assign) and "backends.mps.is_available" in ast.unparse(statement)
+
+
 def _belongs_with_the_imports(statement: ast.stmt, more_follow: bool) -> bool:
-    if isinstance(statement, ast.Import | ast.ImportFrom):
+    if isinstance(statement, ast.Import | ast.ImportFrom) or _is_a_choice(statement):
         return True
-    if isinstance(statement, ast.Assign):  # a choice of device, which the helpers use, stays above them
-        return "backends.mps.is_available" in ast.unparse(statement)
     is_a_guarded_import = isinstance(statement, ast.Try) and isinstance(statement.body[0], ast.Import | ast.ImportFrom)
     return is_a_guarded_import or (more_follow and "sys.path" in ast.unparse(statement).partition("(")[0])
 
@@ -60,6 +66,8 @@ def _belongs_with_the_imports(statement: ast.stmt, more_follow: bool) -> bool:
 def _needless_imports(source: Source, changes: list[Change]) -> list[Change]:
     if source.path.endswith("__init__.py"):
         return []  # other files may import the names from here
+    if not any(name.startswith("torch.cuda.") for name in source.imports.values()):
+        return []
     still_used = {node.id for node in ast.walk(parse(changed(source.text, changes))) if isinstance(node, ast.Name)}
     gone = {node.id for node in source.all(ast.Name)} - still_used
     removals = []

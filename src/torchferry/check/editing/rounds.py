@@ -16,7 +16,7 @@ from torchferry.check.editing.project import Project
 from torchferry.check.editing.proposals import Proposal
 from torchferry.check.verdict import Verdict
 from torchferry.errors import TorchferryError
-from torchferry.findings.records import Finding
+from torchferry.findings.records import Finding, short_path
 
 MOST_RUNS = 24
 Run = Callable[[Sequence[Sequence[str]]], Verdict]
@@ -89,7 +89,8 @@ class Rounds:
         names = list(dict.fromkeys(proposal.identity for proposal in at_fault or batch))
         if len(names) == 1:
             self._rejected.add(names[0])
-            self._say(f"undid the edit for {(at_fault or batch)[0].finding.place}, which made things worse")
+            finding = (at_fault or batch)[0].finding
+            self._say(f"undid an edit that made things worse, to `{finding.source}` in {short_path(finding.file)}")
         else:
             self._suspects += [set(names[len(names) // 2 :]), set(names[: len(names) // 2])]
 
