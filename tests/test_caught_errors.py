@@ -14,6 +14,7 @@ START = """
 import contextlib, logging, sys, traceback, unittest, pytest
 def on_the_cpu(): pass
 def train(): fails()
+class cuda: pass
 """
 CASES = {
     "no handler": (UNCAUGHT, "fails()"),
@@ -39,6 +40,9 @@ CASES = {
     "pytest.raises of another": (UNCAUGHT, "with pytest.raises(KeyError):\n fails()\n raise KeyError"),
     "logs and gives up": (GIVEN_UP, "try: train()\nexcept Exception: logging.exception('failed')"),
     "prints a traceback": (GIVEN_UP, "try: fails()\nexcept Exception: traceback.print_exc()"),
+    "logs and notes no result": (GIVEN_UP, "r = {}\ntry: r[1] = fails()\nexcept Exception as e: print(e); r[1] = None"),
+    "logs and scores nan": (GIVEN_UP, "try: s = fails()\nexcept Exception as e: print(e); s = float('nan')"),
+    "asks about the GPU": (HANDLED, "cuda.name = fails\ntry: n = cuda.name(0)\nexcept Exception: print('no GPU')"),
     "exits": (GIVEN_UP, "try: fails()\nexcept RuntimeError: sys.exit(0)"),
     "skips each batch": (GIVEN_UP, "for _ in 'a':\n try: train()\n except RuntimeError: continue"),
     "suppresses training": (GIVEN_UP, "with contextlib.suppress(Exception): train()"),
@@ -50,7 +54,7 @@ def test_the_fate_of_an_error(tmp_path, case):
     expected, program = CASES[case]
     fates = []
 
-    def fails():
+    def fails(*args):
         fates.append(catching.fate_of(NotImplementedError("not on MPS"), sys._getframe(1)))
 
     (tmp_path / "script.py").write_text(textwrap.dedent(START) + program + "\n")

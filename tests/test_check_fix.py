@@ -152,6 +152,38 @@ def test_a_default_type_becomes_a_default_device_that_the_old_constructor_follow
     assert shell.ferry("simulate", script).stdout == "mps\n"
 
 
+def test_a_script_that_demands_cuda_gets_mps_and_its_cpu_tensors_and_names_stay_as_they_were(shell):
+    shell.write("DEVICE = 'cpu'\n", "settings.py")
+    shell.write("import torch\ndef make():\n    return torch.ones(2).pin_memory().cuda()\n", "helper.py")
+    shell.write("import torch\ndef unmended():\n    torch.ones(1).cuda()\n", "vendored/other.py")
+    shell.write("gitdir: ../.git/modules/vendored", "vendored/.git")
+    script = shell.write("""
+        import json, sys, torch
+        from settings import *
+        from helper import *
+        assert torch.cuda.is_available(), "needs a GPU"
+        device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        options = json.loads('{"device": "cuda"}')
+        x = make() + torch.ones(2).cuda() + torch.ones(2, device=options["device"])
+        print(DEVICE, device.type, *((each + 1).double().dtype for each in (x, x.cpu())))
+        if sys.argv[1:]:
+            import vendored.other
+            vendored.other.unmended()
+        """)
+    report, _ = fix(shell, script, "with-other", status=1)
+    assert [Path(each["file"]).name for each in report["findings"]] == ["other.py"]
+    assert shell.ferry("simulate", script).stdout == "cpu mps torch.float32 torch.float64\n"
+
+
+@pytest.mark.parametrize(("export", "is_unsafe"), [("torch.jit.script(Net())", True), ("", False)])
+def test_a_layer_that_may_be_scripted_is_not_made_to_read_a_global(export, is_unsafe):
+    text = f"import torch\nclass Net:\n    def forward(self, x):\n        return x.cuda()\n{export}"
+    project = Project([Source("/net.py", text.encode())], "2.13.0", [])
+    found = [Finding("cuda-device", "cuda", False, "Tensor.cuda", "", "", "", "/net.py", 4)]
+    assert proposals.for_findings(project, found, unsafe=True)
+    assert bool(proposals.for_findings(project, found, unsafe=False)) is not is_unsafe
+
+
 def test_a_test_suite_is_fixed_through_pytest(shell):
     shell.write("def mean(x):\n    return x.double().cpu().mean()\n", "library.py")
     shell.write(

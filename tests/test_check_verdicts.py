@@ -1,10 +1,13 @@
 """`check` on programs that catch errors, mix devices, choose the CPU or run their work elsewhere."""
 
+import ast
 import json
 import shutil
 import sys
 
 import pytest
+
+from torchferry.launch.checking import choices
 
 pytestmark = pytest.mark.mps
 
@@ -100,6 +103,25 @@ def test_a_choice_of_the_cpu_is_reported_and_what_follows_is_checked_on_mps(shel
             worker.start(), worker.join()
         """)
     assert found(check(shell, script)) == marked(shell) | marked(shell, "choosing.py")
+
+
+CUDA, MPS = "torch.cuda.is_available()", "torch.backends.mps.is_available()"
+
+
+@pytest.mark.parametrize(
+    ("count", "source"),
+    [
+        (1, f"device = 'cpu'\nif {CUDA}: device = 'cuda'"),
+        (1, f"def pick():\n if {CUDA}: return 'cuda'\n return 'cpu'"),
+        (1, f"DEVICE = 'cuda' if {CUDA} else 'mps' if {MPS} else 'cpu'\nother = 'cuda:0' if {CUDA} else 'cpu'"),
+        (1, f"assert {CUDA} or {MPS}\ndevice = 'cuda' if {CUDA} else 'cpu'"),
+        (0, f"device = 'cpu'\nif {CUDA}: device = 'cuda'\nelif {MPS}: device = 'mps'"),
+        (0, f"device = 'cuda' if {CUDA} else 'cpu'\nif {MPS}: device = 'mps'"),
+        (0, f"other = 'cpu'\nif {CUDA}: device = 'cuda'"),
+    ],
+)
+def test_which_choices_pass_mps_over(count, source):
+    assert len(list(choices.find(ast.parse(source)))) == count
 
 
 @pytest.mark.torch_from(2, 13)

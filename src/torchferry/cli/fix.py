@@ -64,6 +64,8 @@ def main(
             stream.write(new.content)
         _say(f"edited {short_path(new.path)}")
     linecache.clearcache()
+    if edited and rounds.verdict.about["stopped_after"]:
+        _say("what follows the last step has not run, and may need edits too. Check once without --steps.")
     if not options.unsafe_fixes and _has_unsafe_edits(rounds):
         _say("--unsafe-fixes has further edits, which could change results on CUDA or the CPU")
     return rounds.verdict._replace(about={**rounds.verdict.about, "fixed": cured})

@@ -83,7 +83,7 @@ def judge(block: ast.Try, path: list[ast.stmt], caught: set[type], below: Sequen
     """
     tried = "\n".join(map(ast.unparse, block.body))
     trains = bool(_TRAINS.search("\n".join([tried, *below])))
-    if any(_does_the_work(statement, block, trains) for statement in path):
+    if _only_asks_cuda(block) or any(_does_the_work(statement, block, trains) for statement in path):
         return Fate.HANDLED
     catches_all = bool(caught & {Exception, BaseException})
     if trains and (catches_all or RuntimeError in caught):  # which is nearly all that torch raises
@@ -91,7 +91,7 @@ def judge(block: ast.Try, path: list[ast.stmt], caught: set[type], below: Sequen
     said = "\n".join(ast.unparse(statement) for statement in path if _logs(statement))
     if not catches_all or _ANNOUNCES_A_FALLBACK.search(said):
         return Fate.HANDLED
-    if _REPORTS_A_FAILURE.search(said):
+    if _REPORTS_A_FAILURE.search(said) or (said and any(map(_notes_a_missing_result, path))):
         return Fate.GIVEN_UP
     if any(map(_gives_an_answer, path)) or _only_asks(block, bound, is_silent=not said):
         return Fate.HANDLED
@@ -99,13 +99,25 @@ def judge(block: ast.Try, path: list[ast.stmt], caught: set[type], below: Sequen
 
 
 def _does_the_work(statement: ast.stmt, block: ast.Try, trains: bool) -> bool:
-    if _logs(statement) or not isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign | ast.Return):
+    is_a_step = isinstance(statement, ast.Expr | ast.Assign | ast.AnnAssign | ast.Return)
+    if not is_a_step or _logs(statement) or _notes_a_missing_result(statement):
         return False
     calls = {name for name in _called_in(statement) if not (_TIDIES.search(name) or _LOGS.search(name))}
     if trains:  # only another attempt, or another way, replaces training
         is_another_way = _STANDS_IN.search(ast.unparse(statement)) and (calls or not isinstance(statement, ast.Expr))
         return bool(is_another_way or calls & {name for tried in block.body for name in _called_in(tried)})
     return bool(calls) or (isinstance(statement, ast.Return | ast.Assign) and _is_a_value(statement, block))
+
+
+def _only_asks_cuda(block: ast.Try) -> bool:
+    """Nothing but a question about the GPU goes undone."""
+    calls = {name for statement in block.body for name in _called_in(statement) if not _LOGS.search(name)}
+    return bool(calls) and all(re.fullmatch(r"(\w+\.)?cuda\.[a-z_]+", name) for name in calls)
+
+
+def _notes_a_missing_result(statement: ast.stmt) -> bool:
+    """As in `scores[name] = None` or `score = float("nan")`."""
+    return bool(re.fullmatch(r".*\] = None|.* = (float\('-?(nan|inf)'\)|\w+\.(nan|inf))", ast.unparse(statement)))
 
 
 def _is_a_value(statement: ast.Return | ast.Assign, block: ast.Try) -> bool:

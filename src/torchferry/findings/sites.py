@@ -77,7 +77,8 @@ def _blame(positions: Iterator[_Position]) -> Site:
 
 def _caller_of(callee: _Position, outer: Iterator[_Position]) -> str:
     for code, line, _ in outer if callee[0].co_name != "<module>" else ():
-        if callsite.is_own_file(code.co_filename) and not code.co_filename.startswith("<"):
+        is_a_runner = code.co_name == "<module>" and callsite.is_in_a_library(code.co_filename)
+        if callsite.is_own_file(code.co_filename) and not (code.co_filename.startswith("<") or is_a_runner):
             if not (callee[0].co_name.startswith("<") and code.co_filename == callee[0].co_filename):
                 return f"{_path(code)}:{line}"
             callee = code, line, 0  # a comprehension is part of the function around it

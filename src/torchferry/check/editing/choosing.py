@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 from torchferry.check.editing import origins
+from torchferry.check.editing.calls import is_plain
 from torchferry.check.editing.mend import Mend, Stage
 from torchferry.check.editing.origins import Place
 from torchferry.check.editing.project import Project
@@ -54,12 +55,12 @@ def _written(project: Project, place: Place, is_here: bool) -> Mend:
 
 def _fallback(project: Project, start: Place) -> Mend | None:
     """A variable that an option or a settings file sets is looked at once, after it is set and before it is used."""
-    variables = [place for place in origins.of(project, start) if isinstance(place.node, ast.Name | ast.Attribute)]
+    variables = [place for place in origins.of(project, start) if is_plain(place.node)]
     for source, node in reversed(variables):
         name, scope = ast.unparse(node), source.scope_of(node)
-        if not re.fullmatch(r"[\w.]*device\w*", name, re.IGNORECASE) or source.dotted(node):
+        if not re.fullmatch(r"\w[\w.\[\]']*device\w*('\])?|device\w*", name, re.IGNORECASE) or source.dotted(node):
             continue
-        root = name.partition(".")[0]
+        root = _root_of(name)
         if not (_mentions(scope, {name, root}, ast.Store) or root in _parameter_names(scope)):
             scope = source.tree
         statement = _first_use(scope.body, name)
@@ -70,8 +71,14 @@ def _fallback(project: Project, start: Place) -> Mend | None:
             lacks_cuda = f"not {mend.has_cuda}".removesuffix(" > 0")
             code = f'${{indent}}if "cuda" in str($name) and {lacks_cuda}:\n$inner$name = {mend.other_device}\n'
             here = source.line_start(line)
-            return mend.put(here, here, code, indent=indent, inner=indent + source.indent_step, name=name)
+            return mend.put(
+                here, here, code, indent=indent, inner=indent + source.indent_step, name=source.text_of(node)
+            )
     return None
+
+
+def _root_of(variable: str) -> str:
+    return re.split(r"[.\[]", variable)[0]
 
 
 def _parameter_names(scope: ast.AST) -> list[str]:
@@ -90,7 +97,7 @@ def _mentions(node: ast.AST, names: set[str], context: type[ast.expr_context]) -
 def _first_use(body: list[ast.stmt], name: str) -> ast.stmt | None:
     """After the last statement that may set it."""
     runs = [each for each in body if not isinstance(each, ast.FunctionDef | ast.ClassDef)]
-    names = {name, name.partition(".")[0]}
+    names = {name, _root_of(name)}
     sets = [n for n, each in enumerate(runs) if _mentions(each, names, ast.Store) or "exec(" in ast.unparse(each)]
     later = runs[sets[-1] + 1 :] if sets else runs
     if sets and not later and isinstance(runs[-1], ast.If | ast.With):  # as under `if __name__ == "__main__"`
@@ -105,6 +112,20 @@ def idle_gpu(project: Project, source: Source, finding: Finding) -> Iterator[lis
             wishes = "".join(f"{each} and " for each in _wishes(choice.would_take_gpu))
             code = f'"mps" if ${{wishes}}{mend.torch}.backends.mps.is_available() else "cpu"'
             yield [mend.loosely(choice.cpu, code, wishes=wishes)]
+
+
+def demand_for_cuda(project: Project, source: Source, finding: Finding) -> Iterator[list[Mend]]:
+    """A script that refuses to start without a GPU is given the Mac's too."""
+    for statement in source.all(ast.stmt):
+        if isinstance(statement, ast.Assert | ast.Raise) and statement.lineno == finding.line:
+            test = getattr(statement if isinstance(statement, ast.Assert) else source.parent(statement), "test", None)
+            is_negated = isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not)
+            asked = getattr(test, "operand", test)
+            is_it = isinstance(asked, ast.Call) and source.dotted(asked.func) == "torch.cuda.is_available"
+            if isinstance(asked, ast.Call) and is_it and is_negated == isinstance(statement, ast.Raise):
+                mend = Mend(project, source, asked, Stage.CHOICE)
+                either = f" or {mend.torch}.backends.mps.is_available()"
+                yield [mend.wrap(asked, "(" * is_negated, either + ")" * is_negated)]
 
 
 def _wishes(test: ast.expr, wanted: bool = True) -> list[str]:

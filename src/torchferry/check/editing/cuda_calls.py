@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator
 
 from torchferry.check.editing import origins
+from torchferry.check.editing.calls import argument, has_unpacking, is_plain, method_of, receiver_of
 from torchferry.check.editing.choosing import named_devices
-from torchferry.check.editing.mend import Mend, Stage, argument, has_unpacking, is_plain, method_of, receiver_of
+from torchferry.check.editing.mend import Mend, Stage
 from torchferry.check.editing.origins import Place
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
@@ -18,6 +19,10 @@ from torchferry.findings.records import Finding
 _SCALES_ON_MPS = (2, 8)
 _WITHOUT_CUDA = {"get_device_capability": "(0, 0)", "is_bf16_supported": "False", "utilization": "0"}
 _WITHOUT_CUDA |= {"memory_summary": '""', "get_arch_list": "[]"}
+_PINNED = '''(tensor):
+    """Pinned memory serves only CUDA."""
+    return tensor.pin_memory() if torch.cuda.is_available() else tensor
+'''
 
 
 def cuda_call(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
@@ -84,7 +89,11 @@ def gpu_option(project: Project, source: Source, call: ast.Call, finding: Findin
     mend = Mend(project, source, call)
     if finding.operator == "Tensor.pin_memory":
         if method_of(call) == "pin_memory" and is_plain(tensor := receiver_of(call)):
-            yield [mend.only_if(call, mend.has_cuda, "$tensor", tensor=ast.unparse(tensor))]
+            yield [mend.only_if(call, mend.has_cuda, "$tensor", tensor=source.text_of(tensor))]
+        elif method_of(call) == "pin_memory" and not (call.args or call.keywords):
+            start, name = source.start(call), mend.helper("pinned", _PINNED)
+            dot = source.text.rindex(".", start, source.end(call.func))
+            yield [mend.put(start, start, f"{name}(").put(dot, source.end(call), ")")]
         return
     named = re.search(r"(\w+)=True", finding.operator)
     name = named[1] if named else "pin_memory"

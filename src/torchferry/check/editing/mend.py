@@ -8,10 +8,10 @@ import itertools
 import re
 from string import Template
 
+from torchferry.check.editing.names import Names, Node
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Change, Source
 
-Node = ast.expr | ast.stmt | ast.keyword | ast.alias
 _BINDS_TIGHTLY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 
@@ -21,15 +21,13 @@ class Stage(enum.IntEnum):
     IDLE = 2  # the script is given MPS only once the rest works there
 
 
-class Mend:
+class Mend(Names):
     """New code is written with double quotes and `\\n`, and takes on the file's own style."""
 
     def __init__(self, project: Project, source: Source, node: Node, stage: Stage = Stage.CALL) -> None:
-        self.project, self.source, self.node, self.stage = project, source, node, stage
+        super().__init__(project, source, node)
+        self.stage = stage
         self.changes: list[Change] = []
-        self.imports: list[str] = []
-        self.definitions: list[str] = []  # of the device and of helpers, which go under the imports
-        self.is_unsafe = False
         self.must_reduce = ""  # a rule that must have fewer findings afterwards
 
     @property
@@ -43,83 +41,6 @@ class Mend:
     def unsafe(self) -> Mend:
         self.is_unsafe = True
         return self
-
-    # Names for new code to use.
-
-    def module(self, dotted: str) -> str:
-        """The file's name for a module, which is imported if the file lacks it."""
-        for statement in self.source.tree.body:
-            for alias in statement.names if isinstance(statement, ast.Import) else ():
-                is_it = alias.name == dotted or (not alias.asname and alias.name.startswith(f"{dotted}."))
-                if is_it and (statement.end_lineno or 0) < self.node.lineno:
-                    return alias.asname or dotted
-        self.imports.append(f"import {dotted}")
-        return dotted
-
-    @property
-    def torch(self) -> str:
-        return self.module("torch")
-
-    @property
-    def has_cuda(self) -> str:
-        return f"{self.torch}.cuda.{'device_count() > 0' if self.project.must_not_start_cuda else 'is_available()'}"
-
-    @property
-    def other_device(self) -> str:
-        return f'"mps" if {self.torch}.backends.mps.is_available() else "cpu"'
-
-    @property
-    def choice(self) -> str:
-        return f'"cuda" if {self.has_cuda} else {self.other_device}'
-
-    @property
-    def device(self) -> str:
-        return self._chosen()[0]
-
-    @property
-    def device_type(self) -> str:
-        name, is_text = self._chosen()
-        return name if is_text else f"{name}.type"
-
-    def is_mps(self, device: ast.expr) -> str | None:
-        """A test of a device that is written plainly. None if it is MPS wherever the code runs."""
-        text, mps = self.source.text_of(device), f"{self.source.quote}mps{self.source.quote}"
-        if str(getattr(device, "value", "")).startswith("mps"):
-            return None
-        if (chosen := self._existing_choice()) and text == chosen[0]:
-            return f"{self.device_type} == {mps}"
-        return f"str({text}).startswith({mps})"
-
-    def _chosen(self) -> tuple[str, bool]:
-        """The variable that holds the choice, and whether it is a string."""
-        if chosen := self._existing_choice():
-            return chosen
-        name = self._free("DEVICE", "RUN_DEVICE")
-        self.definitions.append(f"{name} = {self.choice}\n")
-        return name, True
-
-    def _existing_choice(self) -> tuple[str, bool] | None:
-        for statement in self.source.tree.body:
-            match statement:
-                case ast.Assign(targets=[ast.Name(id=name)], value=value) if statement.lineno < self.node.lineno:
-                    found = _A_CHOICE.fullmatch(ast.unparse(value))
-                    if found and _bindings(self.source, name) == 1:
-                        return name, not found[1]
-        return None
-
-    def helper(self, name: str, code: str) -> str:
-        """`code` is the function after its name. A file gets each once."""
-        code = code.replace("torch.", f"{self.torch}.")
-        for function in self.source.all(ast.FunctionDef):
-            is_ours = function.name.startswith(name) and f'"""{ast.get_docstring(function)}"""' in code
-            if is_ours and function.lineno < self.node.lineno:
-                return function.name
-        self.definitions.append(f"def {(name := self._free(name))}{code}")
-        return name
-
-    def _free(self, *names: str) -> str:
-        numbered = (f"{names[0]}_{number}" for number in itertools.count(2))
-        return next(name for name in itertools.chain(names, numbered) if name not in self.source.words)
 
     # Changes. `$name` in the code stands for `kept` text, which is the user's own and is not restyled.
 
@@ -206,48 +127,7 @@ class Mend:
         return used.pop() if len(used) == 1 else self.source.quote
 
 
-_A_CHOICE = re.compile(
-    r"(\w+\.device\()?'cuda' if \w+\.cuda\.(?:is_available\(\)|device_count\(\) > 0) else "
-    r"(?:'mps' if \w+\.backends\.mps\.is_available\(\) else )?'cpu'\)?"
-)
-
-
 def styled(source: Source, code: str, quote: str) -> str:
     code = re.sub(r'"""|"', lambda found: found[0] if len(found[0]) == 3 else quote, code)
     code = re.sub(r"(?m)^(    )+", lambda found: source.indent_step * (len(found[0]) // 4), code)
     return code.replace("\n", source.newline)
-
-
-def _bindings(source: Source, name: str) -> int:
-    stores = sum(node.id == name and not isinstance(node.ctx, ast.Load) for node in source.all(ast.Name))
-    return stores + sum(node.arg == name for node in source.all(ast.arg)) + (name in source.imports)
-
-
-def method_of(call: ast.AST | None) -> str:
-    return call.func.attr if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) else ""
-
-
-def receiver_of(call: ast.Call) -> ast.expr:
-    assert isinstance(call.func, ast.Attribute)
-    return call.func.value
-
-
-def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
-    named = next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
-    if named is None and position is not None and position < len(call.args):
-        return None if any(isinstance(each, ast.Starred) for each in call.args) else call.args[position]
-    return named
-
-
-def has_unpacking(call: ast.Call) -> bool:
-    return any(isinstance(each, ast.Starred) for each in call.args) or any(not each.arg for each in call.keywords)
-
-
-def is_plain(node: ast.expr) -> bool:
-    """Evaluating it twice does no harm."""
-    match node:
-        case ast.Name() | ast.Constant():
-            return True
-        case ast.Attribute(value=value):
-            return is_plain(value)
-    return False

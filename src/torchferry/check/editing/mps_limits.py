@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from torchferry.check.editing.mend import Mend, argument, has_unpacking, is_plain, method_of, receiver_of
+from torchferry.check.editing.calls import argument, has_unpacking, is_plain, method_of, receiver_of
+from torchferry.check.editing.mend import Mend
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
 from torchferry.findings.records import Finding
@@ -15,6 +16,16 @@ _NARROWER |= {"torch.cdouble": "complex64"}
 _NARROWED = '''(tensor, device):
     """MPS has no float64. Other types and other devices are left alone."""
     return tensor.float() if tensor.dtype == torch.float64 and str(device).startswith("mps") else tensor
+'''
+_NARROWED_MODULE = '''(module, device):
+    """MPS has no float64, so such parameters and buffers become float32 there."""
+    if str(device).startswith("mps"):
+        module._apply(lambda tensor: tensor.float() if tensor.dtype == torch.float64 else tensor)
+    return module
+'''
+_WIDEST = '''(tensor):
+    """In float64, or in float32 on MPS, which has nothing wider."""
+    return tensor.float() if tensor.is_mps else tensor.double()
 '''
 _THROUGH_CPU = '''(function, *args, **kwargs):
     """Call, on the CPU, an operator that MPS lacks. Other devices call it directly."""
@@ -108,8 +119,13 @@ def _narrow_type(
         yield [put(mend, mend.is_mps(device))]
     elif not device and tensors and (tensor := _first_plain(tensors[0], source)):
         yield [put(Mend(project, source, call), f"{ast.unparse(tensor)}.is_mps")]
+    elif is_a_method and len(call.args) + len(call.keywords) == (wide is not None):
+        mend, start = Mend(project, source, call), source.start(call)
+        if not wide or _NARROWER[source.dotted(wide)] == "float32":
+            dot = source.text.rindex(".", start, source.end(call.func))
+            yield [mend.put(start, start, f"{mend.helper('widest', _WIDEST)}(").put(dot, source.end(call), ")")]
     mend = Mend(project, source, call)
-    yield [put(mend, f"{mend.device_type} == {mps}")]
+    yield [put(mend, f"{mend.device_type} == {mps}").unsafe()]  # a Mac's CPU tensors would be narrowed too
 
 
 def _first_plain(node: ast.expr, source: Source) -> ast.expr | None:
@@ -127,8 +143,9 @@ def _narrow_value(project: Project, source: Source, call: ast.Call, device: ast.
         yield from _narrow_type(project, source, value, None, device)
     elif isinstance(value, ast.Call) and source.dotted(value.func).startswith("torch.") and not is_in_a_loop:
         yield [Mend(project, source, call).then(value, ".float()").unsafe()]
-    mend = Mend(project, source, call)
-    yield [mend.wrap(value, f"{mend.helper('narrowed', _NARROWED)}(", ", $device)", device=source.text_of(device))]
+    for name, code in (("narrowed", _NARROWED), ("narrowed_module", _NARROWED_MODULE)):
+        mend = Mend(project, source, call)
+        yield [mend.wrap(value, f"{mend.helper(name, code)}(", ", $device)", device=source.text_of(device))]
 
 
 def _narrow_data(project: Project, source: Source, call: ast.Call) -> Iterator[list[Mend]]:

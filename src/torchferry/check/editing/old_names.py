@@ -6,7 +6,8 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchferry.check.editing.mend import Mend, argument, method_of, receiver_of
+from torchferry.check.editing.calls import argument, method_of, receiver_of
+from torchferry.check.editing.mend import Mend
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
 from torchferry.findings.records import Finding

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from torchferry.check.editing.mend import argument, method_of
+from torchferry.check.editing.calls import argument, method_of
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
 

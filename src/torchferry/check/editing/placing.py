@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterator
 
 from torchferry.check.editing import origins
+from torchferry.check.editing.calls import argument, has_unpacking, method_of, receiver_of
 from torchferry.check.editing.choosing import named_devices
-from torchferry.check.editing.mend import Mend, argument, has_unpacking, method_of, receiver_of
+from torchferry.check.editing.mend import Mend
 from torchferry.check.editing.origins import Place
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
@@ -24,7 +25,12 @@ _TO_GPU = '''(value, *args, **kwargs):
 
 
 def cuda_device(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
-    if method_of(call) == "cuda":
+    if finding.operator == "Storage.cuda":
+        keyword = next((each for each in source.around(call) if getattr(each, "arg", "") == "map_location"), None)
+        if isinstance(keyword, ast.keyword):
+            mend = Mend(project, source, keyword.value)
+            yield [mend.only_if(keyword.value, mend.has_cuda, mend.device)]
+    elif method_of(call) == "cuda":
         if finding.operator.endswith(".cuda"):
             yield from _moves(project, source, call)
     elif source.dotted(call.func) == "torch.set_default_tensor_type":

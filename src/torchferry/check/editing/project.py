@@ -19,6 +19,9 @@ class Project:
         self.torch, self.command = torch, command
         self.must_not_start_cuda = any(_NEEDS_AN_UNSTARTED_DRIVER.search(source.text) for source in self)
 
+    def mentions(self, pattern: str) -> bool:
+        return any(re.search(pattern, source.text) for source in self)
+
     def __iter__(self) -> Iterator[Source]:
         return iter(self.sources.values())
 
@@ -41,6 +44,8 @@ def read(files: Iterable[str], folders: Sequence[str]) -> tuple[list[Source], di
             refused[file] = "--fix does not edit notebooks"
         elif {"site-packages", "dist-packages"} & {*path.parts} or not any(map(path.is_relative_to, folders)):
             refused[file] = "it lies outside the project"
+        elif all(_is_in_a_nested_repository(path, folder) for folder in folders if path.is_relative_to(folder)):
+            refused[file] = "it belongs to another repository"
         elif not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK) and path.stat().st_mode & 0o222):
             refused[file] = "it is read-only"
         else:
@@ -49,3 +54,7 @@ def read(files: Iterable[str], folders: Sequence[str]) -> tuple[list[Source], di
             except (OSError, SyntaxError, ValueError, RecursionError) as error:
                 refused[file] = str(error)
     return sources, refused
+
+
+def _is_in_a_nested_repository(path: Path, folder: str) -> bool:
+    return any(Path(folder, each, ".git").exists() for each in path.relative_to(folder).parents[:-1])

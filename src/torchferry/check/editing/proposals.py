@@ -29,7 +29,7 @@ _OF_CALLS: dict[str, Callable[[Project, Source, ast.Call, Finding], Iterator[lis
     **dict.fromkeys(_OPTIONS, cuda_calls.gpu_option),
     **dict.fromkeys(_MISSING, mps_limits.through_the_cpu),
 }
-_OF_LINES = {"idle-gpu": choosing.idle_gpu, "removed": old_names.removed}
+_OF_LINES = {"idle-gpu": choosing.idle_gpu, "crash": choosing.demand_for_cuda, "removed": old_names.removed}
 
 
 class Proposal(NamedTuple):

@@ -59,6 +59,8 @@ class Rounds:
             suspects = self._suspects.pop()
             if batch := [proposal for proposal in ready if proposal.identity in suspects]:
                 return proposals.that_fit_together(batch)
+        if crashes := [proposal for proposal in ready if proposal.finding.kind == "crash"]:
+            return crashes[:1]
         stage = min((proposal.stage for proposal in ready), default=None)
         return proposals.that_fit_together([proposal for proposal in ready if proposal.stage == stage])
 
@@ -66,12 +68,14 @@ class Rounds:
         drafts = proposals.drafts_of(batch)
         project = self.project.with_drafts(drafts or [])
         after = self._verdict_of(project) if drafts else None
-        if after is None or _is_worse(after, self.verdict):
+        goes_further = all(proposal.finding.kind == "crash" for proposal in batch)  # into code that had not run
+        if after is None or (not goes_further and _is_worse(after, self.verdict)):
             self._find_fault(batch, after)
         elif idle := [proposal for proposal in batch if not self._has_worked(proposal, batch, after)]:
             self._rejected |= {proposal.identity for proposal in idle}
         else:
             self.project, self.verdict, self._is_repeatable = project, after, True
+            self._ran_on_a_mac &= not goes_further
         self._show_sources(self.project)
 
     def _find_fault(self, batch: list[Proposal], after: Verdict | None) -> None:
@@ -90,6 +94,7 @@ class Rounds:
         if len(names) == 1:
             self._rejected.add(names[0])
             finding = (at_fault or batch)[0].finding
+            self._show_sources(self.project)
             self._say(f"undid an edit that made things worse, to `{finding.source}` in {short_path(finding.file)}")
         else:
             self._suspects += [set(names[len(names) // 2 :]), set(names[: len(names) // 2])]

@@ -10,6 +10,10 @@ from typing import NamedTuple
 
 _ASKS_FOR_CUDA = re.compile(r"(torch\.)?cuda\.(is_available\(\)|device_count\(\)( > 0| >= 1| != 0)?)")
 _ASKS_FOR_MPS = re.compile(r"mps\b.*is_(available|built)|(?i:(has|is|use)_mps|mps_available)|torch\.accelerator")
+# What `--fix` writes for other findings. It does not show that a choice nearby passes MPS over on purpose.
+_FROM_A_FIX = re.compile(
+    r"(RUN_)?DEVICE(_\d+)? = 'cuda' if .* else 'mps' if .*|if 'cuda' in str\(.*:\n.*|assert .*|if .*:\n +raise .*"
+)
 _NAMES_A_GPU = re.compile(r"((torch\.)?device\()?f?['\"](cuda|gpu)\b")
 # A choice that is only passed to one of these places no work.
 _PLACES_NOTHING = re.compile(r"(?i)print|log|autocast|scaler|\.format$|\.(info|debug|warning|write)$")
@@ -29,10 +33,16 @@ def may_be_in(source: str) -> bool:
 def find(tree: ast.Module) -> Iterator[Choice]:
     for scope in (node for node in ast.walk(tree) if isinstance(node, _Scope)):
         nodes = list(_nodes_of(scope))
-        tests = (node for node in nodes if isinstance(node, ast.Call | ast.Name | ast.Attribute))
-        choices = list(filter(None, (_as_choice(node, nodes, tree) for node in nodes)))
-        if choices and not any(_ASKS_FOR_MPS.search(ast.unparse(getattr(test, "func", test))) for test in tests):
+        choices = list(filter(None, (_as_choice(node, scope, nodes, tree) for node in nodes)))
+        if choices and not _considers_mps(nodes):
             yield from choices
+
+
+def _considers_mps(nodes: list[ast.AST]) -> bool:
+    fixes = (node for node in nodes if isinstance(node, ast.stmt) and _FROM_A_FIX.fullmatch(ast.unparse(node)))
+    aside = {part for node in fixes for part in ast.walk(node)}
+    tests = (node for node in nodes if isinstance(node, ast.Call | ast.Name | ast.Attribute) and node not in aside)
+    return any(_ASKS_FOR_MPS.search(ast.unparse(getattr(test, "func", test))) for test in tests)
 
 
 def _nodes_of(node: ast.AST) -> Iterator[ast.AST]:
@@ -49,11 +59,11 @@ def _nodes_of(node: ast.AST) -> Iterator[ast.AST]:
             yield from _nodes_of(child.args)
 
 
-def _as_choice(node: ast.AST, nodes: list[ast.AST], tree: ast.Module) -> Choice | None:
+def _as_choice(node: ast.AST, scope: ast.AST, nodes: list[ast.AST], tree: ast.Module) -> Choice | None:
     if isinstance(node, ast.IfExp):
         pairs = [(node.body, node.orelse)]
     elif isinstance(node, ast.If):
-        first, second = _values_in(node.body), _values_in(node.orelse)
+        first, second = _values_in(node.body), _values_in(node.orelse or _in_place_of_else(node, [scope, *nodes]))
         pairs = [(first[target], second[target]) for target in first if target in second]
     else:
         return None
@@ -63,6 +73,16 @@ def _as_choice(node: ast.AST, nodes: list[ast.AST], tree: ast.Module) -> Choice 
             if cpu and _NAMES_A_GPU.match(ast.unparse(gpu)) and (test := _with_cuda(node.test, nodes, tree)):
                 return Choice(node, cpu, ast.UnaryOp(ast.Not(), test) if is_flipped else test)
     return None
+
+
+def _in_place_of_else(node: ast.If, holders: list[ast.AST]) -> list[ast.stmt]:
+    """The default that is set just before it, or the `return` just after."""
+    blocks = (getattr(each, field, None) for each in holders for field in ("body", "orelse", "finalbody"))
+    block = next(each for each in blocks if isinstance(each, list) and node in each)
+    position = block.index(node)
+    if isinstance(node.body[-1], ast.Return):
+        return block[position + 1 : position + 2]
+    return block[max(position - 1, 0) : position]
 
 
 def _values_in(body: list[ast.stmt]) -> dict[str, ast.expr]:
