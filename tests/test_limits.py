@@ -123,10 +123,18 @@ def test_types_that_only_the_cpu_lacks(name):
     torch.testing.assert_close(compute(values.to("mps", dtype)).cpu(), compute(values).to(dtype))
 
 
-def test_types_that_both_lack_are_still_refused():
-    for refused in (lambda x: torch.linalg.inv(x.half()), lambda x: F.gelu(x.long()), lambda x: x.bool() @ x.bool()):
-        with pytest.raises(RuntimeError):
-            refused(torch.eye(2, device="mps"))
+ON_NEITHER = {
+    "inv": lambda x: torch.linalg.inv(x.half()),
+    "gelu": lambda x: F.gelu(x.long()),
+    "mm": lambda x: x.bool() @ x.bool(),
+    "logaddexp": lambda x: torch.logaddexp(x.long(), x.long()),
+}
+
+
+@pytest.mark.parametrize("name", ON_NEITHER)
+def test_types_that_both_lack_are_still_refused(name):
+    with pytest.raises(RuntimeError):
+        ON_NEITHER[name](torch.eye(2, device="mps"))
 
 
 def test_ldexp():

@@ -28,6 +28,7 @@ _LACKING: list[tuple[str, Iterable[str]]] = [
         "hypot|igamma|nextafter|polar|frac|logcumsumexp|mse_loss|grid_sampler|upsample_|linalg_householder",
         INTEGERS,
     ),
+    ("logaddexp", INTEGERS),  # its kernels for integers give floats, and the operator asks for integers
     ("batch_norm|softplus|silu|glu|mish|log_sigmoid|log_softmax", ("Long",)),
     ("round", set(INTEGERS) - {"Long"}),
     (
@@ -38,7 +39,7 @@ _LACKING: list[tuple[str, Iterable[str]]] = [
 ]
 if _torch.VERSION >= (2, 14):
     _LACKING += [
-        ("log_sigmoid|batch_norm|logaddexp2", INTEGERS),
+        ("log_sigmoid|batch_norm", INTEGERS),
         ("arange|median|nanmedian", ("Bool",)),
     ]
 if _torch.VERSION >= (2, 16):
