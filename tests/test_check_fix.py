@@ -116,11 +116,12 @@ def test_an_edit_that_makes_things_worse_is_undone_and_the_rest_are_kept(shell):
     script = shell.write("""
         import torch
         class Pool:
+            open = open  # the drafts replace it
             def cuda(self):
                 return torch.ones(1, device="cuda")
         def place(value):
             return value.cuda()
-        place(torch.ones(1)), place(Pool())
+        place(torch.ones(1)), place(Pool()), Pool().open(__file__).close()
         torch.ones(1).cuda()  # torchferry: accept
         """)
     report, said = fix(shell, script, status=1)

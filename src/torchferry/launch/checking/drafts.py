@@ -43,7 +43,7 @@ def install(patches: Patches, drafts: Sequence[Sequence[str]]) -> None:
                 file = of(os.fsdecode(file)) or file
             return original(file, mode, *args, **kwargs)
 
-        return open
+        return staticmethod(open)  # a class may keep it, as pathlib does, and a builtin never becomes a method
 
     for owner, name in ((builtins, "open"), (io, "open"), (tokenize, "_builtin_open")):
         patches.wrap(owner, name, make)
