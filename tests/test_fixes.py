@@ -42,6 +42,8 @@ def reproduce(fix):
 def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
     if fix.since_macos and not torch.backends.mps.is_macos_or_newer(fix.since_macos, 0):
         pytest.skip("only newer systems have this fault")
+    for package in fix.when.packages:
+        pytest.importorskip(package)
     for _ in range(2):
         with pytest.raises((TypeError, RuntimeError, ValueError, AssertionError, AttributeError, pickle.PicklingError)):
             reproduce(fix)

@@ -231,6 +231,13 @@ def test_torchvisions_operators():
         return kept, deformed, *torch.autograd.grad(sum(part.sum() for part in pooled), maps)
 
     torch.testing.assert_close(*on_both(detect))
+    boxes, scores = torch.tensor([[0.0, 0, 400, 400], [0, 0, 400, 410]], device="mps"), torch.arange(2.0, device="mps")
+    assert ops.nms(boxes, scores.half(), 0.5).tolist() == [1]
+    with fixes.apply("vision-autocast"), torch.autocast("mps"):
+        assert ops.nms(boxes.half(), scores, 0.5).tolist() == [1]
+        maps = torch.ones(1, 1, 4, 4, device="mps", dtype=torch.float16, requires_grad=True)
+        pooled = ops.roi_pool(maps, [boxes[:1] / 100], 2)
+        assert pooled.dtype is torch.float16 and torch.autograd.grad(pooled.sum(), maps)[0].sum() == 4
     with fixes.apply("operator-limits"):
         for limit in LIMITS:
             if limit.needs == "torchvision":

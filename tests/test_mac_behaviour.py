@@ -90,6 +90,28 @@ def test_compile_export_and_vmap():
     torch.testing.assert_close(torch.vmap(attend)(x), attend(x))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled_code_on_channels_last_gives_the_same_gradients(dynamic):
+    layers = nn.Conv2d(4, 4, 3), nn.GroupNorm(2, 4), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(24, 2)
+    model = nn.Sequential(*layers).to("mps", memory_format=torch.channels_last)
+    x = torch.randn(2, 4, 7, 8, device="mps").contiguous(memory_format=torch.channels_last).requires_grad_()
+    gradients = (torch.autograd.grad(f(x).square().sum(), x) for f in (torch.compile(model, dynamic=dynamic), model))
+    torch.testing.assert_close(*gradients)
+
+
+def test_compiled_code_is_not_autocast_twice():
+    def attend(x):
+        with torch.autocast("mps", enabled=False):
+            exact = x @ x.mT
+        return exact, F.scaled_dot_product_attention(x, x, x)
+
+    x = torch.randn(2, 2, 5, 8, device="mps", requires_grad=True)
+    with torch.autocast("mps", torch.bfloat16):
+        exact, attended = torch.compile(attend)(x)
+    attended.sum().backward()
+    torch.testing.assert_close(exact, x @ x.mT)
+
+
 def test_sparse_gradients():
     table = nn.Embedding(4, 2, sparse=True).to("mps")
     table(torch.tensor([1, 1], device="mps")).sum().backward()

@@ -42,6 +42,12 @@ def test_the_script_and_device_choosers_see_macos_and_loaders_see_the_truth(shel
         assert chooser.device() == indirect.device() == "mps"
         assert not facts.is_apple()
         ctypes.CDLL("libm.dylib" if sys.platform == "darwin" else "libm.so.6")
+        def cores():
+            assert not hasattr(os, "sched_getaffinity")
+            if sys.platform == "darwin":
+                return os.popen("sysctl -n hw.ncpu").read()
+            return len(os.sched_getaffinity(0))
+        assert cores() > 0
         assert multiprocessing.get_start_method() == multiprocessing.get_all_start_methods()[0] == "spawn"
         with pytest.raises(NotImplementedError):
             multiprocessing.get_context("fork").Queue().qsize()

@@ -19,6 +19,7 @@ _NEEDS_A_REAL_MAC = (
     r"(?i)dylib|\.so\b|cdll|dlopen|(find|load)_?library|cpp_extension|\bcffi\b|\bsysctl|sw_vers|system_profiler"
     r"|vm_stat|ioreg|powermetrics|caffeinate|xcrun|(?<![a-z])(mlx|objc|coremltools)(?![a-z])"
 )
+_THE_SYSTEM = r"(?i)platform|system|uname|darwin|linux|mac|osx|apple"
 _BUILD_SCRIPTS = ("setup.py", "hatch_build.py")
 _COMPILER = os.path.join("torch", "_dynamo", "")
 
@@ -43,12 +44,41 @@ def _never_nested(judge: Callable[[FrameType | None], bool]) -> Callable[[FrameT
 @_never_nested
 def is_own_code(frame: FrameType | None) -> bool:
     """Whether the frame is the script's own, and is told of macOS."""
-    if frame is None or not callsite.is_own(frame):
+    return frame is not None and _is_own(frame) and not _mentions(_NEEDS_A_REAL_MAC, *_place_of(frame))
+
+
+@_never_nested
+def lacks_linux_names(frame: FrameType | None) -> bool:
+    """Own code that is told the truth may go on to use them, but only on a path that its test of the system chose."""
+    if frame is None or not _is_own(frame):
         return False
+    return not (_mentions(_NEEDS_A_REAL_MAC, *_place_of(frame)) and _depends_on_the_system(*_place_of(frame)))
+
+
+def _is_own(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    if os.path.basename(file) in _BUILD_SCRIPTS or callsite.is_in_a_library(file):
-        return False
-    return not _mentions(_NEEDS_A_REAL_MAC, file, frame.f_lineno)
+    return callsite.is_own(frame) and not (os.path.basename(file) in _BUILD_SCRIPTS or callsite.is_in_a_library(file))
+
+
+def _place_of(frame: FrameType) -> tuple[str, int]:
+    return frame.f_code.co_filename, frame.f_lineno
+
+
+@functools.cache
+def _depends_on_the_system(file: str, line: int) -> bool:
+    """The line is under a test of the system, or after one that may leave its block."""
+    import ast
+    import re
+
+    around = [n for n in ast.walk(_syntax_tree(file)) if getattr(n, "lineno", line + 1) <= line <= _last_line(n)]
+    earlier = [n for holder in around for n in ast.iter_child_nodes(holder) if 0 < _last_line(n) < line]
+    leaving = [n for n in earlier if any(isinstance(part, ast.Return | ast.Raise) for part in ast.walk(n))]
+    tests = (getattr(n, "test", None) or getattr(n, "subject", None) for n in [*around, *leaving])
+    return any(re.search(_THE_SYSTEM, ast.unparse(test)) for test in tests if test)
+
+
+def _last_line(node: object) -> int:
+    return getattr(node, "end_lineno", None) or 0
 
 
 @_never_nested

@@ -10,7 +10,7 @@ import torch
 
 from torchferry import _torch
 from torchferry._patch.ledger import Patches
-from torchferry.simulator import kernel_table, kernels, limits, memory, modules, refusals, vision, widening
+from torchferry.simulator import compiler, kernel_table, kernels, limits, memory, modules, refusals, vision, widening
 from torchferry.simulator.core import Core, Mode
 from torchferry.simulator.mac import Mac
 
@@ -77,6 +77,7 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
             core.register(operator, key, Mode.COMPOSITE, watched(operator))
     patches = Patches()
     vision.install(patches, register)
+    compiler.install(patches)
     modules.install(patches, core, mac, allocator)
     atexit.register(_let_autograd_finish, core)
 

@@ -50,8 +50,8 @@ def install(patches: Patches, mac: Mac) -> None:
     patches.when_imported("resource", lambda module: patches.wrap(module, "getrusage", _make_usage_in_bytes))
 
 
-def _is_the_script(frame: FrameType | None, name: str) -> bool:
-    return audience.is_own_code(frame) or audience.asks_for_compiled_code(frame, name)
+def _lacks_linux_names(frame: FrameType | None, name: str) -> bool:
+    return audience.lacks_linux_names(frame) or audience.asks_for_compiled_code(frame, name)
 
 
 def _chooses_mps(frame: FrameType | None, name: str) -> bool:
@@ -59,7 +59,7 @@ def _chooses_mps(frame: FrameType | None, name: str) -> bool:
 
 
 def _sees_macos(frame: FrameType | None, name: str) -> bool:
-    return _is_the_script(frame, name) or _chooses_mps(frame, name)
+    return audience.is_own_code(frame) or audience.asks_for_compiled_code(frame, name) or _chooses_mps(frame, name)
 
 
 def _uname(mac: Mac) -> tuple[str, str, str, str, str]:
@@ -106,7 +106,7 @@ _ABSENT = object()
 
 def _hide(patches: Patches, names: list[str], module: ModuleType) -> None:
     present = [name for name in names if name in vars(module)]
-    _answer_by_caller(patches, module, dict.fromkeys(present, _ABSENT), _is_the_script)
+    _answer_by_caller(patches, module, dict.fromkeys(present, _ABSENT), _lacks_linux_names)
     patches.wrap(module, "__all__", lambda public: [name for name in public if name not in present])
 
 
@@ -138,7 +138,7 @@ def _hide_from_processes(patches: Patches, psutil: Any) -> None:
             self._method = method
 
         def __get__(self, process: Any, kind: type | None = None) -> Any:
-            if audience.is_own_code(sys._getframe().f_back):
+            if audience.lacks_linux_names(sys._getframe().f_back):
                 raise AttributeError(f"'Process' object has no attribute {self._method.__name__!r}")
             return self._method.__get__(process, kind)
 

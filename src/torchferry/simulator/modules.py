@@ -1,4 +1,4 @@
-"""The Python side of a Mac's torch: `torch.mps`, `torch.accelerator`, storages, torch.compile, and no CUDA."""
+"""The Python side of a Mac's torch: `torch.mps`, `torch.accelerator`, storages, and no CUDA."""
 
 from __future__ import annotations
 
@@ -23,9 +23,6 @@ def install(patches: Patches, core: Core, mac: Mac, allocator: Allocator) -> Non
     if hasattr(_torch.C, "_MPSStreamBase"):
         _add_streams(patches)
     patches.wrap(torch.UntypedStorage, "__new__", _make_storage_new)
-    patches.when_imported(
-        "torch._dynamo", lambda _: patches.wrap(_torch.TORCH._TorchCompileInductorWrapper, "__call__", _make_compile)
-    )
     if torch.version.cuda or torch.version.hip:
         _hide_cuda(patches)
 
@@ -153,18 +150,6 @@ def _make_storage_new(original: Any) -> Any:
         return torch.empty(args[0] if args else 0, dtype=torch.uint8, device=device).untyped_storage()
 
     return staticmethod(new)
-
-
-def _make_compile(original: Any) -> Any:
-    """Trace graphs that use the device in full, but run them eagerly, since Inductor would generate Metal code."""
-
-    def compile_graph(wrapper: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
-        if any(isinstance(value, torch.Tensor) and value.is_mps for value in values):
-            return _torch.TORCH._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        return original(wrapper, graph, inputs, *args, **kwargs)
-
-    return compile_graph
 
 
 def _hide_cuda(patches: Patches) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchferry import _torch
+from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 from torchferry.simulator.limit import Limit
 
@@ -44,7 +46,16 @@ def install(patches: Patches, register: Callable[[str], None]) -> None:
             for operator in [name for name in waiting if _torch.has_kernel(name, "CPU")]:
                 waiting.remove(operator)
                 register(operator)
+                if operator == "torchvision::nms":
+                    kernel = functools.partial(_nms, _torch.kernel_of(operator, "MPS"))
+                    register_kernels(patches, "MPS", {operator: kernel}, with_keyset=True)
 
         return load_library
 
     patches.wrap(type(torch.ops), "load_library", make)
+
+
+def _nms(on_host: Any, keys: Any, boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> Any:
+    """A Mac only sorts by the scores, so they may have another type than the boxes."""
+    shared = torch.promote_types(boxes.dtype, scores.dtype)
+    return on_host(keys, boxes.to(shared), scores.to(shared), threshold)

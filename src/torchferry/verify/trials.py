@@ -37,6 +37,8 @@ class Result(NamedTuple):
 def try_fix(fix: Fix, macos: Version) -> Result:
     applies = fix.when.may_hold()
     expected = applies and macos >= (fix.since_macos,)
+    if absent := [package for package in fix.when.packages if not importlib.util.find_spec(package)]:
+        return Result(fix.name, "fix", expected, None, None, "", f"{absent[0]} is not installed")
     without = _error_of(fix.reproducer)
     # Outside its releases, another fix may be the one that the reproducer needs.
     apply = f"import torch\nfrom torchferry import fixes\nfixes.apply({repr(fix.name) * applies})\n"
