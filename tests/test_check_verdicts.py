@@ -105,6 +105,16 @@ def test_a_choice_of_the_cpu_is_reported_and_what_follows_is_checked_on_mps(shel
     assert found(check(shell, script)) == marked(shell) | marked(shell, "choosing.py")
 
 
+def test_a_rank_is_right_to_choose_the_cpu(shell):
+    script = shell.write("""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1, device="cuda" if torch.cuda.is_available() else "cpu"))
+        dist.destroy_process_group()
+        """)
+    assert check(shell, script, status=0)["findings"] == []
+
+
 CUDA, MPS = "torch.cuda.is_available()", "torch.backends.mps.is_available()"
 
 

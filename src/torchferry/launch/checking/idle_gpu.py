@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import os
+import sys
 from typing import TYPE_CHECKING
 
 from torchferry._patch.ledger import Patches
@@ -48,7 +50,12 @@ def rewrite(tree: ast.Module) -> bool:
 
 
 def _choose(would_take_gpu: object) -> str:
-    if not would_take_gpu:  # the CPU was asked for
+    if not would_take_gpu or _is_a_rank():  # the CPU was asked for, or is the only device that has collectives
         return "cpu"
     SESSION.log.record(IDLE_GPU, "torch.cuda.is_available")
     return "mps"
+
+
+def _is_a_rank() -> bool:
+    is_in_a_group = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)
+    return "TORCHELASTIC_RUN_ID" in os.environ or bool(is_in_a_group())
