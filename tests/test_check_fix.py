@@ -200,6 +200,20 @@ def test_a_test_suite_is_fixed_through_pytest(shell):
     assert ".cpu().numpy()" in (shell.folder / "test_it.py").read_text()
 
 
+def test_a_line_that_a_resumed_run_skips_is_not_called_fixed(shell):
+    script = shell.write("""
+        import os, torch
+        device = "cuda"
+        torch.ones(1, device=device)
+        if not os.path.exists("saved"):
+            torch.ones(1).cuda()
+            os.mkdir("saved")
+        """)
+    report, said = fix(shell, script, status=1)
+    assert [each["source"] for each in report["findings"]] == ["torch.ones(1).cuda()"] and report["fixed"] == 1
+    assert "ran only the first time" in said
+
+
 def test_a_program_that_cannot_be_repeated_is_left_alone(shell):
     script = shell.write("import os, torch\nos.mkdir('out')\ntorch.ones(1).cuda()\n")
     assert "Make it repeatable" in shell.ferry("check", "--fix", script, status=2).stderr

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import difflib
 import linecache
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torchferry.check import text
@@ -43,12 +45,41 @@ class Rounds:
         self._ran_on_a_mac = not any(_needs_cuda(finding) for finding in verdict.findings)
 
     def improve(self) -> None:
+        first = self.verdict
         for _ in range(MOST_RUNS):
             if not (batch := self._next_batch()):
-                return
+                break
             self._say(f"trying edits for {len(batch)} {'finding' if len(batch) == 1 else 'findings'}")
             self._try(batch)
-        self._say(f"stopped after {MOST_RUNS} runs. Give --fix again to go on.")
+        else:
+            self._say(f"stopped after {MOST_RUNS} runs. Give --fix again to go on.")
+        if unreached := self._no_longer_reached(first):
+            self.verdict = self.verdict._replace(findings=[*self.verdict.findings, *unreached])
+            self._say(
+                f"{unreached[0].place} ran only the first time, so no edit could be tried there. "
+                "If the program resumes, remove what it saved and give --fix again."
+            )
+
+    def _no_longer_reached(self, first: Verdict) -> list[Finding]:
+        """Findings that went although no edit cured them, at their present lines."""
+        present = {(finding.rule, _place_of(finding)) for finding in self.verdict.findings}
+        moved = [(finding, self._moved(finding)) for finding in first.findings]
+        gone = [(old, new) for old, new in moved if new and (new.rule, _place_of(new)) not in present]
+        again = self._verdict_of(self._original) if gone else None
+        self._show_sources(self.project)
+        repeated = {(finding.rule, _place_of(finding)) for finding in again.findings} if again else set()
+        return [new for old, new in gone if (old.rule, _place_of(old)) not in repeated]
+
+    def _moved(self, finding: Finding) -> Finding | None:
+        """None if its line was edited."""
+        old, new = (project.source_of(finding.file) for project in (self._original, self.project))
+        if old is None or new is None:
+            return finding
+        for before, after, size in difflib.SequenceMatcher(None, old.lines, new.lines, False).get_matching_blocks():
+            if before < finding.line <= before + size:
+                end_line = finding.end_line and finding.end_line + after - before
+                return replace(finding, line=finding.line + after - before, end_line=end_line)
+        return None
 
     def _next_batch(self) -> list[Proposal]:
         found = self._counted(self.verdict).findings
