@@ -200,6 +200,23 @@ def test_a_test_suite_is_fixed_through_pytest(shell):
     assert ".cpu().numpy()" in (shell.folder / "test_it.py").read_text()
 
 
+def test_a_gpus_checkpoint_and_a_module_with_float64_reach_a_mac(shell):
+    tag_as_cuda = "torch.serialization.register_package(0, lambda storage: 'cuda:0', lambda *args: None)"
+    shell.python("-c", f"import torch; {tag_as_cuda}; torch.save(torch.ones(1), 'gpu.pt')")
+    script = shell.write("""
+        import torch
+        if not torch.cuda.is_available():
+            raise RuntimeError("needs a GPU")
+        plain = torch.load("gpu.pt")
+        placed = torch.load("gpu.pt", map_location=lambda storage, _: storage.cuda(0))
+        layer = torch.nn.Linear(1, 1, dtype=torch.float64)
+        layer.to("cuda")
+        print(layer(plain + placed).device.type)
+        """)
+    fix(shell, script)
+    assert shell.ferry("simulate", script).stdout == "mps\n"
+
+
 def test_a_line_that_a_resumed_run_skips_is_not_called_fixed(shell):
     script = shell.write("""
         import os, torch
