@@ -14,6 +14,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
+from torchferry.fixes.on_cpu import map_items
 
 VISION_AUTOCAST = Rule(
     "vision-autocast",
@@ -39,18 +40,24 @@ _OPERATORS = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "de
 )
 def install(patches: Patches, log: Log) -> None:
     def in_float32(name: str, *args: Any) -> Any:
-        types = [each.dtype for each in args if isinstance(each, torch.Tensor) and each.is_floating_point()]
+        types = [each.dtype for each in args if _is_float(each)]
         if name != "nms" and len(set(types)) > 1:  # nms takes any mix, but a large box's area overflows float16
             log.record(VISION_AUTOCAST, f"torchvision::{name}")
         with torch.autocast("mps", enabled=False):
-            result = getattr(torch.ops.torchvision, name)(*(_cast(each, torch.float32) for each in args))
-        return tuple(_cast(each, types[0]) for each in result) if isinstance(result, tuple) else _cast(result, types[0])
+            result = getattr(torch.ops.torchvision, name)(*_cast(args, torch.float32))
+        return _cast(result, types[0])
 
-    kernels = {f"torchvision::{name}": functools.partial(in_float32, name) for name in _OPERATORS}
-    loaded = {name: kernel for name, kernel in kernels.items() if hasattr(torch.ops.torchvision, name.split("::")[1])}
-    lacking = {name: kernel for name, kernel in loaded.items() if not _torch.has_kernel(name, "AutocastMPS")}
+    lacking = {
+        f"torchvision::{name}": functools.partial(in_float32, name)
+        for name in _OPERATORS
+        if hasattr(torch.ops.torchvision, name) and not _torch.has_kernel(f"torchvision::{name}", "AutocastMPS")
+    }
     register_kernels(patches, "AutocastMPS", lacking)
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    return value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    return map_items(values, lambda value: value.to(dtype) if _is_float(value) else value)

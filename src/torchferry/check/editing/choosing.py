@@ -116,16 +116,17 @@ def idle_gpu(project: Project, source: Source, finding: Finding) -> Iterator[lis
 
 def demand_for_cuda(project: Project, source: Source, finding: Finding) -> Iterator[list[Mend]]:
     """A script that refuses to start without a GPU is given the Mac's too."""
-    for statement in source.all(ast.stmt):
-        if isinstance(statement, ast.Assert | ast.Raise) and statement.lineno == finding.line:
-            test = getattr(statement if isinstance(statement, ast.Assert) else source.parent(statement), "test", None)
-            is_negated = isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not)
-            asked = getattr(test, "operand", test)
-            is_it = isinstance(asked, ast.Call) and source.dotted(asked.func) == "torch.cuda.is_available"
-            if isinstance(asked, ast.Call) and is_it and is_negated == isinstance(statement, ast.Raise):
-                mend = Mend(project, source, asked, Stage.CHOICE)
-                either = f" or {mend.torch}.backends.mps.is_available()"
-                yield [mend.wrap(asked, "(" * is_negated, either + ")" * is_negated)]
+    for statement in (each for each in source.all(ast.stmt) if each.lineno == finding.line):
+        match statement, source.parent(statement):
+            case ast.Assert(test=ast.Call() as asked), _:
+                opening, closing = "", ""
+            case ast.Raise(), ast.If(test=ast.UnaryOp(op=ast.Not(), operand=ast.Call() as asked)):
+                opening, closing = "(", ")"
+            case _:
+                continue
+        if source.dotted(asked.func) == "torch.cuda.is_available":
+            mend = Mend(project, source, asked, Stage.DEMAND)
+            yield [mend.wrap(asked, opening, f" or {mend.torch}.backends.mps.is_available(){closing}")]
 
 
 def _wishes(test: ast.expr, wanted: bool = True) -> list[str]:

@@ -91,9 +91,7 @@ def gpu_option(project: Project, source: Source, call: ast.Call, finding: Findin
         if method_of(call) == "pin_memory" and is_plain(tensor := receiver_of(call)):
             yield [mend.only_if(call, mend.has_cuda, "$tensor", tensor=source.text_of(tensor))]
         elif method_of(call) == "pin_memory" and not (call.args or call.keywords):
-            start, name = source.start(call), mend.helper("pinned", _PINNED)
-            dot = source.text.rindex(".", start, source.end(call.func))
-            yield [mend.put(start, start, f"{name}(").put(dot, source.end(call), ")")]
+            yield [mend.as_function(call, f"{mend.helper('pinned', _PINNED)}(")]
         return
     named = re.search(r"(\w+)=True", finding.operator)
     name = named[1] if named else "pin_memory"

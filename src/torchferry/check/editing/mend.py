@@ -16,9 +16,10 @@ _BINDS_TIGHTLY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 
 class Stage(enum.IntEnum):
-    CHOICE = 0  # of the device, after which the script may pass by other findings' lines
-    CALL = 1
-    IDLE = 2  # the script is given MPS only once the rest works there
+    DEMAND = enum.auto()  # for CUDA, behind which nothing has run yet
+    CHOICE = enum.auto()  # of the device, after which the script may pass by other findings' lines
+    CALL = enum.auto()
+    IDLE = enum.auto()  # the script is given MPS only once the rest works there
 
 
 class Mend(Names):
@@ -105,6 +106,15 @@ class Mend(Names):
         assert isinstance(call.func, ast.Attribute)
         end = self.source.end(call.func)
         return self.put(end - len(call.func.attr), self.source.text.index("(", end) + 1, code, **kept)
+
+    def as_function(self, call: ast.Call, opening: str, keeps_arguments: bool = True) -> Mend:
+        """Turn `x.method(...)` into a call that starts with `opening` and takes `x` next."""
+        start, end = self.source.start(call), self.source.end(call.func)
+        dot = self.source.text.rindex(".", start, end)
+        self.put(start, start, opening)
+        if keeps_arguments and (call.args or call.keywords):
+            return self.put(dot, self.source.text.index("(", end) + 1, ", ")
+        return self.put(dot, self.source.end(call), ")")
 
     def _needs_brackets(self, node: ast.expr) -> bool:
         match self.source.parent(node):

@@ -120,10 +120,9 @@ def _narrow_type(
     elif not device and tensors and (tensor := _first_plain(tensors[0], source)):
         yield [put(Mend(project, source, call), f"{ast.unparse(tensor)}.is_mps")]
     elif is_a_method and len(call.args) + len(call.keywords) == (wide is not None):
-        mend, start = Mend(project, source, call), source.start(call)
+        mend = Mend(project, source, call)
         if not wide or _NARROWER[source.dotted(wide)] == "float32":
-            dot = source.text.rindex(".", start, source.end(call.func))
-            yield [mend.put(start, start, f"{mend.helper('widest', _WIDEST)}(").put(dot, source.end(call), ")")]
+            yield [mend.as_function(call, f"{mend.helper('widest', _WIDEST)}(", keeps_arguments=False)]
     mend = Mend(project, source, call)
     yield [put(mend, f"{mend.device_type} == {mps}").unsafe()]  # a Mac's CPU tensors would be narrowed too
 
@@ -174,15 +173,13 @@ def through_the_cpu(project: Project, source: Source, call: ast.Call, finding: F
         return  # the line's other calls are not it
     if len(call.args) == 1 and isinstance(call.args[0], ast.GeneratorExp):
         return
-    start, end = source.start(call), source.end(call.func)
-    bracket, more = source.text.index("(", end), ", " * bool(call.args or call.keywords)
     if is_a_method:
         mend = Mend(project, source, call)
-        mend.put(start, start, f"{mend.helper('through_cpu', _THROUGH_CPU)}({mend.torch}.Tensor.{name}, ")
-        yield [mend.put(source.text.rindex(".", start, end), bracket + 1, more)]
-    if more:
+        yield [mend.as_function(call, f"{mend.helper('through_cpu', _THROUGH_CPU)}({mend.torch}.Tensor.{name}, ")]
+    if call.args or call.keywords:
         mend = Mend(project, source, call)
-        yield [mend.put(start, start, f"{mend.helper('through_cpu', _THROUGH_CPU)}(").put(bracket, bracket + 1, more)]
+        start, bracket = source.start(call), source.text.index("(", source.end(call.func))
+        yield [mend.put(start, start, f"{mend.helper('through_cpu', _THROUGH_CPU)}(").put(bracket, bracket + 1, ", ")]
 
 
 def to_numpy(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:

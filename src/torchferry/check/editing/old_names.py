@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchferry.check.editing.calls import argument, method_of, receiver_of
+from torchferry.check.editing.calls import argument, method_of
 from torchferry.check.editing.mend import Mend
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
@@ -85,10 +85,7 @@ def _import(project: Project, source: Source, statement: ast.ImportFrom) -> Iter
 def _call(mend: Mend, call: ast.Call, what: str) -> Mend | None:
     source = mend.source
     if what.endswith("next()") and method_of(call) == "next" and not call.args:
-        start, end = source.start(call), source.end(call)
-        return mend.put(start, start, "next(").put(
-            source.text.rindex(".", source.end(receiver_of(call)), end), end, ")"
-        )
+        return mend.as_function(call, "next(")
     if what.startswith("yaml.load") and source.dotted(call.func) == "yaml.load":
         return mend.add_argument(call, f"Loader={mend.module('yaml')}.FullLoader")
     if what.startswith("linspace") and source.dotted(call.func) in ("torch.linspace", "torch.logspace"):

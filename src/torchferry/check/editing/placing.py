@@ -59,9 +59,7 @@ def _moves(project: Project, source: Source, call: ast.Call) -> Iterator[list[Me
         yield [mend.rename_method(call, "to(").replace(index, device)]
     elif not ast.unparse(receiver_of(call)).startswith("super("):
         name = mend.helper("to_gpu", _TO_GPU.format(type=mend.device_type, device=mend.device))
-        start, end = source.start(call), source.end(call.func)
-        mend.put(start, start, f"{name}(")
-        yield [mend.put(source.text.rindex(".", start, end), source.text.index("(", end) + 1, ", ")]
+        yield [mend.as_function(call, f"{name}(")]
 
 
 def _tensor_argument(source: Source, call: ast.Call) -> str | None:
@@ -111,11 +109,11 @@ def _default_type(project: Project, source: Source, call: ast.Call) -> Iterator[
         code = f"\n${{indent}}else:\n${{inner}}{mend.torch}.set_default_device({mend.device})"
         yield [mend.put(end, end, code, indent=indent, inner=indent + source.indent_step)]
         # On CUDA these moves do nothing, once the default has been set.
-        moves = [Mend(project, *place) for place in _untyped_constructors(project)]
-        for move in moves:
-            move.is_unsafe = _runs_own_code_before(project, source, call)
-            assert isinstance(move.node, ast.Call)
-            move.then(move.node, f".to({move.device})")
+        moves, may_be_too_early = [], _runs_own_code_before(project, source, call)
+        for place in _untyped_constructors(project):
+            move = Mend(project, *place)
+            move.is_unsafe = may_be_too_early
+            moves.append(move.then(place.node, f".to({move.device})"))
         yield [mend, *moves]
 
 

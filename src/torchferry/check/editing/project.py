@@ -10,14 +10,14 @@ from pathlib import Path
 from torchferry.check.editing.source import Source
 
 # Asking `is_available()` starts CUDA's driver, after which neither of these works as it did.
-_NEEDS_AN_UNSTARTED_DRIVER = re.compile(r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|multiprocessing|os\.fork|ProcessPool")
+_NEEDS_AN_UNSTARTED_DRIVER = r"CUDA_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|multiprocessing|os\.fork|ProcessPool"
 
 
 class Project:
     def __init__(self, sources: Iterable[Source], torch: str, command: Sequence[str]) -> None:
         self.sources = {source.path: source for source in sources}
         self.torch, self.command = torch, command
-        self.must_not_start_cuda = any(_NEEDS_AN_UNSTARTED_DRIVER.search(source.text) for source in self)
+        self.must_not_start_cuda = self.mentions(_NEEDS_AN_UNSTARTED_DRIVER)
 
     def mentions(self, pattern: str) -> bool:
         return any(re.search(pattern, source.text) for source in self)

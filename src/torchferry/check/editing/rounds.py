@@ -16,6 +16,7 @@ from torchferry.check.editing import proposals
 from torchferry.check.editing.mend import Stage
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.proposals import Proposal
+from torchferry.check.editing.source import Source
 from torchferry.check.verdict import Verdict
 from torchferry.errors import TorchferryError
 from torchferry.findings.records import Finding, short_path
@@ -63,23 +64,14 @@ class Rounds:
     def _no_longer_reached(self, first: Verdict) -> list[Finding]:
         """Findings that went although no edit cured them, at their present lines."""
         present = {(finding.rule, _place_of(finding)) for finding in self.verdict.findings}
-        moved = [(finding, self._moved(finding)) for finding in first.findings]
+        drafts = self.project.sources
+        shifts = {old.path: _shifts(old, drafts[old.path]) for old in self._original if drafts[old.path] is not old}
+        moved = [(finding, _moved(finding, shifts)) for finding in first.findings]
         gone = [(old, new) for old, new in moved if new and (new.rule, _place_of(new)) not in present]
         again = self._verdict_of(self._original) if gone else None
         self._show_sources(self.project)
         repeated = {(finding.rule, _place_of(finding)) for finding in again.findings} if again else set()
         return [new for old, new in gone if (old.rule, _place_of(old)) not in repeated]
-
-    def _moved(self, finding: Finding) -> Finding | None:
-        """None if its line was edited."""
-        old, new = (project.source_of(finding.file) for project in (self._original, self.project))
-        if old is None or new is None:
-            return finding
-        for before, after, size in difflib.SequenceMatcher(None, old.lines, new.lines, False).get_matching_blocks():
-            if before < finding.line <= before + size:
-                end_line = finding.end_line and finding.end_line + after - before
-                return replace(finding, line=finding.line + after - before, end_line=end_line)
-        return None
 
     def _next_batch(self) -> list[Proposal]:
         found = self._counted(self.verdict).findings
@@ -90,8 +82,6 @@ class Rounds:
             suspects = self._suspects.pop()
             if batch := [proposal for proposal in ready if proposal.identity in suspects]:
                 return proposals.that_fit_together(batch)
-        if crashes := [proposal for proposal in ready if proposal.finding.kind == "crash"]:
-            return crashes[:1]
         stage = min((proposal.stage for proposal in ready), default=None)
         return proposals.that_fit_together([proposal for proposal in ready if proposal.stage == stage])
 
@@ -99,7 +89,7 @@ class Rounds:
         drafts = proposals.drafts_of(batch)
         project = self.project.with_drafts(drafts or [])
         after = self._verdict_of(project) if drafts else None
-        goes_further = all(proposal.finding.kind == "crash" for proposal in batch)  # into code that had not run
+        goes_further = batch[0].stage is Stage.DEMAND  # into code that had not run
         if after is None or (not goes_further and _is_worse(after, self.verdict)):
             self._find_fault(batch, after)
         elif idle := [proposal for proposal in batch if not self._has_worked(proposal, batch, after)]:
@@ -170,6 +160,20 @@ class Rounds:
 
 def _place_of(finding: Finding) -> tuple[str, int]:
     return os.path.realpath(finding.file), finding.line
+
+
+def _shifts(old: Source, new: Source) -> dict[int, int]:
+    """How far each line that was not edited has moved."""
+    blocks = difflib.SequenceMatcher(None, old.lines, new.lines, False).get_matching_blocks()
+    return {before + n + 1: after - before for before, after, size in blocks for n in range(size)}
+
+
+def _moved(finding: Finding, shifts: dict[str, dict[int, int]]) -> Finding | None:
+    """None if its line was edited."""
+    path, line = _place_of(finding)
+    if (shift := shifts[path].get(line) if path in shifts else 0) is None:
+        return None
+    return replace(finding, line=line + shift, end_line=finding.end_line and finding.end_line + shift)
 
 
 def _needs_cuda(finding: Finding) -> bool:

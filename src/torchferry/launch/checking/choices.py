@@ -33,7 +33,8 @@ def may_be_in(source: str) -> bool:
 def find(tree: ast.Module) -> Iterator[Choice]:
     for scope in (node for node in ast.walk(tree) if isinstance(node, _Scope)):
         nodes = list(_nodes_of(scope))
-        choices = list(filter(None, (_as_choice(node, scope, nodes, tree) for node in nodes)))
+        others = _in_place_of_else([scope, *nodes])
+        choices = list(filter(None, (_as_choice(node, others, nodes, tree) for node in nodes)))
         if choices and not _considers_mps(nodes):
             yield from choices
 
@@ -59,11 +60,13 @@ def _nodes_of(node: ast.AST) -> Iterator[ast.AST]:
             yield from _nodes_of(child.args)
 
 
-def _as_choice(node: ast.AST, scope: ast.AST, nodes: list[ast.AST], tree: ast.Module) -> Choice | None:
+def _as_choice(
+    node: ast.AST, others: dict[ast.If, list[ast.stmt]], nodes: list[ast.AST], tree: ast.Module
+) -> Choice | None:
     if isinstance(node, ast.IfExp):
         pairs = [(node.body, node.orelse)]
     elif isinstance(node, ast.If):
-        first, second = _values_in(node.body), _values_in(node.orelse or _in_place_of_else(node, [scope, *nodes]))
+        first, second = _values_in(node.body), _values_in(node.orelse or others[node])
         pairs = [(first[target], second[target]) for target in first if target in second]
     else:
         return None
@@ -75,14 +78,16 @@ def _as_choice(node: ast.AST, scope: ast.AST, nodes: list[ast.AST], tree: ast.Mo
     return None
 
 
-def _in_place_of_else(node: ast.If, holders: list[ast.AST]) -> list[ast.stmt]:
-    """The default that is set just before it, or the `return` just after."""
-    blocks = (getattr(each, field, None) for each in holders for field in ("body", "orelse", "finalbody"))
-    block = next(each for each in blocks if isinstance(each, list) and node in each)
-    position = block.index(node)
-    if isinstance(node.body[-1], ast.Return):
-        return block[position + 1 : position + 2]
-    return block[max(position - 1, 0) : position]
+def _in_place_of_else(holders: list[ast.AST]) -> dict[ast.If, list[ast.stmt]]:
+    """For each `if`, the default that is set just before it, or the `return` just after."""
+    others = {}
+    fields = (getattr(each, field, None) for each in holders for field in ("body", "orelse", "finalbody"))
+    for block in (each for each in fields if isinstance(each, list)):
+        for position, node in enumerate(block):
+            if isinstance(node, ast.If):
+                before, after = block[max(position - 1, 0) : position], block[position + 1 : position + 2]
+                others[node] = after if isinstance(node.body[-1], ast.Return) else before
+    return others
 
 
 def _values_in(body: list[ast.stmt]) -> dict[str, ast.expr]:

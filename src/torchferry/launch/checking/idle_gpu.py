@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import os
-import sys
 from typing import TYPE_CHECKING
 
 from torchferry._patch.ledger import Patches
@@ -57,5 +56,6 @@ def _choose(would_take_gpu: object) -> str:
 
 
 def _is_a_rank() -> bool:
-    is_in_a_group = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)
-    return "TORCHELASTIC_RUN_ID" in os.environ or bool(is_in_a_group())
+    from torchferry import _torch  # this file is loaded before torch is
+
+    return "TORCHELASTIC_RUN_ID" in os.environ or _torch.is_distributed()
