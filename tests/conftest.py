@@ -28,6 +28,7 @@ def pytest_configure(config):
     gc.set_threshold(100_000)  # fewer collections save minutes
     config.addinivalue_line("markers", "torch_from(major, minor): needs this torch or a newer one")
     config.addinivalue_line("markers", "simulator: needs the simulated Mac itself, not just any mps device")
+    config.addinivalue_line("markers", "two_gpus: needs two CUDA devices, real or simulated")
 
 
 def pytest_runtest_setup(item):
@@ -38,6 +39,8 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs torch {mark.args}")
     if item.get_closest_marker("simulator") and (not IS_LINUX or TORCH < OLDEST_TORCH):
         pytest.skip("needs the simulated Mac")
+    if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs; pass --simulate-cuda --gpus 2")
 
 
 class Shell:

@@ -12,7 +12,7 @@ import torchferry
 from torchferry import _torch, fixes
 from torchferry._patch.session import SESSION
 from torchferry.errors import StrictError
-from torchferry.simulator.limits import LIMITS
+from torchferry.simulator.mac.limits import LIMITS
 
 pytestmark = [pytest.mark.mps, pytest.mark.torch_from(2, 13), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -91,7 +91,7 @@ def test_check_finds_an_old_systems_limits_and_late_watermarks(shell):
 def test_the_watermarks_are_read_on_first_use(shell):
     script = shell.write("""
         import pytest, torch
-        from torchferry.simulator.limits import LIMITS
+        from torchferry.simulator.mac.limits import LIMITS
         for limit in LIMITS:
             if limit.needs_new_process:
                 with pytest.raises(limit.error, match=limit.message):

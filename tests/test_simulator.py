@@ -10,8 +10,9 @@ from host import IS_LINUX
 
 from torchferry import _torch
 from torchferry.errors import SimulatorError
-from torchferry.simulator import build, kernel_table, limits
-from torchferry.simulator.mac import Mac
+from torchferry.simulator import build, kernel_table
+from torchferry.simulator.mac import limits
+from torchferry.simulator.mac.settings import Mac
 
 simulator = pytest.mark.simulator
 MISSING = 'torch.fake_quantize_per_tensor_affine(torch.ones(2, device="mps"), 0.5, 0, 0, 255)'
@@ -39,7 +40,7 @@ def test_the_kernel_table_is_read_as_a_yaml_parser_reads_it():
         keys = ",".join(entry.get("dispatch", ())).replace(" ", "").split(",")
         return "MPS" in keys or ("structured_delegate" in entry and has_kernel(entries[entry["structured_delegate"]]))
 
-    assert {name for name, key in kernel_table.mps_kernels() if key == "MPS"} == {
+    assert {name for name, key in kernel_table.kernels_for("MPS") if key == "MPS"} == {
         n for n, e in entries.items() if has_kernel(e)
     }
 

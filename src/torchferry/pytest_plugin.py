@@ -1,4 +1,4 @@
-"""`pytest --simulate-mps`, the `torchferry_device` fixture and the `mps` marker. Without them, this does nothing."""
+"""`--simulate-mps`, `--simulate-cuda`, the `torchferry_device` fixture and the `mps` marker, and nothing unasked."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from torchferry.errors import SimulatorError, TorchferryError
-from torchferry.simulator.options import OPTIONS
+from torchferry.simulator.options import DEVICES, GPU_OPTIONS, MAC_OPTIONS, OPTIONS
 
 if TYPE_CHECKING:
     import torch
+
+_OPTIONS_OF = {"mps": MAC_OPTIONS, "cuda": GPU_OPTIONS}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchferry")
     group.addoption("--simulate-mps", action="store_true", help="give the tests a simulated Mac's mps device")
+    group.addoption("--simulate-cuda", action="store_true", help="give the tests a simulated CUDA GPU")
     for flag, details in OPTIONS.items():
         group.addoption(_prefixed(flag), **details)
 
@@ -28,54 +31,63 @@ def _prefixed(flag: str) -> str:
     return flag.replace("--", "--simulate-", 1)
 
 
-def _take_plain_spellings(args: list[str]) -> None:
+def _take_plain_spellings(args: list[str], options: dict[str, Any]) -> None:
     """With the simulator on, the options may be spelled as `torchferry simulate` spells them."""
     for position, word in enumerate(args):
         flag, _, value = word.partition("=")
         is_a_size = re.fullmatch(r"(?i)[\d.]+ *[KMGT]I?B?", value or "".join(args[position + 1 : position + 2]))
-        if flag in OPTIONS and (flag != "--memory" or is_a_size):
+        if flag in options and (flag != "--memory" or is_a_size):
             args[position] = _prefixed(word)
+
+
+def _asked_for(options: Any) -> list[str]:
+    return [device for device in DEVICES if getattr(options, f"simulate_{device}")]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
     """Before any conftest.py can import torch. xdist's workers inherit the simulator as any child does."""
-    if early_config.known_args_namespace.simulate_mps:
+    devices = _asked_for(early_config.known_args_namespace)
+    if len(devices) > 1:
+        raise pytest.UsageError("a process has one kind of accelerator: run --simulate-mps and --simulate-cuda in turn")
+    for device in devices:
         from torchferry import simulator
         from torchferry.check import settings
 
-        _take_plain_spellings(args)
-        given = parser.parse_known_args(args)
+        _take_plain_spellings(args, _OPTIONS_OF[device])
+        parsed = parser.parse_known_args(args)
+        given = {name: getattr(parsed, f"simulate_{name}") for name in ("macos", "memory", "keep_linux", "gpus")}
         try:
             # A simulator that is on already has taken the settings, or the options that replace them.
             found = settings.Settings("") if simulator.is_enabled() else settings.find()
-            macos, memory = given.simulate_macos or found.macos, given.simulate_memory or found.memory
-            simulator.enable(macos=macos, memory=memory, keep_linux=given.simulate_keep_linux)
+            chosen = {**found.simulator_options(device), **{name: value for name, value in given.items() if value}}
+            simulator.enable(device=device, **chosen)
         except TorchferryError as error:
             is_late = isinstance(error, SimulatorError) and error.torch_was_imported
-            hint = " Another plugin imported it: use `torchferry simulate -m pytest`." * is_late
-            raise pytest.UsageError(f"--simulate-mps: {error}{hint}") from None
+            command = f"torchferry simulate{' --device cuda' * (device == 'cuda')} -m pytest"
+            hint = f" Another plugin imported it: use `{command}`." * is_late
+            raise pytest.UsageError(f"--simulate-{device}: {error}{hint}") from None
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for flag in map(_prefixed, OPTIONS):
-        if config.getoption(flag) and not config.getoption("simulate_mps"):
-            raise pytest.UsageError(f"{flag} describes the simulated Mac; add --simulate-mps")
+    for flag in OPTIONS:
+        if config.getoption(_prefixed(flag)) and not _asked_for(config.option):
+            switches = " or ".join(f"--simulate-{device}" for device in DEVICES if flag in _OPTIONS_OF[device])
+            raise pytest.UsageError(f"{_prefixed(flag)} describes the simulated device; add {switches}")
     config.addinivalue_line("markers", "mps: needs an mps device, real or simulated; skipped where there is none")
 
 
-def pytest_report_header(config: pytest.Config) -> str | None:
-    if not config.getoption("simulate_mps"):
-        return None
-    from torchferry import simulator
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    from torchferry._patch.children import simulated_type
 
-    return f"torchferry: mps is {'simulated on the CPU' if simulator.is_enabled() else 'the real device'}"
+    state = "simulated on the CPU" if simulated_type() else "the real device"
+    return [f"torchferry: {device} is {state}" for device in _asked_for(config.option)]
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
     """A failure on the device is shown at the user's line, with its cure."""
-    is_on = item.config.getoption("simulate_mps") or "TORCHFERRY_SIMULATOR" in os.environ
+    is_on = _asked_for(item.config.option) or "TORCHFERRY_SIMULATOR" in os.environ
     if not (is_on and call.excinfo) or item.config.getoption("fulltrace"):
         yield
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -12,10 +13,19 @@ from torchferry.findings.callsite import PACKAGE_FOLDER
 
 JOB_VARIABLE = "TORCHFERRY_JOB"  # a line for each job that the process is part of, outermost first
 SIMULATOR_VARIABLE = "TORCHFERRY_SIMULATOR"
+REAL_GPU = "real-gpu"  # its value where a GPU was to be simulated, and the machine has one
 BOOT_VARIABLE = "TORCHFERRY_BOOT"  # the boot folder, for torchferry.pth to put back where PYTHONPATH was replaced
 ROLL_VARIABLE = "TORCHFERRY_ROLL"  # where a process signs in, if a command is watching for those that it misses
 
 _BOOT_FOLDER = os.path.join(PACKAGE_FOLDER, "_boot")
+
+
+def simulated_type() -> str | None:
+    """The type of the device that this process and its children simulate, if they do."""
+    settings = os.environ.get(SIMULATOR_VARIABLE, REAL_GPU)
+    if settings == REAL_GPU or sys.platform == "darwin":
+        return None
+    return "cuda" if settings.startswith("cuda") else "mps"
 
 
 def with_boot_folder(environment: MutableMapping[str, str]) -> MutableMapping[str, str]:

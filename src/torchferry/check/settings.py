@@ -15,6 +15,8 @@ _KEYS = {
     "own": _LIST,
     "macos": 'a version, such as "14.5"',
     "memory": 'a size, such as "8GB"',
+    "gpus": "a whole number, 1 or more",
+    "gpu-memory": 'a size, such as "80GB"',
     "steps": "a whole number, 1 or more",
     "baseline": "a file's name",
 }
@@ -28,6 +30,14 @@ class Settings(NamedTuple):
     memory: str | None = None
     steps: int | None = None
     baseline: str | None = None
+    gpus: int | None = None
+    gpu_memory: str | None = None
+
+    def simulator_options(self, device: str) -> dict[str, Any]:
+        """One project may check for both devices, so each has its own keys."""
+        if device == "cuda":
+            return {"gpus": self.gpus, "memory": self.gpu_memory}
+        return {"macos": self.macos, "memory": self.memory}
 
 
 def find(start: str = os.curdir) -> Settings:
@@ -73,12 +83,12 @@ def _checked(table: Any, file: str) -> dict[str, Any]:
             )
         if not _suits(key, value):
             raise TorchferryError(f"{key} under [tool.torchferry] in {file} must be {_KEYS[key]}, not {value!r}")
-    return {**table, "macos": str(table["macos"])} if "macos" in table else table
+    return {key.replace("-", "_"): str(value) if key == "macos" else value for key, value in table.items()}
 
 
 def _suits(key: str, value: Any) -> bool:
     if _KEYS[key] == _LIST:
         return isinstance(value, list) and all(isinstance(item, str) and item for item in value)
-    if key == "steps":
+    if key in ("steps", "gpus"):
         return type(value) is int and value >= 1
     return type(value) in ((str, int, float) if key == "macos" else (str,)) and value != ""

@@ -68,14 +68,14 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     run.add_argument("--report", metavar="FILE.json", help="write everything that was changed to a file")
     run.add_argument("--simulate", action="store_true", help="run on the simulated Mac")
 
-    check = add("check", "list every line that would break on a Mac", _PROGRAM_USAGE)
+    check = add("check", "list every line that would break on a Mac, or on a GPU", _PROGRAM_USAGE)
     check.add_argument("--steps", type=_at_least(1), metavar="N", help="stop after N optimizer steps")
     check.add_argument("--format", choices=("text", "json", "github", "sarif"), default="text", help="default: text")
     check.add_argument("--output", metavar="FILE", help="write the report to a file")
     check.add_argument("--baseline", metavar="FILE", help="count only findings that are not in this file")
     switches = {
         "--update-baseline": "write this run's findings to the baseline",
-        "--require-device": "exit with 2 if the program never used the mps device",
+        "--require-device": "exit with 2 if the program never used the device",
         "--exit-zero": "exit with 0 even if there are findings",
         "--fix": "edit the project's source so that it runs on a Mac, a CPU and CUDA, and check again",
         "--diff": "print the edits that --fix would make, and change nothing",
@@ -92,7 +92,9 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         "a `# torchferry: accept` comment does the same for its call",
     )
 
-    simulate = add("simulate", "plain Python on a simulated Mac: fails as a Mac fails", _PROGRAM_USAGE)
+    simulate = add(
+        "simulate", "plain Python on a simulated Mac or GPU, which fails as the real one does", _PROGRAM_USAGE
+    )
     for command in (run, check):
         command.add_argument(
             "--own",
@@ -110,7 +112,11 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
             help="supply a CUDA-only package even where the script has a fallback, and from your own FILE if one "
             "is given (repeatable)",
         )
-    for command in (run, check, simulate):
+    for flag, details in simulator_options.MAC_OPTIONS.items():
+        run.add_argument(flag, **details)
+    for command in (check, simulate):
+        summary = "mps for a Mac (the default), or cuda for NVIDIA GPUs"
+        command.add_argument("--device", choices=simulator_options.DEVICES, help=summary)
         for flag, details in simulator_options.OPTIONS.items():
             command.add_argument(flag, **details)
 
@@ -150,8 +156,11 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
 def _apply_settings(options: argparse.Namespace) -> None:
     """An option on the command line replaces the project's setting, or adds to it if that is a list."""
     found = options.settings = settings.find()
+    if options.command != "run":
+        options.device = options.device or "mps"
     if options.command != "run" or options.simulate:
-        options.macos, options.memory = options.macos or found.macos, options.memory or found.memory
+        for name, value in found.simulator_options("mps" if options.command == "run" else options.device).items():
+            setattr(options, name, getattr(options, name) or value)
     if options.command != "simulate":
         options.own = [*found.own, *options.own]
     if options.command == "check":

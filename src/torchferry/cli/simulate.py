@@ -19,4 +19,6 @@ def simulator_variables(options: argparse.Namespace) -> dict[str, str]:
     """Build the simulator now, so that a failure is reported before the program starts."""
     from torchferry.simulator import startup
 
-    return {children.SIMULATOR_VARIABLE: startup.prepare(options.macos, options.memory, options.keep_linux)}
+    device, gpus = ("mps", None) if options.command == "run" else (options.device, options.gpus)
+    wanted = startup.describe(device, options.macos, options.memory, options.keep_linux, gpus)
+    return {children.SIMULATOR_VARIABLE: startup.prepare(wanted)}

@@ -17,8 +17,8 @@ from torchferry import __version__, devices, simulator
 from torchferry._patch import children
 from torchferry.errors import TorchferryError
 from torchferry.fixes import registry
-from torchferry.simulator.limits import LIMITS
-from torchferry.simulator.mac import Mac
+from torchferry.simulator.mac.limits import LIMITS
+from torchferry.simulator.mac.settings import Mac
 from torchferry.verify import report, trials
 
 _MOST_AT_ONCE = 4  # some reproducers take a gigabyte

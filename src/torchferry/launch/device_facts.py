@@ -8,7 +8,7 @@ import re
 import sys
 
 from torchferry._patch.children import SIMULATOR_VARIABLE
-from torchferry.simulator.mac import Mac
+from torchferry.simulator.mac.settings import Mac
 
 
 def name_and_memory(request: str) -> tuple[str, int]:

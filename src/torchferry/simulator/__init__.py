@@ -1,4 +1,4 @@
-"""A simulated Mac: a real `mps` device on Linux that computes on the CPU and fails where a Mac fails."""
+"""A simulated Mac or GPU: a real `mps` or `cuda` device on Linux that computes on the CPU, and fails as they fail."""
 
 from torchferry.simulator.startup import enable, is_enabled
 

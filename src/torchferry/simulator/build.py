@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import importlib.util
 import os
@@ -12,7 +13,8 @@ from pathlib import Path
 from torchferry.errors import SimulatorError
 
 OLDEST_TORCH = (2, 13)
-_HEADER, _DEVICE, _HOST_CALL = (Path(__file__).with_name(name) for name in ("device.h", "device.cpp", "host_call.cpp"))
+_SOURCES = sorted(Path(__file__).with_name("native").glob("*.[ch]*"))
+_GPU_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1", "C:/Windows/System32/nvcuda.dll")
 
 
 def torch_folder() -> Path:
@@ -27,14 +29,20 @@ def torch_version(folder: Path) -> tuple[int, int]:
     return (int(match[1]), int(match[2])) if match else (0, 0)
 
 
+def has_real_gpu(folder: Path) -> bool:
+    """Whether the machine has a GPU and this torch is built for one. Asking torch would start CUDA."""
+    is_built_for_one = re.search(r"(?m)^(cuda|hip)\b.*= ['\"]", (folder / "version.py").read_text())
+    return bool(is_built_for_one) and any(glob.glob(pattern) for pattern in _GPU_FILES)
+
+
 def built_core(folder: Path) -> Path:
     """The path of the compiled core, which is built now if need be."""
     if (version := torch_version(folder)) < OLDEST_TORCH:
         raise SimulatorError(
-            "the simulated Mac needs torch {}.{} or newer, and this is {}.{}. ".format(*OLDEST_TORCH, *version)
+            "the simulator needs torch {}.{} or newer, and this is {}.{}. ".format(*OLDEST_TORCH, *version)
             + "Upgrade torch, or simulate in a second environment."
         )
-    identity = [file.read_bytes() for file in (_HEADER, _DEVICE, _HOST_CALL, folder / "version.py")]
+    identity = [file.read_bytes() for file in (*_SOURCES, folder / "version.py")]
     identity.append(os.uname().machine.encode())
     identity.append(str((folder / "lib" / "libtorch_cpu.so").stat().st_size).encode())
     cache = Path(
@@ -47,8 +55,7 @@ def built_core(folder: Path) -> Path:
             _build_once(folder, library)
         except OSError as error:
             raise SimulatorError(
-                f"cannot build the simulated Mac in {cache}: {error.strerror}. "
-                "Set TORCHFERRY_CACHE to a writable folder."
+                f"cannot build the simulator in {cache}: {error.strerror}. Set TORCHFERRY_CACHE to a writable folder."
             ) from error
     return library
 
@@ -69,7 +76,8 @@ def _build_once(folder: Path, library: Path) -> None:
     import time
 
     command = [*_compiler(), "-std=c++20", "-O2", "-shared", "-fPIC", "-w"]
-    command += ["-include", str(_DEVICE), str(_HOST_CALL)]  # as one unit, so that torch's headers are parsed once
+    *others, last = (str(file) for file in _SOURCES if file.suffix == ".cpp")
+    command += [*(f"-include{file}" for file in others), last]  # as one unit, so that torch's headers are parsed once
     command += [f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-ltorch_cpu", "-lc10"]
     library.parent.mkdir(parents=True, exist_ok=True)
     with library.with_suffix(".lock").open("w") as lock:
@@ -79,13 +87,13 @@ def _build_once(folder: Path, library: Path) -> None:
         for leftover in library.parent.glob(f"{library.stem}.*.partial"):
             leftover.unlink()
         why = "again, since the cached copy is damaged" if library.exists() else "for this torch"
-        print(f"torchferry: building the simulated Mac {why} (once; under a minute)...", file=sys.stderr, flush=True)
+        print(f"torchferry: building the simulator {why} (once; under a minute)...", file=sys.stderr, flush=True)
         started, partial = time.monotonic(), library.with_suffix(f".{os.getpid()}.partial")
         done = subprocess.run([*command, "-o", str(partial)], capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if done.returncode or not partial.exists():
             library.with_suffix(".log").write_text(done.stderr)
             raise SimulatorError(
-                f"{command[0]} could not build the simulated Mac; its output is in {library.with_suffix('.log')}. "
+                f"{command[0]} could not build the simulator; its output is in {library.with_suffix('.log')}. "
                 "It needs C++20 (g++ 11 or clang 14), which CXX selects. "
                 "If torch is newer than torchferry, upgrade torchferry."
             )
@@ -105,6 +113,6 @@ def _compiler() -> list[str]:
             return candidate
     not_found = f", but CXX={chosen[0]} was not found" if chosen else ""
     raise SimulatorError(
-        f"the simulated Mac is built on first use and needs a C++ compiler{not_found}. "
+        f"the simulator is built on first use and needs a C++ compiler{not_found}. "
         "Install g++ (`apt-get install g++`, `dnf install gcc-c++`), or set CXX to one."
     )

@@ -1,4 +1,4 @@
-"""torch.compile on the simulated device: traced in full, then run operator by operator, since Inductor needs Metal."""
+"""torch.compile on the simulated device: traced in full, then run operator by operator, without Inductor."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import torch
 from torchferry import _torch
 from torchferry._patch.ledger import Patches
 
+_SIMULATED = ("mps", "cuda")  # a process that simulates one has neither for real
+
 
 def install(patches: Patches) -> None:
     patches.wrap(_torch.C, "_conv_determine_backend_memory_format", _make_convolution_format)
@@ -18,10 +20,10 @@ def install(patches: Patches) -> None:
 
 
 def _make_convolution_format(original: Any) -> Any:
-    """Tracing asks this. A Linux build knows no convolution for MPS, and would always say contiguous."""
+    """Tracing asks this. torch lacks the real device's convolution here, and would say contiguous."""
 
     def memory_format(input: torch.Tensor, weight: torch.Tensor, backend: Any) -> Any:
-        if input.device.type == "mps":
+        if input.device.type in _SIMULATED:
             formats = set(map(_torch.TORCH._prims_common.suggest_memory_format, (input, weight)))
             return next(iter(formats - {torch.contiguous_format}), torch.contiguous_format)
         return original(input, weight, backend)
@@ -32,7 +34,7 @@ def _make_convolution_format(original: Any) -> Any:
 def _make_compile(original: Any) -> Any:
     def compile_graph(wrapper: Any, graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         values = [*inputs, *(node.meta.get("example_value") for node in graph.graph.nodes)]
-        if any(isinstance(value, torch.Tensor) and value.is_mps for value in values):
+        if any(isinstance(value, torch.Tensor) and value.device.type in _SIMULATED for value in values):
             backend = _torch.TORCH._dynamo.lookup_backend("aot_eager")
             return backend(graph, inputs, fw_compiler=_as_traced, bw_compiler=_as_traced)
         return original(wrapper, graph, inputs, *args, **kwargs)

@@ -1,11 +1,13 @@
-"""Which operators a Mac has kernels for, read from the table that ships in the installed torch."""
+"""Which operators a device has kernels for, read from the table that ships in the installed torch."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from torchferry.errors import SimulatorError
 
@@ -25,16 +27,30 @@ def table_path() -> Path:
     return path
 
 
-def mps_kernels() -> Iterator[tuple[str, str]]:
-    """Each operator with each of the keys MPS, SparseMPS and SparseCsrMPS that it has a kernel for."""
-    keys: dict[str, set[str]] = {}
+class Entry(NamedTuple):
+    keys: frozenset[str]  # the dispatch keys that it has a kernel for
+    checks_devices: bool  # CUDA's generated wrapper compares its tensors' devices
+    is_structured: bool
+
+
+@functools.cache
+def entries() -> dict[str, Entry]:
+    found: dict[str, Entry] = {}
     delegates: dict[str, str] = {}
-    for entry in table_path().read_text(encoding="utf-8").split("\n- func:")[1:]:
-        name = _NAME.match(entry)[1]  # type: ignore[index]
-        listed = ",".join(_DISPATCH_KEYS.findall(entry)).replace(" ", "").split(",")
-        keys[name] = {key for key in listed if key.endswith("MPS")}
-        if delegate := _DELEGATE.search(entry):
+    for text in table_path().read_text(encoding="utf-8").split("\n- func:")[1:]:
+        name = _NAME.match(text)[1]  # type: ignore[index]
+        keys = ",".join(_DISPATCH_KEYS.findall(text)).replace(" ", "").split(",")
+        keys += ["CPU", "CUDA"] * ("\n  ufunc_inner_loop:" in text)
+        if delegate := _DELEGATE.search(text):
             delegates[name] = delegate[1]
+        is_structured = bool(delegate) or "\n  structured: True" in text
+        found[name] = Entry(frozenset(keys), "\n  device_check: NoCheck" not in text, is_structured)
     for name, delegate_name in delegates.items():
-        keys[name] |= keys[delegate_name] & {"MPS"}
-    return ((name, key) for name, found in keys.items() for key in sorted(found))
+        inherited = found[delegate_name].keys & {"CPU", "CUDA", "MPS"}
+        found[name] = found[name]._replace(keys=found[name].keys | inherited)
+    return found
+
+
+def kernels_for(backend: str) -> Iterator[tuple[str, str]]:
+    """Each operator with each of its keys for a backend, such as MPS and SparseMPS."""
+    return ((name, key) for name, entry in entries().items() for key in sorted(entry.keys) if key.endswith(backend))

@@ -5,30 +5,46 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchferry._patch import children, imports
 from torchferry._patch.ledger import Patches
 from torchferry.errors import SimulatorError
-from torchferry.simulator.mac import Mac, oldest_macos
+from torchferry.simulator.gpu.settings import Gpus
+from torchferry.simulator.mac.settings import Mac, oldest_macos
 
-_mac: Mac | None = None
+if TYPE_CHECKING:
+    from torchferry.simulator.core import Core
+
+Guard = Callable[[Callable[[], object]], object]  # runs a step, and handles its errors
+
+_simulated: Mac | Gpus | None = None
 
 
-def enable(*, macos: str | None = None, memory: str | int | None = None, keep_linux: bool = False) -> None:
-    """Give this process and its children a simulated `mps` device. Call it before torch is imported.
+def enable(
+    *,
+    device: str = "mps",
+    macos: str | None = None,
+    memory: str | int | None = None,
+    keep_linux: bool = False,
+    gpus: int | None = None,
+) -> None:
+    """Give this process and its children a simulated `mps` or `cuda` device. Call it before torch is imported.
 
-    It cannot be undone. On a Mac, the real device is used instead. The first call with each build of torch compiles
-    the simulator, which needs a C++ compiler.
+    It cannot be undone. Where the real device is present, that is used instead. The first call with each build of
+    torch compiles the simulator, which needs a C++ compiler.
 
     Args:
+        device: "mps" for a Mac, or "cuda" for NVIDIA GPUs.
         macos: The simulated macOS version, such as "14.5". The default is 15.6.
-        memory: The simulated Mac's memory, as "8GB" or a number of bytes. The default is 16GB.
-        keep_linux: Simulate only the device. By default workers are spawned, and the script's own code sees macOS.
+        memory: The memory of the Mac or of each GPU, as "8GB" or a number of bytes. The defaults are 16GB and 24GB.
+        keep_linux: Simulate only the Mac's device. By default workers are spawned, and the script's code sees macOS.
+        gpus: How many GPUs to simulate, up to 16. The default is 1, or one for each of torchrun's local ranks.
 
     Raises:
-        SimulatorError: torch is imported already, absent or too old; an argument is malformed; the simulator cannot
-            be built; a different Mac is simulated already; or the system is neither Linux nor a Mac with working MPS.
+        SimulatorError: torch is imported already, absent or too old; an argument is malformed or describes the other
+            device; the simulator cannot be built; something else is simulated already; or the system is not Linux
+            and lacks the real device.
 
     Examples:
         >>> from torchferry import simulator
@@ -37,28 +53,29 @@ def enable(*, macos: str | None = None, memory: str | int | None = None, keep_li
         >>> torch.ones(2, device="mps").device
         device(type='mps', index=0)
     """
-    if _mac is not None:
-        wanted = Mac.parse(macos, memory)
-        differences = (
-            macos is not None and wanted.macos != _mac.macos,
-            memory is not None and wanted.memory != _mac.memory,
-            keep_linux and not _mac.keeps_linux,
-        )
-        if any(differences):
-            raise SimulatorError("another Mac is simulated already; to change it, start a new process")
+    wanted = describe(device, macos, memory, keep_linux, gpus)
+    if _simulated is None:
+        settings = prepare(wanted, in_this_process=True)
+        on_import(settings)
+        patches = Patches()
+        children.pass_on(patches, {children.SIMULATOR_VARIABLE: settings})
+        children.survive_path_changes(patches)
         return
-    settings = prepare(macos, memory, keep_linux, in_this_process=True)
-    on_import(settings)
-    patches = Patches()
-    children.pass_on(patches, {children.SIMULATOR_VARIABLE: settings})
-    children.survive_path_changes(patches)
+    given = {"macos": macos, "memory": memory, "keeps_linux": keep_linux or None, "number": gpus}
+    fields = [field for field, value in given.items() if value is not None]
+    if type(wanted) is not type(_simulated) or any(getattr(wanted, f) != getattr(_simulated, f) for f in fields):
+        other = "another" if type(wanted) is type(_simulated) else "a"
+        raise SimulatorError(
+            f"{other} {'Mac' if isinstance(_simulated, Mac) else 'GPU'} is simulated already; "
+            "to change it, start a new process"
+        )
 
 
 def is_enabled() -> bool:
-    """Tell whether this process simulates a Mac.
+    """Tell whether this process simulates a device.
 
     Returns:
-        True if `mps` is the simulated device. False if it is real hardware, or there is none.
+        True if `mps` or `cuda` is the simulated device. False if it is real hardware, or there is none.
 
     Examples:
         >>> from torchferry import simulator
@@ -68,52 +85,86 @@ def is_enabled() -> bool:
         >>> simulator.is_enabled()
         True
     """
-    return _mac is not None
+    return _simulated is not None
 
 
-def prepare(macos: str | None, memory: str | int | None, keep_linux: bool, in_this_process: bool = False) -> str:
+def describe(
+    device: str, macos: str | None, memory: str | int | None, keep_linux: bool, gpus: str | int | None
+) -> Mac | Gpus:
+    if device == "cuda":
+        if macos is not None or keep_linux:
+            raise SimulatorError("--macos and --keep-linux describe the simulated Mac, so they cannot go with cuda")
+        return Gpus.parse(gpus, memory)
+    if device != "mps":
+        raise SimulatorError(f"the simulated device is 'mps' or 'cuda', not {device!r}")
+    if gpus is not None:
+        raise SimulatorError("--gpus describes the simulated GPUs, and a Mac has one; choose the device cuda")
+    return Mac.parse(macos, memory, keep_linux)
+
+
+def prepare(wanted: Mac | Gpus, in_this_process: bool = False) -> str:
     """Check that the simulator can run here and build it. Returns the settings for `on_import`."""
-    mac = Mac.parse(macos, memory, keep_linux)
-    if sys.platform not in ("linux", "darwin"):
-        raise SimulatorError(f"the simulated Mac runs on Linux, not on {sys.platform}. Use WSL or a container.")
-    if sys.platform == "linux":
-        from torchferry.simulator import build
+    from torchferry.simulator import build
 
-        if in_this_process and "torch" in sys.modules:
-            raise SimulatorError(
-                "too late to simulate a Mac: torch is already imported, and it settles its accelerator on import. "
-                "Call torchferry.simulator.enable() before `import torch`, or start with `torchferry simulate`.",
-                torch_was_imported=True,
-            )
-        build.built_core(build.torch_folder())
-    return mac.to_text()
+    name = "Mac" if isinstance(wanted, Mac) else "GPU"
+    if isinstance(wanted, Mac) and sys.platform == "darwin":
+        return wanted.to_text()
+    if isinstance(wanted, Gpus) and build.has_real_gpu(build.torch_folder()):
+        ignored = "; the simulated ones' number and memory do not apply" * (wanted != Gpus())
+        print(f"torchferry: this machine has a GPU, so that is used{ignored}", file=sys.stderr)
+        return children.REAL_GPU
+    if sys.platform != "linux":
+        raise SimulatorError(f"the simulated {name} runs on Linux, not on {sys.platform}. Use WSL or a container.")
+    if in_this_process and "torch" in sys.modules:
+        raise SimulatorError(
+            f"too late to simulate a {name}: torch is already imported, and it settles its accelerator on import. "
+            "Call torchferry.simulator.enable() before `import torch`, or start with `torchferry simulate`.",
+            torch_was_imported=True,
+        )
+    build.built_core(build.torch_folder())
+    return wanted.to_text()
 
 
-def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = lambda step: step()) -> None:
-    """Start the simulator when torch is imported. `guard` runs each step, and handles its errors."""
-    global _mac
-    if sys.platform == "darwin":
+def on_import(settings: str, guard: Guard = lambda step: step()) -> None:
+    """Start the simulator when torch is imported."""
+    global _simulated
+    if settings == children.REAL_GPU:
+        imports.after_import("torch", lambda torch: guard(lambda: _require_real_gpu(torch)))
+    elif sys.platform == "darwin":
         imports.after_import("torch", lambda _: guard(_require_real_mps))
-        return
-    mac = _mac = Mac.from_text(settings)
-    _imitate_the_system(mac)
+    elif settings.startswith("cuda"):
+        _start_gpus(_simulated := Gpus.from_text(settings), guard)
+    else:
+        _start_mac(_simulated := Mac.from_text(settings), guard)
+
+
+def _load(torch: Any, device_type: str) -> Core:
+    from pathlib import Path
+
+    from torchferry.simulator import build, core
+
+    folder = Path(torch.__file__).parent
+    return core.Core(build.built_core(folder), folder, device_type)
+
+
+def _start_mac(mac: Mac, guard: Guard) -> None:
+    from torchferry.simulator.mac import macos, workers
+
+    macos.install(patches := Patches(), mac)
+    workers.install(patches, mac)
     loaded: list[Any] = []
 
     def load(torch: Any) -> None:
-        from pathlib import Path
+        from torchferry.simulator import build
 
-        from torchferry.simulator import build, core
-
-        folder = Path(torch.__file__).parent
-        loaded.append(core.Core(build.built_core(folder), folder))
-        state = loaded[0].state
-        state.macos = mac.macos[0] * 100 + mac.macos[1]
-        state.available = mac.macos >= oldest_macos(build.torch_version(folder))
+        loaded.append(core := _load(torch, "mps"))
+        core.state.macos = mac.macos[0] * 100 + mac.macos[1]
+        core.state.available = mac.macos >= oldest_macos(build.torch_version(core.torch_folder))
         # A Mac reads this as its library loads, so setting it after `import torch` does nothing.
         loaded.append(os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0").strip() not in ("", "0"))
 
     def register() -> None:
-        from torchferry.simulator import device
+        from torchferry.simulator.mac import device
 
         device.install(loaded[0], mac, falls_back=loaded[1])
 
@@ -121,11 +172,22 @@ def on_import(settings: str, guard: Callable[[Callable[[], object]], object] = l
     imports.after_import("torch", lambda _: guard(register))
 
 
-def _imitate_the_system(mac: Mac) -> None:
-    from torchferry.simulator import macos, workers
+def _start_gpus(gpus: Gpus, guard: Guard) -> None:
+    loaded: list[Any] = []
 
-    macos.install(patches := Patches(), mac)
-    workers.install(patches, mac)
+    def bind() -> None:
+        from torchferry.simulator.gpu import bindings
+
+        loaded.append(bindings.install(loaded[0], gpus))
+
+    def register() -> None:
+        from torchferry.simulator.gpu import device
+
+        device.install(*loaded)
+
+    imports.before_import("torch", lambda torch: guard(lambda: loaded.append(_load(torch, "cuda"))))
+    imports.before_import("torch.cuda", lambda _: guard(bind))
+    imports.after_import("torch", lambda _: guard(register))
 
 
 def _require_real_mps() -> None:
@@ -134,4 +196,11 @@ def _require_real_mps() -> None:
     if not any(device.type == "mps" for device in devices.available()):
         raise SimulatorError(
             "this Mac has no working MPS, and the simulated one runs only on Linux. Use a Linux machine."
+        )
+
+
+def _require_real_gpu(torch: Any) -> None:
+    if "CUDA_VISIBLE_DEVICES" not in os.environ and not torch.cuda.device_count():
+        raise SimulatorError(
+            "this machine has a GPU that torch cannot use. Mend its driver, or install torch's CPU build to simulate one."
         )

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from torchferry._patch.ledger import Patches
-from torchferry.simulator import audience
-from torchferry.simulator.mac import Mac
+from torchferry.simulator.mac import audience
+from torchferry.simulator.mac.settings import Mac
 
 
 def install(patches: Patches, mac: Mac) -> None:

@@ -1,4 +1,4 @@
-"""The Python side of a Mac's torch: `torch.mps`, `torch.accelerator`, storages, and no CUDA."""
+"""The Python side of a Mac's torch: `torch.mps`, `torch.accelerator`, and no CUDA."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torchferry import _torch
 from torchferry._patch.ledger import Patches
 from torchferry.errors import UnsupportedError
 from torchferry.simulator.core import Core
-from torchferry.simulator.mac import Mac
-from torchferry.simulator.memory import Allocator
+from torchferry.simulator.mac.memory import Allocator
+from torchferry.simulator.mac.settings import Mac
 
 
 def install(patches: Patches, core: Core, mac: Mac, allocator: Allocator) -> None:
@@ -22,13 +22,12 @@ def install(patches: Patches, core: Core, mac: Mac, allocator: Allocator) -> Non
         patches.set(_torch.C, name, binding)
     if hasattr(_torch.C, "_MPSStreamBase"):
         _add_streams(patches)
-    patches.wrap(torch.UntypedStorage, "__new__", _make_storage_new)
     if torch.version.cuda or torch.version.hip:
         _hide_cuda(patches)
 
 
 def _memory_bindings(core: Core, mac: Mac, allocator: Allocator) -> dict[str, Any]:
-    state = core.state
+    state = core.state.memory[0]
 
     def empty_cache() -> None:
         state.high_water = state.allocated
@@ -49,7 +48,7 @@ def _memory_bindings(core: Core, mac: Mac, allocator: Allocator) -> dict[str, An
         # The driver keeps what was freed until the cache is emptied.
         "_mps_driverAllocatedMemory": lambda: state.high_water,
         "_mps_recommendedMaxMemory": lambda: mac.recommended_memory,
-        "_mps_maxBufferLength": lambda: state.largest_buffer,
+        "_mps_maxBufferLength": lambda: core.state.largest_buffer,
         "_accelerator_isAllocatorInitialized": lambda: True,
         "_accelerator_emptyCache": empty_cache,
         "_accelerator_emptyHostCache": lambda: None,
@@ -135,21 +134,6 @@ def _metal_bindings() -> dict[str, Any]:
         "_mps_get_name": lambda: "Apple GPU (simulated by torchferry)",
         "_mps_get_core_count": lambda: 8,
     }
-
-
-def _make_storage_new(original: Any) -> Any:
-    """The MPS branch of this constructor is compiled out, and `torch.load` and deepcopy need it."""
-
-    def new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
-        if device is None:
-            return original(cls, *args, **kwargs)
-        if torch.device(device).type != "mps":
-            return original(cls, *args, device=device, **kwargs)
-        if args and not isinstance(args[0], int):
-            return torch.tensor(args[0], dtype=torch.uint8, device=device).untyped_storage()
-        return torch.empty(args[0] if args else 0, dtype=torch.uint8, device=device).untyped_storage()
-
-    return staticmethod(new)
 
 
 def _hide_cuda(patches: Patches) -> None:

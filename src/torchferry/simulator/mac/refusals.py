@@ -5,7 +5,6 @@ Paths are under aten/src/ATen in PyTorch's source. The messages are those in its
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -14,10 +13,11 @@ import torch
 
 from torchferry import _torch
 from torchferry.findings import callsite
-from torchferry.simulator import device_limits
+from torchferry.simulator.consulting import Consultant, by_name, check_generator, tensors_among
 from torchferry.simulator.limit import Limit
-from torchferry.simulator.mac import oldest_macos
-from torchferry.simulator.memory import Allocator
+from torchferry.simulator.mac import device_limits
+from torchferry.simulator.mac.memory import Allocator
+from torchferry.simulator.mac.settings import oldest_macos
 
 MOST_DIMENSIONS = 16
 
@@ -41,13 +41,10 @@ def missing_types(names: Iterable[str]) -> set[str]:
     return set(names) - set(_MPS_TYPES.split())
 
 
-class Refusals:
+class Refusals(Consultant):
     def __init__(self, allocator: Allocator, limits: dict[str, list[Limit]], falls_back: bool) -> None:
         self._allocator, self._limits, self._falls_back = allocator, limits, falls_back
         self._warned_of: set[str] = set()
-
-    def consult(self, question: str, subject: str, arguments: list[Any]) -> None:
-        getattr(self, f"_on_{question}")(subject, arguments)
 
     def _on_unavailable(self, _: str, arguments: list[Any]) -> None:
         """mps/EmptyTensor.cpp"""
@@ -106,20 +103,15 @@ class Refusals:
         name = operator.removeprefix("aten::")
         if name in ALWAYS_ON_CPU:
             self._warn_of_fallback(operator)
-        call = SimpleNamespace(**_by_name(operator, arguments))
+        call = SimpleNamespace(**by_name(operator, arguments))
         for limit in self._limits.get(name, ()):
             if limit.is_hit_by(call):
                 raise limit.refusal(limit.rest(call))
 
     def _on_mixed(self, operator: str, arguments: list[Any]) -> None:
         """Check a call that has a non-scalar CPU tensor or a CPU generator."""
-        name, named = operator.removeprefix("aten::"), _by_name(operator, arguments)
-        generator = named.get("generator")
-        if generator is not None and generator.device.type != "mps":
-            # core/Generator.h
-            raise RuntimeError(f"Expected a 'mps' device type for generator but found '{generator.device.type}'")
-        if generator is not None and not any(isinstance(value, torch.Tensor) and value.is_mps for value in arguments):
-            raise RuntimeError("Expected a 'cpu' device type for generator but found 'mps'")
+        name, named = operator.removeprefix("aten::"), by_name(operator, arguments)
+        check_generator(named, "mps")
         if name == "copy_":
             device_limits.check_copy(named["self"], named["src"])
         if name == "copy_" or name in ALWAYS_ON_CPU:
@@ -134,13 +126,7 @@ class Refusals:
             if values is not None and values.dim() == 0:
                 return
             raise RuntimeError(_SAME_DEVICE.format("mps:0", "cpu"))
-        tensors = [
-            (key, item)
-            for key, value in named.items()
-            for item in (value if isinstance(value, list) else [value])
-            if isinstance(item, torch.Tensor)
-        ]
-        raise RuntimeError(_mixed_message(operator, tensors))
+        raise RuntimeError(_mixed_message(operator, tensors_among(named)))
 
 
 def _mixed_message(operator: str, tensors: list[tuple[str, torch.Tensor]]) -> str:
@@ -173,12 +159,3 @@ def _is_elementwise(operator: str) -> bool:
     packet = getattr(torch.ops.aten, operator.removeprefix("aten::").partition(".")[0].rstrip("_"), None)
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
-
-
-@functools.cache
-def _argument_names(operator: str) -> list[str]:
-    return [argument.name for argument in _torch.find_operator(operator)._schema.arguments]
-
-
-def _by_name(operator: str, arguments: list[Any]) -> dict[str, Any]:
-    return dict(zip(_argument_names(operator), arguments, strict=True))

@@ -11,8 +11,8 @@ from typing import Any
 
 from torchferry._patch.ledger import Patches
 from torchferry.findings.callsite import PACKAGE_FOLDER
-from torchferry.simulator import audience
-from torchferry.simulator.mac import Mac
+from torchferry.simulator.mac import audience
+from torchferry.simulator.mac.settings import Mac
 
 IsTold = Callable[[FrameType | None, str], bool]  # of the code that asks, and the name that it asks for
 

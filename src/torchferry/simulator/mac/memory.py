@@ -6,8 +6,9 @@ import os
 import re
 
 from torchferry.simulator.core import Core
-from torchferry.simulator.device_limits import HIGH_WATERMARK, LARGEST_BUFFER, LOW_WATERMARK
-from torchferry.simulator.mac import Mac
+from torchferry.simulator.mac.device_limits import HIGH_WATERMARK, LARGEST_BUFFER, LOW_WATERMARK
+from torchferry.simulator.mac.settings import Mac
+from torchferry.simulator.sizes import size_text
 
 # Multiples of the recommended memory.
 _DEFAULT_HIGH, _DEFAULT_LOW, _HIGHEST = 1.7, 1.4, 2.0
@@ -16,6 +17,7 @@ _DEFAULT_HIGH, _DEFAULT_LOW, _HIGHEST = 1.7, 1.4, 2.0
 class Allocator:
     def __init__(self, core: Core, mac: Mac) -> None:
         self._state, self._recommended = core.state, mac.recommended_memory
+        self._memory = core.state.memory[0]
         # Metal's maxBufferLength, as users report it: 16 GiB on a Mac with 32, 27 with 48 and 36 with 64.
         self._state.largest_buffer = self._recommended * 3 // 4
 
@@ -32,16 +34,16 @@ class Allocator:
     def set_fraction(self, fraction: float) -> None:
         if not self._state.started:
             self.start()
-        self._state.limit = max(int(fraction * self._recommended), 1) if fraction else 0
+        self._memory.limit = max(int(fraction * self._recommended), 1) if fraction else 0
 
     def check_buffer(self, size: int) -> None:
         if size >= self._state.largest_buffer:
-            raise LARGEST_BUFFER.refusal(_size(size))
+            raise LARGEST_BUFFER.refusal(size_text(size))
 
     def out_of_memory(self, size: int) -> Exception:
         return RuntimeError(
-            f"MPS backend out of memory (MPS allocated: {_size(self._state.allocated)}, other allocations: 0 bytes, "
-            f"max allowed: {_size(self._state.limit)}). Tried to allocate {_size(size)} on shared pool. Use "
+            f"MPS backend out of memory (MPS allocated: {size_text(self._memory.allocated)}, other allocations: 0 bytes, "
+            f"max allowed: {size_text(self._memory.limit)}). Tried to allocate {size_text(size)} on shared pool. Use "
             "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory allocations "
             "(may cause system failure)."
         )
@@ -54,10 +56,3 @@ def _ratio(which: str, default: float) -> float:
         return default
     number = re.match(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text)
     return float(number[0]) if number else 0.0
-
-
-def _size(count: float) -> str:
-    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if count > 1024**power:
-            return f"{count / 1024**power:.2f} {unit}"
-    return f"{count} bytes"

@@ -1,5 +1,7 @@
 // Running the simulated device's operators: the CPU's kernel computes, on the device's own memory.
+#include <ATen/NestedTensorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "device.h"
 
@@ -7,10 +9,11 @@ namespace {
 using namespace simulated;
 
 struct Operator {
-  Operator(const FunctionSchema& schema, int64_t watched = 0, int64_t widenable = 0)
+  Operator(const FunctionSchema& schema, int64_t watched = 0, int64_t widenable = 0, bool takes_cpu_scalars = true)
       : name(toString(schema.operator_name())), watched_types(watched), widenable_types(widenable) {
     for (const auto& argument : schema.arguments()) {
       is_written.push_back(argument.alias_info() && argument.alias_info()->isWrite());
+      may_be_a_cpu_scalar.push_back(!is_written.back() && takes_cpu_scalars);
       is_generator.push_back(argument.type()->str() == "Generator?");
       const bool is_class = argument.name() == "target" && name.find("nll_loss") != std::string::npos;
       is_index.push_back(is_class || argument.name() == "index" || argument.name() == "indices");
@@ -18,8 +21,8 @@ struct Operator {
   }
   std::string name;
   int64_t watched_types;  // a call with a tensor of one of these types is checked against the operator's limits
-  int64_t widenable_types;  // the Mac has these, whether or not the CPU's kernel does
-  std::vector<bool> is_written, is_generator, is_index;
+  int64_t widenable_types;  // the device has these, whether or not the CPU's kernel does
+  std::vector<bool> is_written, may_be_a_cpu_scalar, is_generator, is_index;
 };
 
 template <class Visit>
@@ -46,37 +49,68 @@ void replace_tensors(IValue& value, Replace replace) {
   }
 }
 
-// Returns a bit for each type among the device's tensors.
-int64_t check_arguments(const Operator& op, ArrayRef<IValue> arguments) {
-  int64_t types = 0;
+struct Arguments {
+  int64_t types = 0;            // a bit for each type among the device's tensors
+  std::optional<Device> device;  // the first that a tensor is on, or that an argument names
   bool is_mixed = false;
+};
+
+Arguments survey(const Operator& op, ArrayRef<IValue> arguments) {
+  Arguments found;
   for (size_t i = 0; i < arguments.size(); ++i) {
     each_tensor(arguments[i], [&](const Tensor& tensor) {
-      if (tensor.is_mps()) types |= bit(tensor.scalar_type());
-      is_mixed |= !tensor.is_mps() && (tensor.dim() > 0 || op.is_written[i]);
+      if (!is_on_device(tensor)) {
+        found.is_mixed |= !op.may_be_a_cpu_scalar[i] || tensor.dim() > 0;
+        return;
+      }
+      found.types |= bit(tensor.scalar_type());
+      if (!found.device) found.device = tensor.device();
+      found.is_mixed |= found.device != tensor.device();
     });
-    is_mixed |= arguments[i].isGenerator() && !arguments[i].toGenerator().device().is_mps();
+    found.is_mixed |= arguments[i].isGenerator() && arguments[i].toGenerator().device().type() != device_type;
+    if (arguments[i].isDevice() && arguments[i].toDevice().type() == device_type) found.device = arguments[i].toDevice();
   }
-  if (is_mixed) consult("mixed", op.name, arguments);
+  return found;
+}
+
+void check(const Operator& op, const Arguments& found, ArrayRef<IValue> arguments) {
+  if (!state.available) consult("unavailable", "", {});
+  if (found.is_mixed) consult("mixed", op.name, arguments);
   // A factory has no tensor to go by.
-  if (types ? types & op.watched_types : op.watched_types) consult("limits", op.name, arguments);
-  return types;
+  if (found.types ? found.types & op.watched_types : op.watched_types) consult("limits", op.name, arguments);
 }
 
 Tensor same_view_on(Storage storage, DispatchKey key, const Tensor& model) {
   const auto keys = DispatchKeySet(key) | (model.key_set() & DispatchKeySet(DispatchKey::ZeroTensor));
   auto view = at::detail::make_tensor<TensorImpl>(std::move(storage), keys, model.dtype());
+  if (model.is_nested()) {
+    view.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(view.storage().nbytes() / view.itemsize())});
+    const auto* parts = native::get_nested_tensor_impl(model);
+    return at::detail::make_tensor<native::NestedTensorImpl>(view, parts->get_nested_sizes(), parts->get_nested_strides(),
+                                                             parts->get_storage_offsets());
+  }
   view.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(), model.storage_offset());
   if (model.is_conj()) view._set_conj(true);
   if (model.is_neg()) view._set_neg(true);
   return view;
 }
 
+// A CPU tensor that shares the memory of one on the device, for kernels that are written in Python.
+Tensor on_host(const Tensor& tensor) {
+  auto* owner = new Storage(tensor.storage());
+  DataPtr borrowed(owner->mutable_data(), owner, [](void* each) { delete static_cast<Storage*>(each); }, Device(kCPU));
+  return same_view_on(Storage(Storage::use_byte_size_t(), owner->nbytes(), std::move(borrowed)), DispatchKey::CPU, tensor);
+}
+
+TORCH_LIBRARY_FRAGMENT(torchferry_simulator, m) { m.def("on_host", on_host); }
+
 // Presents the device's tensors to a CPU kernel as CPU tensors, and its results as the device's, without copying.
 class HostCall {
  public:
+  explicit HostCall(DeviceIndex index) : index_(index) {}
+
   Tensor to_host(const Tensor& tensor, bool is_written) {
-    if (!tensor.is_mps()) return tensor;
+    if (!is_on_device(tensor)) return tensor;
     for (const auto& known : recent(tensors_))
       if (known.device.is_same(tensor) && known.is_written >= is_written) return known.host;
     Tensor host = tensor.layout() == kStrided ? same_view_on(host_storage(tensor.storage()), DispatchKey::CPU, tensor)
@@ -89,11 +123,11 @@ class HostCall {
   void write_back() {
     for (auto& [device, host] : storages_) {
       if (host.data() == device.data()) continue;
-      device.set_data_ptr_noswap(adopt(host));
+      device.set_data_ptr_noswap(adopt(host, device.device().index()));
       device.set_nbytes(host.nbytes());
     }
     for (const auto& [device, host, is_written] : tensors_) {
-      if (!is_written) continue;
+      if (!is_written || host.is_nested()) continue;
       if (host.layout() != kStrided) {
         device.zero_().resize_as_sparse_(host).copy_(host);
         continue;
@@ -113,10 +147,10 @@ class HostCall {
       if (known.host.is_same(result)) return known.device;
     for (const auto& argument : host_arguments)
       if (argument.is_same(result)) return result;
-    if (result.layout() != kStrided) return result.to(kDevice);
+    if (result.layout() != kStrided) return result.to(Device(device_type, index_));
     require_type(result.scalar_type());
     if (result.is_contiguous()) require_dimensions(result.dim());  // a Mac allocates the others without this check
-    return same_view_on(device_storage(result.storage()), DispatchKey::MPS, result);
+    return same_view_on(device_storage(result.storage()), device_key, result);
   }
 
  private:
@@ -145,10 +179,11 @@ class HostCall {
   Storage device_storage(const Storage& host) {
     for (const auto& known : storages_)
       if (known.host.is_alias_of(host)) return known.device;
-    storages_.push_back({Storage(Storage::use_byte_size_t(), host.nbytes(), adopt(host), device_allocator(), true), host});
+    storages_.push_back({Storage(Storage::use_byte_size_t(), host.nbytes(), adopt(host, index_), device_allocator(), true), host});
     return storages_.back().device;
   }
 
+  DeviceIndex index_;
   c10::SmallVector<TensorPair, 4> tensors_;
   c10::SmallVector<StoragePair, 4> storages_;
 };
@@ -182,8 +217,8 @@ std::optional<ScalarType> lacking_type(const std::exception& error, int64_t cand
   return std::nullopt;
 }
 
-// Computes in float64 what the CPU cannot compute in `narrow`. The device has no float64, so every result of that
-// type is one to convert back.
+// Computes in float64 what the CPU cannot compute in `narrow`. No argument is float64, so every result of that type
+// is one to convert back.
 void call_in_float64(const OperatorHandle& handle, DispatchKeySet keys, const Operator& op, ScalarType narrow, Stack* stack) {
   const ScalarType real = c10::toRealValueType(narrow);
   const size_t first = stack->size() - op.is_written.size();
@@ -206,7 +241,7 @@ void call_in_float64(const OperatorHandle& handle, DispatchKeySet keys, const Op
     });
 }
 
-// `widenable` has the call's types that the Mac's kernel takes, and that the CPU's may not.
+// `widenable` has the call's types that the device's kernel takes, and that the CPU's may not.
 void call_kernel(const OperatorHandle& handle, DispatchKeySet keys, const Operator& op, int64_t widenable, Stack* stack) {
   if (!widenable) return handle.redispatchBoxed(keys, stack);
   const size_t first = stack->size() - op.is_written.size();
@@ -222,34 +257,37 @@ void call_kernel(const OperatorHandle& handle, DispatchKeySet keys, const Operat
   call_in_float64(handle, keys, op, *narrow, stack);
 }
 
-void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack, int64_t types = 0, bool may_widen = false) {
+void run_on_host(const OperatorHandle& handle, const Operator& op, const Arguments& found, Stack* stack, bool may_widen) {
   c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  HostCall call;
+  const DeviceIndex index = index_of(found.device);
+  HostCall call(index);
   c10::SmallVector<Tensor, 1> written_host_tensors;
   DispatchKeySet keys(DispatchKey::CPU);
   const size_t first = stack->size() - op.is_written.size();
   for (size_t i = 0; i < op.is_written.size(); ++i) {
     IValue& argument = (*stack)[first + i];
     if (op.is_generator[i]) {
-      argument = host_generator(argument.toOptional<Generator>());
+      argument = host_generator(argument.toOptional<Generator>(), index);
     } else if (argument.isDevice()) {
       argument = Device(kCPU);
     } else {
       replace_tensors(argument, [&](const Tensor& tensor) {
-        if (op.is_written[i] && !tensor.is_mps()) written_host_tensors.push_back(tensor);
+        if (op.is_written[i] && !is_on_device(tensor)) written_host_tensors.push_back(tensor);
         Tensor host = call.to_host(tensor, op.is_written[i]);
         if (host.layout() != kStrided) keys = keys.add(host.is_sparse() ? DispatchKey::SparseCPU : DispatchKey::SparseCsrCPU);
+        if (host.is_nested()) keys = keys.add(DispatchKey::NestedTensorCPU);
         return host;
       });
     }
   }
   const auto narrow = may_widen ? widen(stack->data() + first, stack->data() + stack->size()) : std::nullopt;
+  const bool has_float64 = found.types & (bit(kDouble) | bit(kComplexDouble));
   {
     struct Scope {
-      bool outer = std::exchange(in_device_kernel, true);
-      ~Scope() { in_device_kernel = outer; }
-    } scope;
-    call_kernel(handle, keys, op, types & op.widenable_types, stack);
+      DeviceIndex outer;
+      ~Scope() { served_index = outer; }
+    } scope{std::exchange(served_index, index)};
+    call_kernel(handle, keys, op, has_float64 ? 0 : found.types & op.widenable_types, stack);
   }
   call.write_back();
   for (size_t i = first; i < stack->size(); ++i)
@@ -259,45 +297,49 @@ void run_on_host(const OperatorHandle& handle, const Operator& op, Stack* stack,
 }
 
 // Keep in step with `Mode` in core.py.
-enum Mode { kOnHost, kGeneric, kComposite, kWidened };
+enum Mode { kOnHost, kGeneric, kComposite, kWidened, kAbsent };
 
 struct Kernel final : c10::OperatorKernel {
   Kernel(Operator op, Mode mode, DispatchKey host_key) : op(std::move(op)), mode(mode), host_key(host_key) {}
 
   void operator()(const OperatorHandle& handle, DispatchKeySet, Stack* stack) {
-    if (mode == kGeneric) return handle.redispatchBoxed(DispatchKeySet(host_key), stack);
-    const int64_t types = check_arguments(op, torch::jit::last(*stack, op.is_written.size()));
+    if (mode == kAbsent) return run_missing_operator(handle, stack);
+    const auto arguments = torch::jit::last(*stack, op.is_written.size());
+    const Arguments found = survey(op, arguments);
+    if (mode == kGeneric) {
+      c10::OptionalDeviceGuard on(found.device);  // it may allocate
+      return handle.redispatchBoxed(DispatchKeySet(host_key), stack);
+    }
+    check(op, found, arguments);
     if (mode == kComposite) return handle.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
-    run_on_host(handle, op, stack, types, mode == kWidened);
+    run_on_host(handle, op, found, stack, mode == kWidened);
   }
 
   Operator op;
   Mode mode;
   DispatchKey host_key;
 };
-
-// An operator that the Mac has no kernel for.
-void no_kernel(const OperatorHandle& handle, Stack* stack) {
-  Operator op(handle.schema());
-  consult("missing", op.name, {});
-  run_on_host(handle, op, stack);
-}
-
-TORCH_LIBRARY_IMPL(_, MPS, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&no_kernel>()); }
 }  // namespace
+
+// An operator that the device, or the simulator, has no kernel for.
+void simulated::run_missing_operator(const OperatorHandle& handle, Stack* stack) {
+  const Operator op(handle.schema());
+  consult("missing", op.name, {});
+  run_on_host(handle, op, {}, stack, false);
+}
 
 // Returns an error message, or null.
 extern "C" const char* torchferry_register(const char* name, const char* key, const char* host_key, int mode,
-                                           int64_t watched_types, int64_t widenable_types) {
+                                           int64_t watched_types, int64_t widenable_types, bool takes_cpu_scalars) {
   static std::string error;
-  static auto& libraries = *new std::unordered_map<std::string, torch::Library>;
   try {
     auto found = Dispatcher::singleton().findSchema(torch::jit::parseName(name));
     TORCH_CHECK(found, "there is no operator ", name);
-    const std::string space(*found->operator_name().getNamespace());
-    auto& library = libraries.try_emplace(space + key, torch::Library::IMPL, space, c10::parseDispatchKey(key), __FILE__, __LINE__).first->second;
-    auto kernel = std::make_unique<Kernel>(Operator(found->schema(), watched_types, widenable_types), Mode(mode), c10::parseDispatchKey(host_key));
-    library.impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+    const Operator op(found->schema(), watched_types, widenable_types, takes_cpu_scalars);
+    auto kernel = std::make_unique<Kernel>(op, Mode(mode), c10::parseDispatchKey(host_key));
+    NoWarnings quiet;
+    library_for(std::string(*found->operator_name().getNamespace()), c10::parseDispatchKey(key))
+        .impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
     return nullptr;
   } catch (const std::exception& failure) {
     return (error = failure.what()).c_str();

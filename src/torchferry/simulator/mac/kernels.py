@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry.simulator import common
 from torchferry.simulator.core import Core, Mode
-from torchferry.simulator.refusals import ALWAYS_ON_CPU, Refusals
+from torchferry.simulator.mac.refusals import ALWAYS_ON_CPU, Refusals
 
 aten: Any = torch.ops.aten
 
@@ -27,7 +28,7 @@ def install(library: Any, core: Core, refusals: Refusals) -> list[str]:
     written = {
         "linear_backward": _linear_backward,
         "max_pool2d_backward": _max_pool_backward,
-        "native_dropout": _dropout,
+        "native_dropout": common.dropout,
         "scaled_dot_product_attention": attention,
     }
     for name, kernel in written.items():
@@ -84,14 +85,6 @@ def _max_pool_backward(
     window = size, stride, padding, dilation, ceil_mode
     indices = aten.max_pool2d_with_indices(input, *window)[1]
     return aten.max_pool2d_with_indices_backward(gradient, input, *window, indices)
-
-
-def _dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Dropout that draws from the device's generator. The CPU's kernel would always use the CPU's generator."""
-    if train is False:
-        return input.clone(), torch.ones_like(input, dtype=torch.bool)
-    kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
-    return input.mul(kept).mul_(1 / (1 - p) if p < 1 else 0.0), kept
 
 
 def _svd(refusals: Refusals, matrix: torch.Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from torchferry.errors import SimulatorError
+from torchferry.simulator.sizes import parse_size
 
 
 class Mac(NamedTuple):
@@ -21,7 +22,7 @@ class Mac(NamedTuple):
             if not match:
                 raise SimulatorError(f"{macos!r} is not a macOS version; write it as 14.5 or 26")
             mac = mac._replace(macos=(int(match[1]), int(match[2] or 0)))
-        return mac if memory is None else mac._replace(memory=_parse_size(memory))
+        return mac if memory is None else mac._replace(memory=parse_size(memory))
 
     def to_text(self) -> str:
         return "{}.{} {}B".format(*self.macos, self.memory) + " linux" * self.keeps_linux
@@ -40,14 +41,3 @@ class Mac(NamedTuple):
 def oldest_macos(torch_version: tuple[int, ...]) -> tuple[int, int]:
     """From aten/src/ATen/mps/EmptyTensor.cpp."""
     return (15, 0) if torch_version >= (2, 15) else (14, 0)
-
-
-def _parse_size(size: str | int) -> int:
-    """Units are binary, as on Apple's boxes."""
-    match = re.fullmatch(
-        r"(\d+(?:\.\d+)?) *(B|([KMGT])(?:I?B)?)", f"{size}B" if isinstance(size, int) else size.strip().upper()
-    )
-    count = int(float(match[1]) * 1024 ** ("KMGT".index(match[3]) + 1 if match[3] else 0)) if match else 0
-    if not 0 < count < 2**60:
-        raise SimulatorError(f"{size!r} is not a memory size; write it with a unit, as 16GB or 512MB")
-    return count

@@ -11,6 +11,7 @@ import torch
 from torchferry import _torch
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
+from torchferry.simulator import common
 from torchferry.simulator.limit import Limit
 
 _REGIONS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
@@ -37,22 +38,13 @@ LIMITS = tuple(
 
 
 def install(patches: Patches, register: Callable[[str], None]) -> None:
-    """Register the kernels as torchvision's library loads, which is when a Mac does."""
-    waiting = {f"torchvision::{name}" for name in _OPERATORS}
+    def add(operator: str) -> None:
+        register(operator)
+        if operator == "torchvision::nms":
+            kernel = functools.partial(_nms, _torch.kernel_of(operator, "MPS"))
+            register_kernels(patches, "MPS", {operator: kernel}, with_keyset=True)
 
-    def make(original: Any) -> Any:
-        def load_library(*args: Any, **kwargs: Any) -> None:
-            original(*args, **kwargs)
-            for operator in [name for name in waiting if _torch.has_kernel(name, "CPU")]:
-                waiting.remove(operator)
-                register(operator)
-                if operator == "torchvision::nms":
-                    kernel = functools.partial(_nms, _torch.kernel_of(operator, "MPS"))
-                    register_kernels(patches, "MPS", {operator: kernel}, with_keyset=True)
-
-        return load_library
-
-    patches.wrap(type(torch.ops), "load_library", make)
+    common.when_defined(patches, [f"torchvision::{name}" for name in _OPERATORS], add)
 
 
 def _nms(on_host: Any, keys: Any, boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> Any:

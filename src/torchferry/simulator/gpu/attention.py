@@ -1,0 +1,178 @@
+"""CUDA's fused attention: which kernel a call gets, and those kernels, which hold no scores in the GPU's memory."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from torchferry.simulator.gpu.host import on_host
+
+aten: Any = torch.ops.aten
+_MATH, _FLASH, _EFFICIENT = 0, 1, 2  # torch.nn.attention.SDPBackend
+_Tensor = torch.Tensor
+
+
+def choose(
+    query: _Tensor, key: _Tensor, value: _Tensor, mask: _Tensor | None, is_causal: bool, enable_gqa: bool
+) -> int:
+    """aten/src/ATen/native/transformers/cuda/sdp_utils.cpp. Flash attention stands in for cuDNN's."""
+    flags, tensors = torch.backends.cuda, (query, key, value)
+    if all(not t.is_nested and t.dim() == 4 and t.shape[0] == query.shape[0] and t.shape[2] for t in tensors):
+        is_dense = all(t.stride(-1) == 1 for t in (*tensors, *[mask] * (mask is not None)) if t is not None)
+        is_16_bit = query.dtype in (torch.float16, torch.bfloat16)
+        has_same_heads = query.shape[1] == key.shape[1] == value.shape[1]
+        is_grouped = enable_gqa and key.shape[1] == value.shape[1] and query.shape[1] % key.shape[1] == 0
+        fits_flash = is_dense and is_16_bit and (has_same_heads or is_grouped) and value.shape[3] <= 256
+        fits_flash = fits_flash and query.shape[3] == key.shape[3] == value.shape[3]
+        if (
+            fits_flash
+            and mask is None
+            and flags.flash_sdp_enabled()
+            and (not is_causal or query.shape[2] == key.shape[2])
+        ):
+            return _FLASH
+        is_aligned = all(t.shape[3] and t.shape[3] % (8 if is_16_bit else 4) == 0 for t in tensors)
+        fits_efficient = is_dense and is_aligned and has_same_heads and (is_16_bit or query.dtype is torch.float32)
+        if fits_efficient and flags.mem_efficient_sdp_enabled():
+            return _EFFICIENT
+        if fits_flash and flags.cudnn_sdp_enabled() and not flags.math_sdp_enabled():
+            return _FLASH if mask is None else _EFFICIENT
+    if not flags.math_sdp_enabled():
+        raise RuntimeError("No available kernel. Aborting execution.")
+    return _MATH
+
+
+class _Call:
+    """One attention on the host, in float32. The backward pass draws the same dropout again from the seed."""
+
+    def __init__(self, tensors: tuple[_Tensor, ...], bias: Any, dropout: float, is_causal: bool, scale: Any) -> None:
+        self.query, self.key, self.value = (on_host(tensor).float() for tensor in tensors)
+        self.bias = None if bias is None else on_host(bias).float()
+        self.dropout, self.is_causal = dropout, is_causal
+        self.scale = 1 / math.sqrt(self.query.shape[-1]) if scale is None else scale
+        self.repeats = self.query.shape[1] // max(self.key.shape[1], 1)
+        if self.repeats > 1:
+            self.key, self.value = (each.repeat_interleave(self.repeats, 1) for each in (self.key, self.value))
+
+    def forward(self, seed: int) -> tuple[_Tensor, _Tensor]:
+        if not self.dropout and self._fits_cpu_kernel():
+            return aten._scaled_dot_product_flash_attention_for_cpu(
+                self.query, self.key, self.value, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale
+            )
+        weights = self._weights()
+        return weights.mul_(self._kept(weights, seed)) @ self.value, weights.new_zeros(weights.shape[:-1])
+
+    def backward(self, gradient: _Tensor, output: _Tensor, logsumexp: _Tensor, seed: int, of_bias: bool) -> list[Any]:
+        gradient, output = on_host(gradient).float(), on_host(output).float()
+        if not (self.dropout or of_bias) and self._fits_cpu_kernel():
+            tensors = self.query, self.key, self.value, output, on_host(logsumexp)[..., : self.query.shape[2]]
+            of_scores, (of_query, of_key, of_value) = (
+                None,
+                aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    gradient, *tensors, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale
+                ),
+            )
+        else:
+            weights = self._weights()
+            dropped = weights * self._kept(weights, seed)
+            of_value = dropped.mT @ gradient
+            of_scores = (gradient @ self.value.mT).mul_(dropped)
+            of_scores.addcmul_(weights, (gradient * output).sum(-1, keepdim=True), value=-1)
+            of_query, of_key = (of_scores @ self.key).mul_(self.scale), (of_scores.mT @ self.query).mul_(self.scale)
+        if self.repeats > 1:
+            of_key, of_value = (each.unflatten(1, (-1, self.repeats)).sum(2) for each in (of_key, of_value))
+        return [of_query, of_key, of_value, of_scores if of_bias else None]
+
+    def _fits_cpu_kernel(self) -> bool:
+        return bool(self.query.shape[-1] == self.value.shape[-1] and self.query.numel())
+
+    def _weights(self) -> _Tensor:
+        scores = (self.query * self.scale) @ self.key.mT
+        if self.is_causal:
+            scores.add_(torch.full(scores.shape[-2:], -math.inf, device="cpu").triu_(1))
+        return scores.softmax(-1) if self.bias is None else aten._safe_softmax(scores.add_(self.bias), -1)
+
+    def _kept(self, weights: _Tensor, seed: int) -> _Tensor | float:
+        if not 0 < self.dropout < 1:
+            return 1.0 - self.dropout
+        drawn = torch.empty_like(weights).uniform_(generator=torch.Generator("cpu").manual_seed(seed))
+        return drawn.ge_(self.dropout).div_(1 - self.dropout)
+
+
+def _draw_seed(query: _Tensor, dropout: float) -> _Tensor:
+    seed = query.new_zeros((), dtype=torch.int64)
+    return seed.random_() if dropout else seed
+
+
+def _as_laid_out_by_cuda(results: Any, models: Any) -> tuple[Any, ...]:
+    """The heads of one position lie together."""
+
+    def place(result: _Tensor, model: _Tensor) -> _Tensor:
+        batch, heads, length, width = result.shape
+        return model.new_empty(batch, length, heads, width).transpose(1, 2).copy_(result)
+
+    return tuple(map(place, results, models))
+
+
+def _efficient(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    bias: _Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Any:
+    seed = _draw_seed(query, dropout_p).cpu()
+    output, logsumexp = _Call((query, key, value), bias, dropout_p, is_causal, scale).forward(int(seed))
+    padded = torch.nn.functional.pad(logsumexp, (0, -query.shape[2] % 32)).to(query.device)
+    return *_as_laid_out_by_cuda([output], [query]), padded, seed, torch.zeros_like(seed)
+
+
+def _efficient_backward(gradient: _Tensor, *args: Any, scale: float | None = None) -> Any:
+    query, key, value, bias, output, logsumexp, seed, _, dropout_p, wanted, *is_causal = args
+    call = _Call((query, key, value), bias, dropout_p, any(is_causal), scale)
+    *gradients, of_bias = call.backward(gradient, output, logsumexp, int(seed), wanted[3] and bias is not None)
+    return *_as_laid_out_by_cuda(gradients, args), None if of_bias is None else of_bias.to(bias)
+
+
+def _flash(
+    query: _Tensor,
+    key: _Tensor,
+    value: _Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> Any:
+    seed = _draw_seed(query, dropout_p)
+    output, logsumexp = _Call((query, key, value), None, dropout_p, is_causal, scale).forward(int(seed))
+    results = torch.empty_like(query).copy_(output), logsumexp.contiguous().to(query.device)
+    state = seed.repeat(2).view(torch.uint64)
+    return *results, None, None, query.shape[2], key.shape[2], state, state.new_empty(()), query.new_empty(0)
+
+
+def _flash_backward(gradient: _Tensor, *args: Any, scale: float | None = None) -> Any:
+    query, key, value, output, logsumexp, *_, dropout_p, is_causal, state, _ = args
+    call = _Call((query, key, value), None, dropout_p, is_causal, scale)
+    gradients = call.backward(gradient, output, logsumexp, int(state.view(torch.int64)[0]), of_bias=False)
+    return tuple(torch.empty_like(model).copy_(each) for each, model in zip(gradients, args[:3], strict=False))
+
+
+def _choice(query: _Tensor, key: _Tensor, value: _Tensor, *args: Any, enable_gqa: bool = False, **_: Any) -> int:
+    mask, _, is_causal = (*args, *(None, 0.0, False)[len(args) :])
+    return choose(query, key, value, mask, is_causal, enable_gqa)
+
+
+KERNELS = {
+    "_fused_sdp_choice": _choice,
+    "_scaled_dot_product_efficient_attention": _efficient,
+    "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    "_scaled_dot_product_flash_attention": _flash,
+    "_scaled_dot_product_flash_attention_backward": _flash_backward,
+}

@@ -1,0 +1,78 @@
+"""Registering the simulated GPU's operators. One that CUDA has no kernel for is left out, and torch refuses it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.ledger import Patches
+from torchferry.simulator import common, kernel_table
+from torchferry.simulator.core import Core, Mode
+from torchferry.simulator.gpu import collectives, dtypes, kernels, mixing, recurrent, storages, tensor_types
+from torchferry.simulator.gpu.driver import Driver
+from torchferry.simulator.gpu.memory import Allocator
+from torchferry.simulator.gpu.refusals import Refusals
+
+_IN_THE_CORE = ("empty.memory_format", "empty_strided")
+# These only combine other operators, and keep some of their tensors on the CPU.
+_GENERIC = ("_nested_view_from_buffer",)
+
+_REGIONS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
+_OF_OTHER_PACKAGES = (
+    *(f"torchvision::{name}" for name in ("nms", "box_iou_rotated", *_REGIONS)),
+    *(f"torchvision::_{name}_backward" for name in _REGIONS),
+    *(f"torchaudio::{name}" for name in ("_lfilter_core_loop", "rnnt_loss_forward", "forced_align")),
+)
+
+
+def install(core: Core, bound: tuple[Patches, Driver, Allocator]) -> None:
+    patches, driver, allocator = bound
+    common.install(patches, core, Refusals(allocator))
+    mask = functools.cache(core.type_mask)
+
+    def register(operator: str, key: str = "CUDA", mode: Mode = Mode.ON_HOST) -> None:
+        types = mask(dtypes.watched(operator)), mask(dtypes.widenable(operator))
+        core.register(operator, key, mode, *types, mixing.takes_cpu_scalars(operator))
+
+    table = dict.fromkeys([*kernel_table.kernels_for("CUDA"), *((name, "CUDA") for name in common.UNLISTED)])
+    for operator, key in table:
+        if key != "CUDA" or operator not in _IN_THE_CORE:
+            register(operator, key, mode := _mode_of(operator, key.removesuffix("CUDA")))
+            if mode is Mode.COMPOSITE:
+                register(operator, "AutogradCUDA", mode)
+    common.when_defined(patches, _OF_OTHER_PACKAGES, register)
+    kernels.install(patches)
+    recurrent.install(patches)
+    storages.install(patches)
+    tensor_types.install()
+    if torch.distributed.is_available():
+        collectives.install(patches, driver)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _make_cpu_profile)
+    patches.wrap(_torch.C, "_is_flash_attention_available", lambda _: lambda: True)
+
+
+def _mode_of(operator: str, layout: str) -> Mode:
+    keys = kernel_table.entries()[operator].keys
+    if layout == "Quantized":
+        return Mode.ABSENT
+    if operator in _GENERIC:
+        return Mode.GENERIC
+    if f"{layout}CPU" in keys or (operator in common.UNLISTED and not layout):
+        return common.mode_of(operator, layout)
+    if "CompositeImplicitAutograd" in keys:
+        return Mode.COMPOSITE
+    return Mode.GENERIC if any(key.startswith("CompositeExplicit") for key in keys) else Mode.ABSENT
+
+
+def _make_cpu_profile(original: Any) -> Any:
+    """The work is the CPU's, so that is what a profile shows."""
+
+    def init(profile: Any, *args: Any, **options: Any) -> None:
+        if options.pop("use_cuda", False) or options.get("use_device") == "cuda":
+            options.update(use_device=None, use_cpu=True)
+        original(profile, *args, **options)
+
+    return init

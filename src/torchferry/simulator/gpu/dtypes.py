@@ -1,0 +1,10 @@
+def check(o, n):
+    pass
+
+
+def watched(o):
+    return ()
+
+
+def widenable(o):
+    return ()

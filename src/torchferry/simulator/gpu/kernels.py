@@ -1,0 +1,50 @@
+"""The small operators that a GPU has and that no CPU kernel can stand in for as it is."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.kernels import register_kernels
+from torchferry._patch.ledger import Patches
+from torchferry.simulator import common
+from torchferry.simulator.gpu import attention, batch_norm
+
+
+def install(patches: Patches) -> None:
+    """The CPU's kernels must be registered by now, since some of these call them."""
+    plain = {
+        **attention.KERNELS,
+        **batch_norm.KERNELS,
+        **{f"{name}.dtype": functools.partial(_product, name) for name in ("mm", "bmm", "addmm", "baddbmm")},
+        "native_dropout": common.dropout,
+        "record_stream": lambda tensor, stream: None,
+        "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
+    }
+    register_kernels(patches, "CUDA", {f"aten::{name}": kernel for name, kernel in plain.items()})
+    wrappers = {
+        **dict.fromkeys(("aten::_softmax", "aten::_log_softmax"), _softmax),
+        **dict.fromkeys(("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"), _softmax_backward),
+    }
+    wrapped = {name: functools.partial(kernel, _torch.kernel_of(name, "CUDA")) for name, kernel in wrappers.items()}
+    register_kernels(patches, "CUDA", wrapped, with_keyset=True)
+    common.library("torchferry_simulator").impl("choose_attention", attention.choose, "CPU")
+
+
+def _product(name: str, *args: Any, **options: Any) -> torch.Tensor:
+    """With `out_dtype`, 16-bit matrices give a float32 result."""
+    *tensors, out_dtype = args
+    return getattr(torch, name)(*(tensor.to(out_dtype) for tensor in tensors), **options)
+
+
+def _softmax(on_host: Any, keys: Any, input: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+    return on_host(keys, input.float() if half_to_float else input, dim, False)
+
+
+def _softmax_backward(
+    on_host: Any, keys: Any, gradient: torch.Tensor, output: torch.Tensor, dim: int, dtype: Any
+) -> Any:
+    return on_host(keys, gradient, output, dim, gradient.dtype).to(dtype)

@@ -1,0 +1,71 @@
+"""Recurrent layers as cuDNN makes them behave, computed cell by cell."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch.kernels import register_kernels
+from torchferry._patch.ledger import Patches
+from torchferry.simulator.consulting import schema_of
+
+_Tensor = torch.Tensor
+_LAYERS = [f"aten::{name}.{form}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+
+
+def install(patches: Patches) -> None:
+    cells = {"aten::_thnn_fused_lstm_cell": _lstm_cell, "aten::_thnn_fused_gru_cell": _gru_cell}
+    for key in ("CUDA", "AutogradCUDA"):  # autograd follows the operators inside
+        register_kernels(patches, key, cells)
+    for key, kernel in (("AutocastCUDA", _in_float16), ("AutogradCUDA", _for_training_only)):
+        register_kernels(patches, key, {name: functools.partial(kernel, name) for name in _LAYERS})
+
+
+def _biased(gates: _Tensor, bias: _Tensor | None) -> _Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(of_input: _Tensor, of_hidden: _Tensor, cell: _Tensor, input_bias: Any = None, bias: Any = None) -> Any:
+    gates = _biased(of_input, input_bias) + _biased(of_hidden, bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates.detach()
+
+
+def _gru_cell(of_input: _Tensor, of_hidden: _Tensor, hidden: _Tensor, input_bias: Any = None, bias: Any = None) -> Any:
+    input_reset, input_update, input_new = _biased(of_input, input_bias).chunk(3, 1)
+    hidden_reset, hidden_update, hidden_new = _biased(of_hidden, bias).chunk(3, 1)
+    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return new + (input_update + hidden_update).sigmoid() * (hidden - new), new.detach().repeat(1, 5)
+
+
+def _in_float16(operator: str, *args: Any) -> Any:
+    """cuDNN's layers take float16 whatever the region's type: aten/src/ATen/cudnn/AutocastRNN.cpp."""
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(cast, value))
+        is_eligible = isinstance(value, _Tensor) and value.is_cuda and value.dtype in (torch.float32, torch.bfloat16)
+        return value.half() if is_eligible else value
+
+    if not torch.backends.cudnn.enabled:
+        return _torch.find_operator(operator).decompose(*args)
+    with torch.autocast("cuda", enabled=False):
+        return _torch.find_operator(operator)(*map(cast, args))
+
+
+def _for_training_only(operator: str, *args: Any) -> Any:
+    """In evaluation, cuDNN keeps nothing for a backward pass: aten/src/ATen/native/cudnn/RNN.cpp."""
+
+    def refuse(gradients: Any) -> None:
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    results = _torch.find_operator(operator).decompose(*args)
+    is_training = args[[argument.name for argument in schema_of(operator)].index("train")]
+    if not is_training and torch.backends.cudnn.enabled and not _torch.is_compiling():
+        for node in filter(None, (result.grad_fn for result in results)):
+            node.register_prehook(refuse)
+    return results

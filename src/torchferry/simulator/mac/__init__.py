@@ -1,0 +1,1 @@
+"""The simulated Mac: what it lacks, how it fails, and the system around it."""
