@@ -74,7 +74,9 @@ def test_packed_sequences_keep_their_lengths_on_the_cpu():
     ],
 )
 def test_fused_attention_agrees_with_the_plain_one(dtype, mask, heads):
-    tensors = [torch.randn(2, count, 5, 8, device="cuda", dtype=dtype, requires_grad=True) for count in (4, heads, heads)]
+    tensors = [
+        torch.randn(2, count, 5, 8, device="cuda", dtype=dtype, requires_grad=True) for count in (4, heads, heads)
+    ]
     options = {"is_causal": mask == "causal", "enable_gqa": heads != 4}
     if mask == "bool":
         options["attn_mask"] = torch.ones(5, 5, dtype=torch.bool, device="cuda").triu()
@@ -160,7 +162,9 @@ def test_a_generators_state_is_a_seed_and_an_offset():
 @pytest.mark.parametrize("as_zip", [True, False])
 def test_a_file_keeps_each_tensors_device(as_zip):
     shared = torch.arange(4.0, device="cuda:1")
-    torch.save([shared, shared[2:], torch.ones(1, device="cuda")], file := io.BytesIO(), _use_new_zipfile_serialization=as_zip)
+    torch.save(
+        [shared, shared[2:], torch.ones(1, device="cuda")], file := io.BytesIO(), _use_new_zipfile_serialization=as_zip
+    )
     whole, view, other = torch.load(io.BytesIO(file.getvalue()))
     whole.add_(1)
     assert (str(whole.device), view.tolist(), str(other.device)) == ("cuda:1", [3, 4], "cuda:0")

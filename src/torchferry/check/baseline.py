@@ -23,20 +23,27 @@ class Entry(NamedTuple):
     rule: str
     operator: str
     code: str
+    device: str
 
 
-def entry_of(finding: Finding, root: str) -> Entry:
+def entry_of(finding: Finding, root: str, device: str) -> Entry:
     _, is_installed, inside = finding.file.rpartition(f"-packages{os.sep}")
     file = inside if is_installed else os.path.relpath(finding.file, root)
-    return Entry(file.replace(os.sep, "/"), finding.rule, finding.operator, _statement_of(finding))
+    return Entry(file.replace(os.sep, "/"), finding.rule, finding.operator, _statement_of(finding), device)
 
 
-def sift(found: Sequence[Finding], known: Counter[Entry], root: str) -> tuple[list[Finding], int]:
+def split(known: Counter[Entry], device: str) -> tuple[Counter[Entry], Counter[Entry]]:
+    """This device's entries, and the others. One file serves the checks for both."""
+    own = Counter({entry: count for entry, count in known.items() if entry.device == device})
+    return own, known - own
+
+
+def sift(found: Sequence[Finding], known: Counter[Entry], root: str, device: str) -> tuple[list[Finding], int]:
     """The new findings, and how many known ones did not occur. Of too many alike, the last in the file are new."""
     allowed: dict[Entry, list[tuple[int | None, int]]] = {}
     new = []
     for finding in found:
-        lines = allowed.setdefault(entry := entry_of(finding, root), [])
+        lines = allowed.setdefault(entry := entry_of(finding, root, device), [])
         if (finding.cell, finding.line) not in lines and len(lines) < known[entry]:
             lines.append((finding.cell, finding.line))
         if (finding.cell, finding.line) not in lines:
@@ -44,9 +51,9 @@ def sift(found: Sequence[Finding], known: Counter[Entry], root: str) -> tuple[li
     return new, known.total() - sum(map(len, allowed.values()))
 
 
-def entries_of(found: Sequence[Finding], root: str) -> Counter[Entry]:
+def entries_of(found: Sequence[Finding], root: str, device: str) -> Counter[Entry]:
     """A crash is never known, since it hides whatever comes after it."""
-    places = {(entry_of(f, root), f.cell, f.line) for f in found if f.rule != CRASH.name}
+    places = {(entry_of(f, root, device), f.cell, f.line) for f in found if f.rule != CRASH.name}
     return Counter(entry for entry, _, _ in places)
 
 
@@ -56,7 +63,8 @@ def read(path: str) -> Counter[Entry]:
             content = json.load(file)
         if content["version"] != VERSION:
             raise TorchferryError(f"the baseline {path} has version {content['version']!r}. Upgrade torchferry.")
-        return Counter({Entry(*map(row.__getitem__, Entry._fields)): int(row["count"]) for row in content["known"]})
+        rows = [{"device": "mps", **row} for row in content["known"]]
+        return Counter({Entry(*map(row.__getitem__, Entry._fields)): int(row["count"]) for row in rows})
     except (OSError, ValueError, LookupError, TypeError) as error:
         cause = error.strerror if isinstance(error, OSError) else f"it is not one ({type(error).__name__}: {error})"
         cure = "Write it with --update-baseline." if isinstance(error, OSError) else "Mend it, or delete it."

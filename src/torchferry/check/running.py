@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torchferry._patch import children
 from torchferry.check import repository, verdict
 from torchferry.findings import records
 from torchferry.launch import job as jobs
@@ -23,12 +25,13 @@ class Check(NamedTuple):
     own: Sequence[str]
     stand_ins: Sequence[str]
     steps: int | None
+    device: str
 
     def run(self, drafts: Sequence[Sequence[str]] = (), **streams: Any) -> verdict.Verdict:
         """Every finding, before any is accepted. `streams` are the program's, as `subprocess` takes them."""
         own = [*self.own, *repository.packages_in(self.root)]
         choices = {"own": own, "stand_ins": self.stand_ins, "steps": self.steps, "drafts": drafts}
-        job = jobs.Job.create(device="mps", quiet=True, checking=True, **choices)
+        job = jobs.Job.create(device=self.device, legacy="on", quiet=True, checking=True, **choices)
         if not job.journal.folder:
             raise verdict.cannot_check(verdict.NO_JOURNAL)
         # Only the program's own settings count: its users will not have this shell's.
@@ -43,4 +46,6 @@ class Check(NamedTuple):
         found = records.merged(repository.with_its_paths(finding, self.root) for finding in journal.findings)
         ran = (fact.removeprefix(RAN) for fact in journal.facts if fact.startswith(RAN))
         files = tuple(sorted({repository.path_of(file, self.root) for file in ran}))
-        return verdict.judge(self.program, outcome, journal._replace(findings=found))._replace(files=files)
+        is_real = sys.platform == "darwin" or self.variables[children.SIMULATOR_VARIABLE] == children.REAL_GPU
+        judged = verdict.judge(self.program, outcome, journal._replace(findings=found), self.device, not is_real)
+        return judged._replace(files=files)

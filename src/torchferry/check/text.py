@@ -31,7 +31,7 @@ def as_message(finding: Finding) -> str:
     return "\n".join(filter(None, [cell, finding.problem, *context, finding.advice]))
 
 
-def as_text(findings: Sequence[Finding], colour: bool = False, encoding: str = "utf-8") -> str:
+def as_text(findings: Sequence[Finding], colour: bool = False, encoding: str = "utf-8", machine: str = "Mac") -> str:
     def paint(style: str, words: str) -> str:
         return f"\x1b[{style}m{words}\x1b[0m" if colour else words
 
@@ -50,7 +50,7 @@ def as_text(findings: Sequence[Finding], colour: bool = False, encoding: str = "
             rows.append(paint(_BLUE, f"  {number:>{len(margin)}} |") + f" {shown}")
             rows += [paint(_BLUE, f"  {margin} |") + f" {paint(style, marks)}"] * bool(marks)
         is_said = (finding.rule, finding.advice) in cured
-        notes = {"on a Mac": finding.problem, **_context(finding), "cure": "" if is_said else finding.advice}
+        notes = {f"on a {machine}": finding.problem, **_context(finding), "cure": "" if is_said else finding.advice}
         rows += [paint(_BLUE, f"  {margin} = {label}:") + f" {plain(note)}" for label, note in notes.items() if note]
         cured.add((finding.rule, finding.advice))
         blocks.append("\n".join(rows))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import sys
 from typing import Any, NamedTuple
 
 from torchferry.errors import TorchferryError
@@ -14,6 +13,7 @@ from torchferry.launch.journal import Contents
 from torchferry.launch.program import Program
 from torchferry.launch.supervisor import Outcome
 
+MACHINES = {"mps": "Mac", "cuda": "GPU"}
 NO_JOURNAL = "its findings could not be written to the temporary folder. Set TMPDIR to a folder with free space."
 _UNREACHED = "it started a Python that torchferry could not reach."
 _NO_TORCH = "no Python that torchferry reached under it imported torch."
@@ -40,7 +40,7 @@ def cannot_check(cause: str) -> TorchferryError:
     return TorchferryError(f"could not check the program: {cause}")
 
 
-def judge(program: Program, outcome: Outcome, journal: Contents) -> Verdict:
+def judge(program: Program, outcome: Outcome, journal: Contents, device: str, is_simulated: bool) -> Verdict:
     """Raises if there is nothing to report and the run cannot be called clean."""
     found, facts = _each_error_once([finding for finding in journal.findings if finding.problem]), journal.facts
     status, lost_sight = outcome.status, _why_sight_was_lost(program, outcome, journal)
@@ -50,12 +50,13 @@ def judge(program: Program, outcome: Outcome, journal: Contents) -> Verdict:
     if status != 0 and "used_device" not in facts and only_setup_failed:
         raise cannot_check(plain(found[0].problem) if found else f"it {_ending(status)} before it had used the device")
     explanations = (f for f in found if f.kind in ("crash", "refused") and (f.rule != FAILED_TEST.name or status == 1))
-    if status != 0 and not any(explanations):
+    if status != 0 and not (any(explanations) or "beyond_the_simulator" in facts):
         found.append(_unexplained_end(program, status))
     endings = {finding.rule for finding in found} & {CRASH.name, FAILED_TEST.name}
     only_tests_failed = status == 1 and "tests_ended" in facts and endings == {FAILED_TEST.name}
     about: dict[str, Any] = {
-        "simulated": sys.platform != "darwin",
+        "device": device,
+        "simulated": is_simulated,
         "torch": facts.get("torch"),
         "used_device": "used_device" in facts,
         "cut_short": status != 0 and not only_tests_failed,
@@ -80,6 +81,8 @@ def _each_error_once(found: list[Finding]) -> list[Finding]:
 def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -> str:
     if not journal.is_complete:
         return NO_JOURNAL
+    if error := journal.facts.get("beyond_the_simulator"):
+        return f"it needs something of CUDA's that is not here. {plain(error)}"
     if not outcome.has_reached_all:
         return _UNREACHED
     if not program.is_our_python and outcome.status == 0 and "torch" not in journal.facts:
@@ -93,18 +96,18 @@ def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -
 def in_words(verdict: Verdict, count: int) -> str:
     """`count` is how many findings the report lists."""
     about = verdict.about
-    mac = f"{'the simulated' if about['simulated'] else 'this'} Mac" + (
-        f" (torch {about['torch']})" if about["torch"] else ""
-    )
+    device = about["device"]
+    machine = f"{'the simulated' if about['simulated'] else 'this'} {MACHINES[device]}"
+    machine += f" (torch {about['torch']})" if about["torch"] else ""
     if count:
-        parts = [f"{count} {'finding' if count == 1 else 'findings'} on {mac}."]
+        parts = [f"{count} {'finding' if count == 1 else 'findings'} on {machine}."]
     elif verdict.lost_sight:
         parts = ["no verdict."]
     elif not about["used_device"]:
-        parts = ["the program never used the mps device, so nothing was checked. Make it choose 'mps'."]
+        parts = [f"the program never used the {device} device, so nothing was checked. Make it choose '{device}'."]
     else:
         is_clean = not (about["accepted"] or about["in_baseline"] or about["cut_short"])
-        parts = [f"{'clean' if is_clean else 'nothing new'} on {mac}."]
+        parts = [f"{'clean' if is_clean else 'nothing new'} on {machine}."]
     counts = {
         "fixed": "fixed",
         "accepted": "accepted",

@@ -188,6 +188,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     _apply_settings(options)
     if getattr(options, "fix", False) and options.diff:
         launcher.error("--diff changes nothing, so it cannot go with --fix")
+    if options.command == "check" and options.device == "cuda" and (options.fix or options.diff or options.stand_ins):
+        launcher.error("--fix, --diff and --stand-in are for code that has to leave CUDA; drop them, or --device cuda")
     if getattr(options, "unsafe_fixes", False) and not (options.fix or options.diff):
         launcher.error("--unsafe-fixes needs --fix or --diff")
     if getattr(options, "stand_ins", None):

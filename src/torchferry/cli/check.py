@@ -27,7 +27,8 @@ def main(options: argparse.Namespace) -> int:
         *(Acceptance(item, settings.root) for item in settings.accept),
         *(Acceptance(item, os.getcwd()) for item in options.accept),
     ]
-    check = Check(program, settings.root, simulator_variables(options), options.own, options.stand_ins, options.steps)
+    variables = simulator_variables(options)
+    check = Check(program, settings.root, variables, options.own, options.stand_ins, options.steps, options.device)
 
     def accepted(judged: Verdict) -> Verdict:
         counted, unused = acceptance.sift(judged.findings, acceptances, program.name)
@@ -41,11 +42,11 @@ def main(options: argparse.Namespace) -> int:
     judged = accepted(judged)
     if known is not None:
         judged = _against_baseline(options, known, judged)
-    if judged.findings and not (options.fix or options.diff):
+    if judged.findings and options.device == "mps" and not (options.fix or options.diff):
         judged = fix.with_edits(check, judged)
     _report(options, judged)
     if options.require_device and not judged.about["used_device"] and not judged.findings:
-        raise verdict.cannot_check("it never used the mps device, and --require-device is set")
+        raise verdict.cannot_check(f"it never used the {options.device} device, and --require-device is set")
     return 0 if options.exit_zero and judged.status == 1 else judged.status
 
 
@@ -60,10 +61,12 @@ def _read_baseline(options: argparse.Namespace) -> Counter[baseline.Entry] | Non
 def _against_baseline(options: argparse.Namespace, known: Counter[baseline.Entry], judged: Verdict) -> Verdict:
     root = options.settings.root
     is_whole = not (judged.lost_sight or judged.about["cut_short"])
+    known, of_the_other_device = baseline.split(known, options.device)
     if options.update_baseline:
-        seen = baseline.entries_of(judged.findings, root)
-        baseline.write(options.baseline, known := seen if is_whole else seen | known)
-    new, gone = baseline.sift(judged.findings, known, root)
+        seen = baseline.entries_of(judged.findings, root, options.device)
+        known = seen if is_whole else seen | known
+        baseline.write(options.baseline, known + of_the_other_device)
+    new, gone = baseline.sift(judged.findings, known, root, options.device)
     return judged.narrowed(new, "in_baseline", gone_from_baseline=gone * is_whole)
 
 
@@ -80,7 +83,9 @@ def _report(options: argparse.Namespace, judged: Verdict) -> None:
         report = "\n".join(filter(None, [github.as_annotations(records.merged_by_line(found)), summary]))
     else:
         look = () if options.output else (output.has_colour(terminal), terminal.encoding)
-        report = "\n\n".join(filter(None, [text.as_text(found, *look), summary]))
+        report = "\n\n".join(
+            filter(None, [text.as_text(found, *look, machine=verdict.MACHINES[options.device]), summary])
+        )
     if options.output:
         with atomic.replacing(options.output) as file:
             file.write(report.encode(errors="backslashreplace") + b"\n")

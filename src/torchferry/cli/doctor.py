@@ -55,7 +55,7 @@ def _examine() -> dict[str, Any]:
             {
                 "device": str(device),
                 "name": devices.backend_of(device).name(device),
-                "simulated": device.type == "mps" and simulator.is_enabled(),
+                "simulated": device.type != "cpu" and simulator.is_enabled(),
                 "capabilities": asdict(devices.capabilities(device)),
             }
             for device in found

@@ -80,7 +80,8 @@ class _Regions:
     def __init__(self, patches: Patches, target: Target, half_kernels: HalfKernels) -> None:
         self._patches, self._target, self._half_kernels = patches, target, half_kernels
         self._kind = target.device.type
-        self._has_autocast = bool(target.backend.autocast_types(target.device))
+        # Asking CUDA would start it, before the script has chosen its GPUs or forked.
+        self._has_autocast = self._kind == "cuda" or bool(target.backend.autocast_types(target.device))
         self._has_two_sides = self._kind == "cpu" and target.pretend and _torch.VERSION >= (2, 4)
         self._open = _OpenRegions()
         self._table: CudaTable | None = None
@@ -94,7 +95,8 @@ class _Regions:
             kind = device_type.partition(":")[0] if isinstance(device_type, str) else None
             if kind == "cpu" and not enabled and self._is_a_fallback_for_the_gpu():
                 device_type = kind = "cuda"
-            if kind not in (self._kind, *self._target.absent_types):
+            is_hidden = kind == self._kind == "cuda" and not torch.cuda.device_count()
+            if is_hidden or kind not in (self._kind, *self._target.absent_types):
                 return original(region, device_type, dtype, enabled, cache_enabled)
             if not self._has_autocast:
                 if enabled:

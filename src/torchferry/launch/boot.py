@@ -113,7 +113,8 @@ def _join_jobs(patches: Patches) -> None:
 
         callsite.adopt([*project, *(package for job in inherited for package in job.own)])
         drafts.install(patches, checks[-1].drafts)
-        idle_gpu.install(patches)
+        if checks[-1].device == "mps":
+            idle_gpu.install(patches)
         own_files.install(patches, checks[-1].journal)
         workers.install(patches, lambda error: _report_unseen(error, scopes()))
     tracebacks.on_uncaught.append(lambda error: _report_crash(error, scopes()))
@@ -167,6 +168,9 @@ def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
 
     log = _log_of(scopes)
     if checks := [scope for scope in scopes if scope.job.checking]:
+        if checks[-1].job.device == "cuda" and crashes.needs_a_real_gpu(error):
+            checks[-1].note_fact(beyond_the_simulator=f"{type(error).__name__}: {error}")
+            return
         crashes.record(error, log)
         if not crashes.is_about_the_setup(error):
             checks[-1].note_fact(crashed=True)

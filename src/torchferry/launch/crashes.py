@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 
+from torchferry._patch import children
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
@@ -60,8 +61,13 @@ _CUDA_ONLY_FAILURE = re.compile(
 
 
 def is_about_the_setup(error: BaseException) -> bool:
-    """A broken file or environment says nothing about the Mac."""
+    """A broken file or environment says nothing about the device."""
     return isinstance(error, SyntaxError | ImportError) and not cuda_only(error)
+
+
+def needs_a_real_gpu(error: BaseException) -> bool:
+    """A CUDA package, kernel or feature that the simulated GPU lacks says nothing about the program."""
+    return isinstance(error, UnsupportedError) or bool(cuda_only(error) and cures.of(error) is not cures.MOVE_THEM)
 
 
 def record(error: BaseException, log: Log) -> None:
@@ -123,9 +129,8 @@ def _compares_a_device(error: BaseException) -> bool:
 
 
 def _cure(error: BaseException) -> str | None:
-    if explanation := cuda_only(error):
-        return explanation[1]
-    return cures.of(error)
+    explanation = cuda_only(error)
+    return explanation[1] if explanation and children.simulated_type() != "cuda" else cures.of(error)
 
 
 def cuda_only(error: BaseException) -> tuple[str, str] | None:

@@ -7,7 +7,8 @@ import os
 import re
 import sys
 
-from torchferry._patch.children import SIMULATOR_VARIABLE
+from torchferry._patch.children import SIMULATOR_VARIABLE, simulated_type
+from torchferry.simulator.gpu.settings import NAME, Gpus
 from torchferry.simulator.mac.settings import Mac
 
 
@@ -17,7 +18,9 @@ def name_and_memory(request: str) -> tuple[str, int]:
     if sys.platform == "darwin":
         is_on_mps = kind == "mps" or (kind == "auto" and machine == "arm64")
         return _chip(), Mac(memory=memory).recommended_memory if is_on_mps else memory
-    if kind in ("auto", "mps") and SIMULATOR_VARIABLE in os.environ:
+    if kind in ("auto", "cuda") and simulated_type() == "cuda":
+        return NAME, Gpus.from_text(os.environ[SIMULATOR_VARIABLE]).memory
+    if kind in ("auto", "mps") and simulated_type() == "mps":
         return "Apple GPU (simulated by torchferry)", Mac.from_text(os.environ[SIMULATOR_VARIABLE]).recommended_memory
     return _processor() or machine, memory
 

@@ -11,8 +11,10 @@ from torchferry._patch import children
 def may_have(request: str) -> bool:
     """A device that passes is still proved when the script imports torch."""
     kind = _kind(request)
+    if kind == children.simulated_type():
+        return True
     if kind == "mps":
-        return sys.platform == "darwin" or children.SIMULATOR_VARIABLE in os.environ
+        return sys.platform == "darwin"
     if kind in ("cuda", "xpu"):
         return os.name == "nt" or any(os.path.exists(f"/dev/{node}") for node in ("nvidiactl", "kfd", "dxg", "dri"))
     return kind in ("auto", "cpu")
@@ -20,7 +22,8 @@ def may_have(request: str) -> bool:
 
 def leads_to_cuda(request: str) -> bool:
     drivers = ("/dev/nvidiactl", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1", r"C:\Windows\System32\nvcuda.dll")
-    return _kind(request) in ("auto", "cuda") and any(map(os.path.exists, drivers))
+    has_one = children.simulated_type() == "cuda" or any(map(os.path.exists, drivers))
+    return _kind(request) in ("auto", "cuda") and has_one
 
 
 def _kind(request: str) -> str:

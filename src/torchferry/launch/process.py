@@ -63,14 +63,15 @@ class JobScope(Scope):
         if self.job.checking:
             from torchferry.launch.checking import watching
 
-            yield watching.part(self.job.steps, self.note_fact, self._before_finishing.append)
+            yield watching.part(self.device.type, self.job.steps, self.note_fact, self._before_finishing.append)
         # Children need not probe for a device again, nor announce it.
         settled = [
             scope.job._replace(device=scope.device.type, announced=True, own=list(dict.fromkeys(scope.own_packages)))
             for scope in SESSION.scopes(JobScope)
             if scope.device
         ]
-        variables = {**jobs.as_variables(settled), "TORCHFERRY_DEVICE": self.device.type}
+        # "auto" finds CUDA too, and still works in a child that hides it.
+        variables = {**jobs.as_variables(settled), "TORCHFERRY_DEVICE": self.device.type.replace("cuda", "auto")}
         yield Part("children", lambda patches, log: children.pass_on(patches, variables), settings=variables)
 
     def note_fact(self, **facts: Any) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 
 from torchferry._patch import children
@@ -24,7 +23,7 @@ def conclude(
     if not is_complete and (job.report or not job.quiet):
         say("what child processes changed may be missing: the temporary folder could not be written. Set TMPDIR.")
     if job.report:
-        simulated = children.SIMULATOR_VARIABLE in os.environ and sys.platform != "darwin"
+        simulated = children.simulated_type() is not None
         complete = is_complete and has_reached_all
         try:
             with open(job.report, "w", encoding="utf-8") as file:

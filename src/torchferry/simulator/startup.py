@@ -122,6 +122,8 @@ def prepare(wanted: Mac | Gpus, in_this_process: bool = False) -> str:
             torch_was_imported=True,
         )
     build.built_core(build.torch_folder())
+    if isinstance(wanted, Gpus) and os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        print("torchferry: CUDA_VISIBLE_DEVICES hides every simulated GPU. Unset it to use them.", file=sys.stderr)
     return wanted.to_text()
 
 

@@ -1,4 +1,4 @@
-"""Calls that mix devices, or hand an MPS tensor to numpy, are listed and repaired, so that the run reaches the next."""
+"""Calls that mix devices, or hand a device's tensor to numpy, are listed and repaired, so that the run goes on."""
 
 from __future__ import annotations
 
@@ -19,25 +19,33 @@ from torchferry.findings import catching
 from torchferry.findings.handlers import Fate
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
-from torchferry.fixes.on_cpu import is_on_mps, map_items
+from torchferry.fixes.on_cpu import map_items
 from torchferry.launch import crashes, cures
 from torchferry.tensors import nests
 
 MIXED_DEVICES = Rule(
     "mixed-devices",
     "unsupported",
-    "One call is given tensors, or a generator, on both the CPU and MPS. Only `check` repairs it.",
+    "One call is given tensors, or a generator, on different devices. Only `check` repairs it.",
     cures.MOVE_THEM,
     "moved the arguments to one device",
 )
 TO_NUMPY = Rule(
     "to-numpy",
     "unsupported",
-    "A tensor on MPS is converted to numpy. Only `check` repairs it.",
+    "A tensor on MPS or CUDA is converted to numpy. Only `check` repairs it.",
     cures.CPU_FIRST,
     "copied it to the CPU first",
 )
+CUDA_LACKS_TYPE = Rule(
+    "cuda-lacks-type",
+    "unsupported",
+    "An operator is given a type that its CPU kernel has and its CUDA kernel lacks. Only `check` repairs it.",
+    cures.ANOTHER_TYPE,
+    "ran it on the CPU",
+)
 
+_CPU = torch.device("cpu")
 OLDEST_TORCH = (2, 6)  # an older one cannot tell the mode to step aside for compiled code
 # The result of these belongs where their first tensor is.
 _STAYS = re.compile(r"\w*[^_]_$|__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor)|[gs]etitem|set)__$")
@@ -65,25 +73,56 @@ class _Mender(_Mode):  # type: ignore[misc]
         """The call's result, or nothing if it fails on one device too."""
         name, cure = getattr(func, "__name__", str(func)), cures.of(error)
         given = [leaf for _, leaf in nests.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        places = [tensor.device for tensor in given if tensor.device.type in ("cpu", "mps")]
+        places = [tensor.device for tensor in given if tensor.device.type != "meta"]
+        devices = [place for place in places if place.type != "cpu"]
+        is_in_place = bool(_STAYS.match(name)) or "out" in kwargs
+        rule, call = MIXED_DEVICES, func
+        home: torch.device | None
         if cure is cures.CPU_FIRST:
-            rule, home = TO_NUMPY, torch.device("cpu")
+            rule, home = TO_NUMPY, _CPU
         elif cure is cures.OWN_GENERATOR:
-            rule, home = MIXED_DEVICES, torch.device(re.findall(r"Expected a '(\w+)'", str(error))[0])
+            home = torch.device(re.findall(r"Expected a '(\w+)'", str(error))[0])
+            home = next((place for place in places if place.type == home.type), home)
+        elif cure is cures.KEEP_ON_CPU and len(args) > 1:
+            home, call = None, lambda first, second, *rest, **more: func(first, second.cpu(), *rest, **more)
+        elif cure is cures.GPU_FOR_NCCL and torch.cuda.is_available():
+            home, call = None, functools.partial(_on_the_gpu_and_back, func)
+        elif cure is cures.ANOTHER_TYPE and len(set(places)) == len(set(devices)) == 1 and not is_in_place:
+            rule, home = CUDA_LACKS_TYPE, _CPU
         elif len(set(places)) > 1 and name not in ("backward", "grad"):
-            rule, cure = MIXED_DEVICES, None
             first = kwargs["out"].device if isinstance(kwargs.get("out"), torch.Tensor) else places[0]
-            home = first if _STAYS.match(name) or "out" in kwargs else next(filter(is_on_mps, given)).device
+            home, cure = first if is_in_place else devices[0], None
         else:
             return []
-        move = functools.partial(map_items, convert=functools.partial(_moved, home))
         try:
-            result = func(*move(args), **{key: move(value) for key, value in kwargs.items()})
+            result = call(*_all_moved(home, args), **{key: _all_moved(home, value) for key, value in kwargs.items()})
         except (RuntimeError, TypeError, ValueError, IndexError):
             return []
         problem = f"{type(error).__name__}: {error}"
         self._log.record(rule, "Tensor.numpy" if rule is TO_NUMPY else name, problem=problem, cure=cure)
-        return [result]
+        return [_all_moved(devices[0], result) if rule is CUDA_LACKS_TYPE else result]
+
+
+def _on_the_gpu_and_back(collective: Any, *args: Any, **kwargs: Any) -> Any:
+    """A collective writes its results into its arguments."""
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def lend(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not value.is_cuda:
+            pairs.append((value, value.detach().cuda()))
+            return pairs[-1][1]
+        return value
+
+    work = collective(*map_items(args, lend), **{key: map_items(value, lend) for key, value in kwargs.items()})
+    if hasattr(work, "wait"):
+        work.wait()
+    for original, lent in pairs:
+        original.detach().copy_(lent)
+    return work
+
+
+def _all_moved(home: torch.device | None, values: Any) -> Any:
+    return values if home is None else map_items(values, convert=functools.partial(_moved, home))
 
 
 def _moved(home: torch.device, value: Any) -> Any:

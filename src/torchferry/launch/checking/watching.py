@@ -29,14 +29,17 @@ AtTheEnd = Callable[[Callable[[], None]], object]
 _STARTS_BACKWARD = ("torch.autograd", "torch.autograd.graph")
 
 
-def part(steps: int | None, note_fact: NoteFact, at_the_end: AtTheEnd) -> Part:
+def part(device_type: str, steps: int | None, note_fact: NoteFact, at_the_end: AtTheEnd) -> Part:
     def install(patches: Patches, log: Log) -> None:
         note_fact(torch=torch.__version__)
         if _torch.VERSION >= (2, 1):
             _blame_forward_lines(patches, log)
         _leave_caught_errors(patches, log)
         mixing.install(patches, log)
-        _watch_device_use(patches, note_fact, at_the_end)
+        if device_type == "cuda":
+            at_the_end(lambda: _note_gpu_use(note_fact))
+        else:
+            _watch_mps_use(patches, note_fact, at_the_end)
         if steps:
             _stop_after(patches, note_fact, steps)
 
@@ -113,7 +116,13 @@ def _keep_anomaly_mode(patches: Patches) -> None:
     atexit.register(own.undo)  # before the simulator waits for autograd's thread
 
 
-def _watch_device_use(patches: Patches, note_fact: NoteFact, at_the_end: AtTheEnd) -> None:
+def _note_gpu_use(note_fact: NoteFact) -> None:
+    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    if any(torch.cuda.memory_stats(index).get("allocated_bytes.all.allocated") for index in indices):
+        note_fact(used_device=True)
+
+
+def _watch_mps_use(patches: Patches, note_fact: NoteFact, at_the_end: AtTheEnd) -> None:
     """The driver's figure grows with any use of the device. Emptying the cache resets it, so read it first."""
     if _torch.VERSION < (2, 0):
         note_fact(used_device=True)  # there is no way to tell

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import logging
 import os
 from types import ModuleType
 from typing import Any
@@ -74,6 +75,8 @@ def install(core: Core, gpus: Gpus) -> tuple[Patches, Driver, Allocator]:
     version: Any = importlib.import_module("torch.version")
     patches.set(version, "cuda", version.cuda or "13.0")
     os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # where Triton is installed, torch would run some operators with it
+    # It warns of a GPU without Triton, which nothing here needs.
+    logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
     patches.when_imported("torch.cuda", functools.partial(_answer_for_nvml, patches, driver))
     imports.before_import("torch.distributed.distributed_c10d", lambda _: _add_nccl(patches))
     return patches, driver, allocator
@@ -104,7 +107,7 @@ def _devices(driver: Driver) -> dict[str, Any]:
         "_cuda_getDevice": _C._accelerator_getDeviceIndex,
         "_cuda_setDevice": _C._accelerator_setDeviceIndex,
         "_cuda_exchangeDevice": exchange,
-        "_cuda_maybeExchangeDevice": exchange,
+        "_cuda_maybeExchangeDevice": lambda index: exchange(index),  # torch.compile tells the two apart
         "_cuda_canDeviceAccessPeer": lambda index, peer: index != peer,
         "_cuda_getArchFlags": lambda: "sm_{}{}".format(*CAPABILITY),
         "_cuda_getCompiledVersion": lambda: 13000,

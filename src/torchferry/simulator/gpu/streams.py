@@ -39,7 +39,16 @@ class StreamBase(_C.Stream):  # type: ignore[misc]
 
 class EventBase(_C.Event):  # type: ignore[misc]
     def __new__(cls, enable_timing: bool = False, blocking: bool = False, **ignored: bool) -> Any:
-        return super().__new__(cls, "cuda", enable_timing=enable_timing, blocking=blocking)
+        event = super().__new__(cls, "cuda", blocking=blocking)
+        event._timer = _C.Event("cuda", enable_timing=enable_timing)  # `elapsed_time` takes no subclass
+        return event
+
+    def record(self, stream: Any = None) -> None:
+        super().record(stream)
+        self._timer.record(stream)
+
+    def elapsed_time(self, end: Any) -> float:
+        return self._timer.elapsed_time(getattr(end, "_timer", end))
 
     @property
     def cuda_event(self) -> int:
