@@ -1,4 +1,4 @@
-"""On the CPU, random CUDA programs must give the values that they give on a device with memory of its own."""
+"""Under `run`, on the CPU and on MPS, random CUDA programs must give what they give on the simulated GPU."""
 
 import json
 import os
@@ -23,7 +23,10 @@ def test_random_programs_give_the_devices_values_or_say_that_they_may_not(shell)
         printed = shell.ferry("run", *flags, "--precision=keep", random_programs.__file__, 0, PROGRAMS).stdout
         return json.loads(printed)
 
-    both = zip(outcomes("--device=cpu", "--report=report.json"), outcomes("--simulate"), strict=True)
+    on_mps = outcomes("--simulate")
+    on_a_gpu = json.loads(shell.ferry("simulate", "--device=cuda", random_programs.__file__, 0, PROGRAMS).stdout)
+    assert not any(differences(*pair) for pair in zip(on_mps, on_a_gpu, strict=True))
+    both = zip(outcomes("--device=cpu", "--report=report.json"), on_a_gpu, strict=True)
     wrong = {seed: names for seed, pair in enumerate(both) if (names := differences(*pair))}
     findings = json.loads((shell.folder / "report.json").read_text())["findings"]
     doubted = {int(re.search(r"\d+", f["file"])[0]) for f in findings if f["rule"] == "assumed-transfer"}

@@ -1,8 +1,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from torchferry._patch import children
+from torchferry.launch import nvidia_smi_path
 from torchferry.launch.program import Program
 
 
@@ -21,4 +23,8 @@ def simulator_variables(options: argparse.Namespace) -> dict[str, str]:
 
     device, gpus = ("mps", None) if options.command == "run" else (options.device, options.gpus)
     wanted = startup.describe(device, options.macos, options.memory, options.keep_linux, gpus)
-    return {children.SIMULATOR_VARIABLE: startup.prepare(wanted)}
+    variables = {children.SIMULATOR_VARIABLE: startup.prepare(wanted)}
+    if device == "cuda" and variables[children.SIMULATOR_VARIABLE] != children.REAL_GPU:
+        path = Program.parse(options.program).assignments.get("PATH", os.environ.get("PATH", os.defpath))
+        variables["PATH"] = nvidia_smi_path.for_simulated_gpus(path)
+    return variables

@@ -8,7 +8,9 @@ import sys
 import time
 from collections.abc import Iterator
 
+from torchferry._patch.children import SIMULATOR_VARIABLE
 from torchferry.launch import device_facts
+from torchferry.simulator.gpu import settings
 from torchferry.stand_ins import gpu_identity
 
 Gpu = dict[str, str]
@@ -60,7 +62,7 @@ def describe(device_type: str, count: int) -> list[Gpu]:
         "power.draw": "0.00",
         "name": gpu_identity.marked(name),
         "count": str(count),
-        "compute_cap": "{}.{}".format(*gpu_identity.CAPABILITY),
+        "compute_cap": "{}.{}".format(*(settings.CAPABILITY if device_type == "cuda" else gpu_identity.CAPABILITY)),
         "driver_version": gpu_identity.DRIVER_VERSION,
         "timestamp": time.strftime("%Y/%m/%d %H:%M:%S.000"),
     }
@@ -138,6 +140,8 @@ def _table(gpus: list[Gpu]) -> Iterator[str]:
 
 
 def main(device_type: str, count: str, *arguments: str) -> int:
+    if device_type == "cuda":  # the simulated ones
+        count = str(settings.Gpus.from_text(os.environ[SIMULATOR_VARIABLE]).installed)
     gpus = describe(device_type, int(count) if count else gpu_identity.count())
     try:
         sys.stdout.writelines(f"{line}\n" for line in answer(gpus, list(arguments)))

@@ -27,17 +27,38 @@ _MONITORS = ("GPUtil", "nvgpu", "nvsmi", "IPython", "ipykernel")
 def for_job(path: str, job: Job) -> str:
     """The PATH with this job's stand-in, if it needs one. That is written to the journal's folder, and goes with it."""
     path = _without_stand_ins(path)
-    is_installed = any(os.access(os.path.join(entry, _COMMAND), os.X_OK) for entry in path.split(os.pathsep))
-    if is_installed or not _wants_one(job):
+    if _is_on(path) or not _wants_one(job):
         return path
     folder = os.path.join(job.journal.folder, _FOLDER)
     try:
         if not os.path.isdir(folder):
             os.mkdir(folder)
-            _write(os.path.join(folder, _COMMAND), job)
+            _write(os.path.join(folder, _COMMAND), job.device, job.gpus)
     except OSError:
         return path  # a script that runs it then fails as it would without torchferry
     return path + os.pathsep + folder
+
+
+def for_simulated_gpus(path: str) -> str:
+    """The PATH with a stand-in that everyone may run. It lies in the cache, since no process stays to remove it."""
+    from pathlib import Path
+
+    from torchferry.simulator import build
+
+    folder = build.cache_folder() / "commands" / Path(sys.executable).parent.relative_to(os.sep)
+    if _is_on(path):
+        return path
+    try:
+        if not (folder / _COMMAND).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            _write(str(folder / _COMMAND), "cuda", None)
+    except OSError:
+        return path
+    return path + os.pathsep + str(folder)
+
+
+def _is_on(path: str) -> bool:
+    return any(os.access(os.path.join(entry, _COMMAND), os.X_OK) for entry in path.split(os.pathsep))
 
 
 def install(job: Job, patches: Patches, log: Log) -> None:
@@ -57,11 +78,11 @@ def _wants_one(job: Job) -> bool:
     return is_redirected and not job.device.startswith("xpu") and os.name != "nt" and bool(job.journal.folder)
 
 
-def _write(file: str, job: Job) -> None:
+def _write(file: str, device: str, gpus: int | None) -> None:
     import shlex
 
-    count = "" if job.gpus is None else str(job.gpus)
-    command = shlex.join([sys.executable, "-m", "torchferry.launch.nvidia_smi", job.device, count])
+    count = "" if gpus is None else str(gpus)
+    command = shlex.join([sys.executable, "-m", "torchferry.launch.nvidia_smi", device, count])
     with open(os.open(file, os.O_WRONLY | os.O_CREAT, 0o700), "w") as script:
         script.write(f'#!/bin/sh\ncd /\nexec {command} "$@"\n')  # `-m` would import the script's own modules
 

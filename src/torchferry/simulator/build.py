@@ -35,6 +35,11 @@ def has_real_gpu(folder: Path) -> bool:
     return bool(is_built_for_one) and any(glob.glob(pattern) for pattern in _GPU_FILES)
 
 
+def cache_folder() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("TORCHFERRY_CACHE") or Path(shared, "torchferry")).absolute()
+
+
 def built_core(folder: Path) -> Path:
     """The path of the compiled core, which is built now if need be."""
     if (version := torch_version(folder)) < OLDEST_TORCH:
@@ -45,11 +50,8 @@ def built_core(folder: Path) -> Path:
     identity = [file.read_bytes() for file in (*_SOURCES, folder / "version.py")]
     identity.append(os.uname().machine.encode())
     identity.append(str((folder / "lib" / "libtorch_cpu.so").stat().st_size).encode())
-    cache = Path(
-        os.environ.get("TORCHFERRY_CACHE")
-        or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torchferry")
-    )
-    library = cache.absolute() / f"simulator-{hashlib.sha256(b'|'.join(identity)).hexdigest()[:20]}.so"
+    cache = cache_folder()
+    library = cache / f"simulator-{hashlib.sha256(b'|'.join(identity)).hexdigest()[:20]}.so"
     if not _is_whole(library):
         try:
             _build_once(folder, library)

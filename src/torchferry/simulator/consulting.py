@@ -9,6 +9,9 @@ import torch
 
 from torchferry import _torch
 
+# aten/src/ATen/TensorIterator.cpp
+TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices, {} and {}!"
+
 
 class Consultant:
     def consult(self, question: str, subject: str, arguments: list[Any]) -> None:

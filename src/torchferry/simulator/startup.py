@@ -204,5 +204,6 @@ def _require_real_mps() -> None:
 def _require_real_gpu(torch: Any) -> None:
     if "CUDA_VISIBLE_DEVICES" not in os.environ and not torch.cuda.device_count():
         raise SimulatorError(
-            "this machine has a GPU that torch cannot use. Mend its driver, or install torch's CPU build to simulate one."
+            "this machine has a GPU that torch cannot use. "
+            "Mend its driver, or install torch's CPU build to simulate one."
         )

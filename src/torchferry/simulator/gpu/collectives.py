@@ -86,6 +86,7 @@ class _NcclRules:
         for other in range(group.size()):
             if other != rank and store.get(f"torchferry/gpu/{other}").decode() == mine:
                 raise dist.DistBackendError(
-                    "NCCL error: invalid usage\nncclInvalidUsage: This usually reflects invalid usage of NCCL library.\n"
+                    "NCCL error: invalid usage\n"
+                    "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\n"
                     f"Last error:\nDuplicate GPU detected : rank {rank} and rank {other} both on CUDA device {index}"
                 )

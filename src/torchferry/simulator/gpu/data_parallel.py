@@ -41,7 +41,8 @@ def _gather(tensors: Sequence[torch.Tensor], dim: int, destination: int | None) 
     for position, tensor in enumerate(tensors):
         if not tensor.is_cuda:
             raise RuntimeError(
-                f"Expected all input tensors to be CUDA tensors, but tensor at index {position} has device '{tensor.device}'"
+                "Expected all input tensors to be CUDA tensors, "
+                f"but tensor at index {position} has device '{tensor.device}'"
             )
     return torch.cat([tensor.to(_on(destination)) for tensor in tensors], dim)
 

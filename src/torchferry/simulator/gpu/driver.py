@@ -24,8 +24,8 @@ _WATCH_FORKS = "_ZN5torch5utils37register_fork_handler_for_device_initEN3c1010De
 def cuda_error(cause: str, code: int, hint: str = "") -> Exception:
     """c10/cuda/CUDAException.cpp"""
     error = _TORCH.AcceleratorError(
-        f"CUDA error: {cause}\n{hint}CUDA kernel errors might be asynchronously reported at some other API call, so the "
-        "stacktrace below might be incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+        f"CUDA error: {cause}\n{hint}CUDA kernel errors might be asynchronously reported at some other API call, "
+        "so the stacktrace below might be incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
     )
     error.error_code = code
     return error
@@ -68,7 +68,7 @@ class Driver:
         core.state.available = True
 
     def uuids(self) -> list[str]:
-        return [f"GPU-{number:08x}-0000-0000-0000-000000000000" for number in range(self.gpus.installed)]
+        return [f"GPU-00000000-0000-0000-0000-{number:012x}" for number in range(self.gpus.installed)]
 
     def visible(self) -> list[int]:
         """The machine's number for each of this process's GPUs. The driver reads its variable only once."""

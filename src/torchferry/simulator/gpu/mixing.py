@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchferry.simulator import kernel_table
-from torchferry.simulator.consulting import by_name, check_generator, schema_of, tensors_among
+from torchferry.simulator.consulting import TWO_DEVICES, by_name, check_generator, schema_of, tensors_among
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -55,8 +55,11 @@ def _complaint(operator: str, tensors: Named) -> str | None:
     if "convolution" in name:
         return _of_a_convolution(tensors)
     if name.startswith("masked_fill_"):  # native/cuda/Indexing.cu
-        devices = {key: tensor.device for key, tensor in tensors}
-        return f"expected self and mask to be on the same device, but got mask on {devices['mask']} and self on {devices['self']}"
+        (_, filled), (_, mask) = tensors
+        return (
+            "expected self and mask to be on the same device, "
+            f"but got mask on {mask.device} and self on {filled.device}"
+        )
     entry = kernel_table.entries().get(name)
     if entry and entry.checks_devices and (message := _of_a_wrapper(operator, tensors, entry.is_structured)):
         return message
@@ -91,7 +94,7 @@ def _of_an_iterator(operator: str, tensors: Named) -> str | None:
     common = next(tensor.device for _, tensor in tensors if not tensor.is_cpu)
     for key, tensor in tensors:
         if tensor.device != common and not (tensor.is_cpu and tensor.dim() == 0 and key not in written):
-            return f"Expected all tensors to be on the same device, but found at least two devices, {common} and {tensor.device}!"
+            return TWO_DEVICES.format(common, tensor.device)
     return None
 
 

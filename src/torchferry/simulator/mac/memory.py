@@ -42,8 +42,9 @@ class Allocator:
 
     def out_of_memory(self, size: int) -> Exception:
         return RuntimeError(
-            f"MPS backend out of memory (MPS allocated: {size_text(self._memory.allocated)}, other allocations: 0 bytes, "
-            f"max allowed: {size_text(self._memory.limit)}). Tried to allocate {size_text(size)} on shared pool. Use "
+            f"MPS backend out of memory (MPS allocated: {size_text(self._memory.allocated)}, "
+            f"other allocations: 0 bytes, max allowed: {size_text(self._memory.limit)}). "
+            f"Tried to allocate {size_text(size)} on shared pool. Use "
             "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 to disable upper limit for memory allocations "
             "(may cause system failure)."
         )

@@ -13,7 +13,7 @@ import torch
 
 from torchferry import _torch
 from torchferry.findings import callsite
-from torchferry.simulator.consulting import Consultant, by_name, check_generator, tensors_among
+from torchferry.simulator.consulting import TWO_DEVICES, Consultant, by_name, check_generator, tensors_among
 from torchferry.simulator.limit import Limit
 from torchferry.simulator.mac import device_limits
 from torchferry.simulator.mac.memory import Allocator
@@ -30,7 +30,6 @@ if _torch.VERSION >= (2, 15):
     _MPS_TYPES += " Float8_e4m3fn Float8_e8m0fnu Float4_e2m1fn_x2"
 
 _INDEXING = ("index.", "index_put", "_index_put_impl", "_unsafe_index")
-_SAME_DEVICE = "Expected all tensors to be on the same device, but found at least two devices, {} and {}!"
 _CANNOT_KNOW = (
     " (torchferry: this operator is not torch's own. Its Linux build has no MPS kernel, and the simulated Mac cannot "
     "know whether its macOS build has one.)"
@@ -125,7 +124,7 @@ class Refusals(Consultant):
                 return
             if values is not None and values.dim() == 0:
                 return
-            raise RuntimeError(_SAME_DEVICE.format("mps:0", "cpu"))
+            raise RuntimeError(TWO_DEVICES.format("mps:0", "cpu"))
         raise RuntimeError(_mixed_message(operator, tensors_among(named)))
 
 
@@ -151,7 +150,7 @@ def _mixed_message(operator: str, tensors: list[tuple[str, torch.Tensor]]) -> st
     if name == "cat":  # native/mps/operations/Shape.mm
         return "Passed CPU tensor to MPS op"
     if _is_elementwise(operator):  # TensorIterator.cpp
-        return _SAME_DEVICE.format(*in_order[:2]) if len(in_order) > 1 else _SAME_DEVICE.format("mps:0", "cpu")
+        return TWO_DEVICES.format(*in_order[:2]) if len(in_order) > 1 else TWO_DEVICES.format("mps:0", "cpu")
     return "Placeholder storage has not been allocated on MPS device!"  # native/mps/OperationUtils.mm
 
 
