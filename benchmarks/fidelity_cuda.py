@@ -72,7 +72,7 @@ def run(op, sample, on_cpu):
     inputs = [t for t in tree_leaves((first, args, kwargs)) if isinstance(t, torch.Tensor) and t.requires_grad]
     if inputs and (ends := [t for t in outputs if t.requires_grad]):
         outputs += torch.autograd.grad(ends, inputs, [torch.ones_like(t) for t in ends], allow_unused=True)
-    if any(t is not None and t.device == torch.device("cuda:0") for t in outputs):
+    if "device" not in kwargs and any(t is not None and t.device == torch.device("cuda:0") for t in outputs):
         raise AssertionError("a result is on the wrong GPU")
     return [t.detach().cpu().to_dense() for t in outputs if t is not None]
 

@@ -21,7 +21,7 @@ _CURES = {
     ),
     r"should be a 1D CPU int64 tensor|tensor_indices_or_sections to be on cpu": KEEP_ON_CPU,
     r"No backend type associated with device type cpu": GPU_FOR_NCCL,
-    r'(?i)cu(da|solver)\w*" not implemented for': ANOTHER_TYPE,
+    r'(_cuda\w*|"dot|"histc|_out_frame|base_kernel_func)" not implemented for': ANOTHER_TYPE,
     r"CUDA out of memory": "Use a smaller batch or model. `--memory` sets each simulated GPU's size.",
     r"invalid device ordinal": "Use an index below `torch.cuda.device_count()`. `--gpus` sets how many are simulated.",
     r"Duplicate GPU detected": "Give each rank its own GPU: `torch.cuda.set_device(local_rank)`.",

@@ -37,8 +37,11 @@ _GENERIC = {
 }
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "convolution", "convolution_backward")
 
+_ledgers: list[Patches] = []  # kept alive, since freeing one removes the kernels that it registered
+
 
 def install(patches: Patches, core: Core, consultant: Consultant) -> None:
+    _ledgers.append(patches)
     library("torchferry_simulator").impl("consult", consultant.consult, "CPU")
     compiler.install(patches)
     patches.wrap(torch.UntypedStorage, "__new__", functools.partial(_make_storage_new, core.device_type))

@@ -87,7 +87,7 @@ class _Mender(_Mode):  # type: ignore[misc]
             home, call = None, lambda first, second, *rest, **more: func(first, second.cpu(), *rest, **more)
         elif cure is cures.GPU_FOR_NCCL and torch.cuda.is_available():
             home, call = None, functools.partial(_on_the_gpu_and_back, func)
-        elif cure is cures.ANOTHER_TYPE and len(set(places)) == len(set(devices)) == 1 and not is_in_place:
+        elif cure is cures.ANOTHER_TYPE and {place.type for place in places} == {"cuda"} and not is_in_place:
             rule, home = CUDA_LACKS_TYPE, _CPU
         elif len(set(places)) > 1 and name not in ("backward", "grad"):
             first = kwargs["out"].device if isinstance(kwargs.get("out"), torch.Tensor) else places[0]

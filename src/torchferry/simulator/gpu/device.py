@@ -11,7 +11,7 @@ from torchferry import _torch
 from torchferry._patch.ledger import Patches
 from torchferry.simulator import common, kernel_table
 from torchferry.simulator.core import Core, Mode
-from torchferry.simulator.gpu import collectives, dtypes, kernels, mixing, recurrent, storages, tensor_types
+from torchferry.simulator.gpu import collectives, kernels, limits, mixing, recurrent, storages, tensor_types, widening
 from torchferry.simulator.gpu.driver import Driver
 from torchferry.simulator.gpu.memory import Allocator
 from torchferry.simulator.gpu.refusals import Refusals
@@ -34,7 +34,8 @@ def install(core: Core, bound: tuple[Patches, Driver, Allocator]) -> None:
     mask = functools.cache(core.type_mask)
 
     def register(operator: str, key: str = "CUDA", mode: Mode = Mode.ON_HOST) -> None:
-        types = mask(dtypes.watched(operator)), mask(dtypes.widenable(operator))
+        check = limits.check_of(operator)
+        types = mask(check.types if check else ()), mask(widening.types_of(operator))
         core.register(operator, key, mode, *types, mixing.takes_cpu_scalars(operator))
 
     table = dict.fromkeys([*kernel_table.kernels_for("CUDA"), *((name, "CUDA") for name in common.UNLISTED)])

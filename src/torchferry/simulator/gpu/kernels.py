@@ -19,7 +19,16 @@ def install(patches: Patches) -> None:
     plain = {
         **attention.KERNELS,
         **batch_norm.KERNELS,
-        **{f"{name}.dtype": functools.partial(_product, name) for name in ("mm", "bmm", "addmm", "baddbmm")},
+        **{
+            f"{name}.{overload}": functools.partial(_product, name)
+            for name in ("mm", "bmm", "addmm", "baddbmm")
+            for overload in ("dtype", "dtype_out")
+        },
+        **{
+            f"_use_{library}_ctc_loss{overload}": lambda *args: False
+            for library in ("cudnn", "miopen")
+            for overload in ("", ".Tensor")
+        },
         "native_dropout": common.dropout,
         "record_stream": lambda tensor, stream: None,
         "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),

@@ -10,7 +10,7 @@ import torch
 from torchferry import _torch
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
-from torchferry.simulator.consulting import schema_of
+from torchferry.simulator.consulting import by_name, tensors_among
 
 _Tensor = torch.Tensor
 _LAYERS = [f"aten::{name}.{form}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
@@ -20,7 +20,7 @@ def install(patches: Patches) -> None:
     cells = {"aten::_thnn_fused_lstm_cell": _lstm_cell, "aten::_thnn_fused_gru_cell": _gru_cell}
     for key in ("CUDA", "AutogradCUDA"):  # autograd follows the operators inside
         register_kernels(patches, key, cells)
-    for key, kernel in (("AutocastCUDA", _in_float16), ("AutogradCUDA", _for_training_only)):
+    for key, kernel in (("AutocastCUDA", _in_float16), ("AutogradCUDA", _layer)):
         register_kernels(patches, key, {name: functools.partial(kernel, name) for name in _LAYERS})
 
 
@@ -57,15 +57,22 @@ def _in_float16(operator: str, *args: Any) -> Any:
         return _torch.find_operator(operator)(*map(cast, args))
 
 
-def _for_training_only(operator: str, *args: Any) -> Any:
+def _layer(operator: str, *args: Any) -> Any:
     """In evaluation, cuDNN keeps nothing for a backward pass: aten/src/ATen/native/cudnn/RNN.cpp."""
 
     def refuse(gradients: Any) -> None:
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
 
+    named = by_name(operator, list(args))
+    for key, tensor in tensors_among(named):
+        if key in ("params", "hx") and tensor.device != args[0].device:
+            kind = "hidden" if key == "hx" else "parameter"
+            raise RuntimeError(
+                f"Input and {kind} tensors are not at the same device, found input tensor at {args[0].device} and "
+                f"{kind} tensor at {tensor.device}"
+            )
     results = _torch.find_operator(operator).decompose(*args)
-    is_training = args[[argument.name for argument in schema_of(operator)].index("train")]
-    if not is_training and torch.backends.cudnn.enabled and not _torch.is_compiling():
+    if not named["train"] and torch.backends.cudnn.enabled and not _torch.is_compiling():
         for node in filter(None, (result.grad_fn for result in results)):
             node.register_prehook(refuse)
     return results

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchferry.simulator.consulting import Consultant, by_name
-from torchferry.simulator.gpu import dtypes, mixing
+from torchferry.simulator.gpu import limits, mixing
 from torchferry.simulator.gpu.bindings import refusal
 from torchferry.simulator.gpu.driver import cuda_error
 from torchferry.simulator.gpu.memory import Allocator
@@ -38,4 +38,5 @@ class Refusals(Consultant):
         mixing.check(operator, arguments)
 
     def _on_limits(self, operator: str, arguments: list[Any]) -> None:
-        dtypes.check(operator.removeprefix("aten::"), by_name(operator, arguments))
+        if check := limits.check_of(operator):
+            check.run(by_name(operator, arguments))

@@ -1,0 +1,121 @@
+"""Calls that the CPU's kernel takes and CUDA's refuses. The kernels are in aten/src/ATen/native/cuda."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry.findings import callsite
+from torchferry.simulator.consulting import tensors_among
+from torchferry.simulator.limit import INTEGERS, SIXTEEN_BIT
+
+Call = dict[str, Any]  # the arguments, by their names in the schema
+_COMPLEX = ("ComplexHalf", "ComplexFloat", "ComplexDouble")
+_FLOATS = (*SIXTEEN_BIT, "Float", "Double")
+
+
+class Check(NamedTuple):
+    types: tuple[str, ...]  # it runs for calls with a tensor of one of these
+    run: Callable[[Call], None]
+
+
+def _type_name(tensor: torch.Tensor) -> str:
+    return tensor.type().rpartition(".")[2].removesuffix("Tensor")
+
+
+def _lacks(kernel: str, types: tuple[str, ...], when: Callable[[Call], bool] = lambda call: True) -> Check:
+    def run(call: Call) -> None:
+        tensors = [tensor for _, tensor in tensors_among(call)]
+        if _type_name(tensors[0]) in types and all(tensor.numel() for tensor in tensors[:2]) and when(call):
+            raise NotImplementedError(f"\"{kernel}\" not implemented for '{_type_name(tensors[0])}'")
+
+    return Check(types, run)
+
+
+def _adds_atomically(kernel: str, when: Callable[[Call], bool] = lambda call: True) -> Check:
+    """aten/src/ATen/Context.cpp"""
+
+    def run(call: Call) -> None:
+        if torch.are_deterministic_algorithms_enabled() and when(call):
+            said = f"{kernel} does not have a deterministic implementation, but you set "
+            said += "'torch.use_deterministic_algorithms"
+            if not torch.is_deterministic_algorithms_warn_only_enabled():
+                raise RuntimeError(
+                    f"{said}(True)'. You can turn off determinism just for this operation, or you can use the "
+                    "'warn_only=True' option, if that's acceptable for your application."
+                )
+            callsite.warn(f"{said}(True, warn_only=True)'.", UserWarning)
+
+    return Check(_FLOATS, run)
+
+
+def _parameters_match_the_input(call: Call) -> None:
+    for parameter in (call["weight"], call["bias"]):
+        if parameter is not None and parameter.dtype is not call["input"].dtype:
+            raise RuntimeError(f"expected scalar type {_type_name(call['input'])} but found {_type_name(parameter)}")
+
+
+def _sizes_are_powers_of_two(call: Call) -> None:
+    """CuFFTPlanCache.h"""
+    sizes = [call["self"].shape[axis] for axis in call["dim"]]
+    sizes[-1:] = [call["last_dim_size"]] if "last_dim_size" in call else sizes[-1:]
+    if any(size & (size - 1) for size in sizes):
+        raise RuntimeError(
+            "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision, "
+            f"but got a signal size of{sizes}"
+        )
+
+
+# A name stands for each of its overloads, in place or not.
+_CHECKS = [
+    ("mm addmm addbmm _addmm_activation", _lacks("addmm_cuda", INTEGERS)),
+    ("bmm baddbmm", _lacks("baddbmm_cuda", INTEGERS)),
+    ("addmv", _lacks("addmv_impl_cuda", INTEGERS)),
+    ("dot vdot", _lacks("dot", INTEGERS)),
+    ("convolution _convolution", _lacks("slow_conv2d_cuda", INTEGERS)),
+    ("avg_pool2d", _lacks("avg_pool2d_out_cuda_frame", INTEGERS)),
+    ("avg_pool3d", _lacks("avg_pool3d_out_cuda", INTEGERS)),
+    ("max_pool2d_with_indices", _lacks("max_pool2d_with_indices_out_cuda_frame", INTEGERS)),
+    ("max_pool3d_with_indices", _lacks("max_pool3d_with_indices_out_frame", INTEGERS)),
+    ("upsample_bilinear2d _upsample_bilinear2d_aa", _lacks("upsample_bilinear2d_out_frame", INTEGERS)),
+    ("upsample_bicubic2d _upsample_bicubic2d_aa", _lacks("upsample_bicubic2d_out_frame", INTEGERS)),
+    ("igamma", _lacks("igamma_cuda", SIXTEEN_BIT)),
+    ("igammac", _lacks("igammac_cuda", SIXTEEN_BIT)),
+    ("angle", _lacks("angle_cuda", SIXTEEN_BIT)),
+    ("histc", _lacks("histc", SIXTEEN_BIT)),
+    ("renorm", _lacks("renorm_scale_factor_cuda", ("ComplexHalf",))),
+    (
+        "scatter_reduce",
+        _lacks("cuda_scatter_gather_base_kernel_func", ("Bool", *_COMPLEX), lambda call: call["reduce"] != "sum"),
+    ),
+    ("native_layer_norm native_group_norm", Check(SIXTEEN_BIT, _parameters_match_the_input)),
+    ("_fft_r2c _fft_c2r _fft_c2c", Check(("Half", "ComplexHalf"), _sizes_are_powers_of_two)),
+    *(
+        (f"{name}_backward _{name}_backward", _adds_atomically(f"{name}_backward_cuda"))
+        for name in (
+            *("adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool2d", "avg_pool3d"),
+            *("fractional_max_pool2d", "fractional_max_pool3d", "grid_sampler_2d", "grid_sampler_3d"),
+        )
+    ),
+    *(
+        (f"{name}_backward", _adds_atomically(f"{name}_backward_out_cuda"))
+        for name in (
+            *("reflection_pad1d", "reflection_pad3d", "upsample_linear1d", "upsample_bilinear2d"),
+            *("upsample_bicubic2d", "upsample_trilinear3d"),
+        )
+    ),
+    ("_ctc_loss_backward", _adds_atomically("ctc_loss_backward_gpu")),
+    (
+        "nll_loss2d_forward",
+        _adds_atomically("nll_loss2d_forward_out_cuda_template", lambda call: call["reduction"] != 0),
+    ),
+]
+_BY_NAME = {name: check for names, check in _CHECKS for name in names.split()}
+
+
+@functools.cache
+def check_of(operator: str) -> Check | None:
+    return _BY_NAME.get(operator.removeprefix("aten::").partition(".")[0].removesuffix("_"))
