@@ -122,7 +122,9 @@ def test_check_lists_every_forgotten_move_and_shares_the_macs_baseline(shell):
     report = json.loads(shell.ferry(*check, "--format=json", shell.write(script), status=1).stdout)
     assert {finding["line"]: finding["rule"] for finding in report["findings"]} == {
         **dict.fromkeys((4, 6, 7, 8, 10, 12), "mixed-devices"),
-        5: "to-numpy", 9: "cuda-lacks-type", 19: "crash",
+        5: "to-numpy",
+        9: "cuda-lacks-type",
+        19: "crash",
     }
     assert (report["device"], report["simulated"], report["gone_from_baseline"]) == ("cuda", True, 0)
     assert "--gpus" in report["findings"][-1]["advice"]

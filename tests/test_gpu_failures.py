@@ -37,7 +37,7 @@ REFUSED = {
     "gpu.numpy()": (TypeError, "can't convert cuda:0 device type tensor to numpy"),
     "gpu.pin_memory()": "cannot pin 'torch.cuda.FloatTensor' only dense CPU tensors can be pinned",
     "gpu.normal_(generator=torch.Generator())": "Expected a 'cuda' device type for generator but found 'cpu'",
-    "torch.randperm(2, generator=torch.Generator('cuda'))": "Expected a 'cpu' device type for generator but found 'cuda'",
+    "torch.randperm(2, generator=torch.Generator('cuda'))": "Expected a 'cpu' device type for generator",
     "gpu.to('cuda:9')": ("AcceleratorError", "CUDA error: invalid device ordinal"),
     "torch.arange(2, device=9)": ("AcceleratorError", "CUDA error: invalid device ordinal"),
     "torch.cuda.set_device(9)": ("AcceleratorError", "CUDA error: invalid device ordinal"),

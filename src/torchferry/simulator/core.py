@@ -38,6 +38,7 @@ class Mode(enum.IntEnum):
     COMPOSITE = 2  # check the arguments, then let torch decompose the operator
     WIDENED = 3  # as ON_HOST, but large 16-bit arguments are multiplied in float32, for speed
     ABSENT = 4  # ask the refusals about a missing kernel
+    COLLECTIVE = 5  # hand the tensors' memory to gloo
 
 
 class Core:

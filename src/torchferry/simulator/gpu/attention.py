@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from torchferry.simulator.gpu.host import on_host
-
 aten: Any = torch.ops.aten
 _MATH, _FLASH, _EFFICIENT = 0, 1, 2  # torch.nn.attention.SDPBackend
 _Tensor = torch.Tensor
@@ -44,12 +42,17 @@ def choose(
     return _MATH
 
 
+def _on_host(tensor: _Tensor) -> _Tensor:
+    """A CPU tensor on the same memory."""
+    return torch.ops.torchferry_simulator.on_host(tensor)
+
+
 class _Call:
     """One attention on the host, in float32. The backward pass draws the same dropout again from the seed."""
 
     def __init__(self, tensors: tuple[_Tensor, ...], bias: Any, dropout: float, is_causal: bool, scale: Any) -> None:
-        self.query, self.key, self.value = (on_host(tensor).float() for tensor in tensors)
-        self.bias = None if bias is None else on_host(bias).float()
+        self.query, self.key, self.value = (_on_host(tensor).float() for tensor in tensors)
+        self.bias = None if bias is None else _on_host(bias).float()
         self.dropout, self.is_causal = dropout, is_causal
         self.scale = 1 / math.sqrt(self.query.shape[-1]) if scale is None else scale
         self.repeats = self.query.shape[1] // max(self.key.shape[1], 1)
@@ -65,9 +68,9 @@ class _Call:
         return weights.mul_(self._kept(weights, seed)) @ self.value, weights.new_zeros(weights.shape[:-1])
 
     def backward(self, gradient: _Tensor, output: _Tensor, logsumexp: _Tensor, seed: int, of_bias: bool) -> list[Any]:
-        gradient, output = on_host(gradient).float(), on_host(output).float()
+        gradient, output = _on_host(gradient).float(), _on_host(output).float()
         if not (self.dropout or of_bias) and self._fits_cpu_kernel():
-            tensors = self.query, self.key, self.value, output, on_host(logsumexp)[..., : self.query.shape[2]]
+            tensors = self.query, self.key, self.value, output, _on_host(logsumexp)[..., : self.query.shape[2]]
             of_scores, (of_query, of_key, of_value) = (
                 None,
                 aten._scaled_dot_product_flash_attention_for_cpu_backward(

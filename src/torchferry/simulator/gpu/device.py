@@ -30,7 +30,7 @@ _OF_OTHER_PACKAGES = (
 
 def install(core: Core, bound: tuple[Patches, Driver, Allocator]) -> None:
     patches, driver, allocator = bound
-    common.install(patches, core, Refusals(allocator))
+    common.install(patches, core, Refusals(allocator, collectives.NcclRules(driver)))
     mask = functools.cache(core.type_mask)
 
     def register(operator: str, key: str = "CUDA", mode: Mode = Mode.ON_HOST) -> None:
@@ -49,8 +49,8 @@ def install(core: Core, bound: tuple[Patches, Driver, Allocator]) -> None:
     recurrent.install(patches)
     storages.install(patches)
     tensor_types.install()
-    if torch.distributed.is_available():
-        collectives.install(patches, driver)
+    for operator in collectives.operators():
+        core.register(operator, "CUDA", Mode.COLLECTIVE)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _make_cpu_profile)
     patches.wrap(_torch.C, "_is_flash_attention_available", lambda _: lambda: True)
 

@@ -9,13 +9,14 @@ import torch
 from torchferry.simulator.consulting import Consultant, by_name
 from torchferry.simulator.gpu import limits, mixing
 from torchferry.simulator.gpu.bindings import refusal
+from torchferry.simulator.gpu.collectives import NcclRules
 from torchferry.simulator.gpu.driver import cuda_error
 from torchferry.simulator.gpu.memory import Allocator
 
 
 class Refusals(Consultant):
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
+    def __init__(self, allocator: Allocator, nccl: NcclRules) -> None:
+        self._allocator, self._nccl = allocator, nccl
 
     def _on_start(self, _: str, arguments: list[Any]) -> None:
         torch.cuda.init()
@@ -36,6 +37,9 @@ class Refusals(Consultant):
 
     def _on_mixed(self, operator: str, arguments: list[Any]) -> None:
         mixing.check(operator, arguments)
+
+    def _on_collective(self, operator: str, arguments: list[Any]) -> None:
+        self._nccl.check(operator, by_name(operator, arguments))
 
     def _on_limits(self, operator: str, arguments: list[Any]) -> None:
         if check := limits.check_of(operator):

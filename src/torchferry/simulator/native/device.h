@@ -49,6 +49,30 @@ inline thread_local DeviceIndex served_index = -1;
 inline int64_t bit(ScalarType type) { return int64_t{1} << static_cast<int>(type); }
 inline bool is_on_device(const Tensor& tensor) { return tensor.device().type() == device_type; }
 
+template <class Visit>
+void each_tensor(const IValue& value, Visit visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const auto& item : value.toListRef()) each_tensor(item, visit);
+  }
+}
+
+template <class Replace>
+void replace_tensors(IValue& value, Replace replace) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = replace(value.toTensor());
+  } else if (value.isList() && !value.isIntList()) {
+    auto list = value.toList().copy();
+    for (size_t i = 0; i < list.size(); ++i) {
+      IValue item = list.get(i);
+      replace_tensors(item, replace);
+      list.set(i, std::move(item));
+    }
+    value = std::move(list);
+  }
+}
+
 // ---- device.cpp
 
 // Ask refusals.py, which raises the device's error or returns to let the call go on.
@@ -85,6 +109,12 @@ Generator host_generator(const std::optional<Generator>& given, DeviceIndex inde
 // ---- host_call.cpp
 
 void run_missing_operator(const OperatorHandle& handle, Stack* stack);
+// A CPU tensor that shares the memory of one on the device, and keeps it alive.
+Tensor on_host(const Tensor& tensor);
+
+// ---- collectives.cpp
+
+torch::CppFunction collective_kernel(const OperatorHandle& handle);
 
 // ---- hooks.cpp
 

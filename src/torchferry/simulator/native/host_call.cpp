@@ -25,30 +25,6 @@ struct Operator {
   std::vector<bool> is_written, may_be_a_cpu_scalar, is_generator, is_index;
 };
 
-template <class Visit>
-void each_tensor(const IValue& value, Visit visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const auto& item : value.toListRef()) each_tensor(item, visit);
-  }
-}
-
-template <class Replace>
-void replace_tensors(IValue& value, Replace replace) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) value = replace(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    auto list = value.toList().copy();
-    for (size_t i = 0; i < list.size(); ++i) {
-      IValue item = list.get(i);
-      replace_tensors(item, replace);
-      list.set(i, std::move(item));
-    }
-    value = std::move(list);
-  }
-}
-
 struct Arguments {
   int64_t types = 0;            // a bit for each type among the device's tensors
   std::optional<Device> device;  // the first that a tensor is on, or that an argument names
@@ -94,15 +70,6 @@ Tensor same_view_on(Storage storage, DispatchKey key, const Tensor& model) {
   if (model.is_neg()) view._set_neg(true);
   return view;
 }
-
-// A CPU tensor that shares the memory of one on the device, for kernels that are written in Python.
-Tensor on_host(const Tensor& tensor) {
-  auto* owner = new Storage(tensor.storage());
-  DataPtr borrowed(owner->mutable_data(), owner, [](void* each) { delete static_cast<Storage*>(each); }, Device(kCPU));
-  return same_view_on(Storage(Storage::use_byte_size_t(), owner->nbytes(), std::move(borrowed)), DispatchKey::CPU, tensor);
-}
-
-TORCH_LIBRARY_FRAGMENT(torchferry_simulator, m) { m.def("on_host", on_host); }
 
 // Presents the device's tensors to a CPU kernel as CPU tensors, and its results as the device's, without copying.
 class HostCall {
@@ -211,7 +178,7 @@ std::optional<ScalarType> lacking_type(const std::exception& error, int64_t cand
   for (int number = 0; number < static_cast<int>(ScalarType::Undefined); ++number) {
     const auto type = static_cast<ScalarType>(number);
     if (!(candidates & bit(type))) continue;
-    for (const auto& phrase : {c10::str("not implemented for '", type, "'"), c10::str("tensors of type: ", type)})
+    for (const auto& phrase : {c10::str("not implemented for '", type, "'"), c10::str("tensors of type: ", c10::toRealValueType(type))})
       if (message.find(phrase) != std::string::npos) return type;
   }
   return std::nullopt;
@@ -297,7 +264,7 @@ void run_on_host(const OperatorHandle& handle, const Operator& op, const Argumen
 }
 
 // Keep in step with `Mode` in core.py.
-enum Mode { kOnHost, kGeneric, kComposite, kWidened, kAbsent };
+enum Mode { kOnHost, kGeneric, kComposite, kWidened, kAbsent, kCollective };
 
 struct Kernel final : c10::OperatorKernel {
   Kernel(Operator op, Mode mode, DispatchKey host_key) : op(std::move(op)), mode(mode), host_key(host_key) {}
@@ -321,6 +288,14 @@ struct Kernel final : c10::OperatorKernel {
 };
 }  // namespace
 
+Tensor simulated::on_host(const Tensor& tensor) {
+  auto* owner = new Storage(tensor.storage());
+  DataPtr borrowed(owner->mutable_data(), owner, [](void* each) { delete static_cast<Storage*>(each); }, Device(kCPU));
+  return same_view_on(Storage(Storage::use_byte_size_t(), owner->nbytes(), std::move(borrowed)), DispatchKey::CPU, tensor);
+}
+
+TORCH_LIBRARY_FRAGMENT(torchferry_simulator, m) { m.def("on_host", on_host); }
+
 // An operator that the device, or the simulator, has no kernel for.
 void simulated::run_missing_operator(const OperatorHandle& handle, Stack* stack) {
   const Operator op(handle.schema());
@@ -339,7 +314,7 @@ extern "C" const char* torchferry_register(const char* name, const char* key, co
     auto kernel = std::make_unique<Kernel>(op, Mode(mode), c10::parseDispatchKey(host_key));
     NoWarnings quiet;
     library_for(std::string(*found->operator_name().getNamespace()), c10::parseDispatchKey(key))
-        .impl(name, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+        .impl(name, mode == kCollective ? collective_kernel(*found) : torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
     return nullptr;
   } catch (const std::exception& failure) {
     return (error = failure.what()).c_str();
