@@ -82,9 +82,9 @@ def _report(options: argparse.Namespace, judged: Verdict) -> None:
     elif style == "github":
         report = "\n".join(filter(None, [github.as_annotations(records.merged_by_line(found)), summary]))
     else:
-        look = () if options.output else (output.has_colour(terminal), terminal.encoding)
+        look = (False, "utf-8") if options.output else (output.has_colour(terminal), terminal.encoding)
         report = "\n\n".join(
-            filter(None, [text.as_text(found, *look, machine=verdict.MACHINES[options.device]), summary])
+            filter(None, [text.as_text(found, *look, verdict.MACHINES[options.device]), summary])
         )
     if options.output:
         with atomic.replacing(options.output) as file:

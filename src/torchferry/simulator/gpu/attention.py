@@ -168,8 +168,7 @@ def _flash_backward(gradient: _Tensor, *args: Any, scale: float | None = None) -
 
 
 def _choice(query: _Tensor, key: _Tensor, value: _Tensor, *args: Any, enable_gqa: bool = False, **_: Any) -> int:
-    mask, _, is_causal = (*args, *(None, 0.0, False)[len(args) :])
-    return choose(query, key, value, mask, is_causal, enable_gqa)
+    return choose(query, key, value, args[0] if args else None, any(args[2:]), enable_gqa)
 
 
 KERNELS = {

@@ -1,4 +1,4 @@
-"""What NCCL refuses and gloo, which carries its work, would let by: torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp."""
+"""What NCCL refuses and gloo would let by: torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ def install(patches: Patches) -> None:
         "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
     }
     register_kernels(patches, "CUDA", {f"aten::{name}": kernel for name, kernel in plain.items()})
-    wrappers = {
+    wrappers: dict[str, Any] = {
         **dict.fromkeys(("aten::_softmax", "aten::_log_softmax"), _softmax),
         **dict.fromkeys(("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"), _softmax_backward),
     }

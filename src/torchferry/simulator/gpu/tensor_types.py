@@ -13,7 +13,7 @@ from torchferry.errors import SimulatorError
 
 def install() -> None:
     """Clear the flag, which only that check and the attribute of its name read, and answer for the attribute."""
-    kinds: list[Any] = [kind for kind in torch._tensor_classes if kind.is_cuda]  # type: ignore[attr-defined]
+    kinds: list[Any] = [kind for kind in torch._tensor_classes if kind.is_cuda]
     for kind in kinds:
         _clear_flag(kind)
     (attributes,) = gc.get_referents(vars(type(kinds[0])))
