@@ -1,11 +1,11 @@
 name: torchferry check
-description: List the lines of a PyTorch program that would break on a Mac. Needs a Linux runner, with the project installed.
+description: List the lines of a PyTorch program that would break on a Mac or a GPU. Needs a Linux runner, with the project installed.
 inputs:
   program:
     description: What to check, such as "train.py --epochs 1" or "-m pytest". Quotes group words; nothing is expanded.
     required: true
   options:
-    description: Options of `torchferry check`, such as "--steps 5 --require-device".
+    description: Options of `torchferry check`, such as "--device cuda --steps 5 --require-device".
     default: ""
   working-directory:
     description: The folder to run in.

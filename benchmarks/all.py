@@ -5,7 +5,17 @@ import sys
 from pathlib import Path
 
 failed = False
-for name in ("runner", "attention", "graphs", "simulator", "scaler", "checkpoints", "fidelity"):
+for name in [
+    "runner",
+    "attention",
+    "graphs",
+    "simulator",
+    "simulator_cuda",
+    "scaler",
+    "checkpoints",
+    "fidelity",
+    "fidelity_cuda",
+]:
     print(f"\n{name}", flush=True)
     failed |= subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")]).returncode != 0
 sys.exit(failed)

@@ -83,9 +83,7 @@ def _report(options: argparse.Namespace, judged: Verdict) -> None:
         report = "\n".join(filter(None, [github.as_annotations(records.merged_by_line(found)), summary]))
     else:
         look = (False, "utf-8") if options.output else (output.has_colour(terminal), terminal.encoding)
-        report = "\n\n".join(
-            filter(None, [text.as_text(found, *look, verdict.MACHINES[options.device]), summary])
-        )
+        report = "\n\n".join(filter(None, [text.as_text(found, *look, verdict.MACHINES[options.device]), summary]))
     if options.output:
         with atomic.replacing(options.output) as file:
             file.write(report.encode(errors="backslashreplace") + b"\n")
