@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+NAMES = "runner attention graphs simulator simulator_cuda scaler checkpoints fidelity fidelity_cuda"
+
 failed = False
-for name in [
+for name in NAMES.split():
     "runner",
     "attention",
     "graphs",
