@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchferry import _torch, fixes
+from torchferry._patch.conditions import Releases
 from torchferry.errors import StrictError, TorchferryWarning
 from torchferry.fixes import registry
 
@@ -270,7 +271,7 @@ def test_old_torch_accepts_an_mps_autocast():
         assert (torch.ones(1, 1) @ torch.ones(1, 1)).dtype is torch.float32
 
 
-@pytest.mark.skipif(not BY_NAME["grad-scaler"].when.may_hold(), reason="for torch 2.3 to 2.7")
+@pytest.mark.skipif(not Releases("2.3", "2.8").hold(torch.__version__), reason="for torch 2.3 to 2.7")
 def test_old_torchs_scaler_no_longer_needs_float64():
     from torch.utils._python_dispatch import TorchDispatchMode
 

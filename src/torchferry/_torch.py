@@ -99,6 +99,13 @@ def is_dtensor(value: object) -> bool:
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """CUDA's allocator has an error type of its own. The CPU's and MPS's raise a plain RuntimeError."""
+    if isinstance(error, (MemoryError, getattr(torch.cuda, "OutOfMemoryError", MemoryError))):
+        return True
+    return type(error) is RuntimeError and bool(re.search("DefaultCPUAllocator|out of memory|bad_alloc", str(error)))
+
+
 def is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 

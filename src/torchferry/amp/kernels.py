@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,21 @@ def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=tensor.device.type == device.type == "cuda")
+
+
+def gradients_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [
+        _sparse_values(parameter) if gradient.is_sparse else gradient
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if (gradient := parameter.grad) is not None
+    ]
+
+
+def _sparse_values(parameter: Any) -> torch.Tensor:
+    if parameter.grad.dtype is torch.float16:
+        parameter.grad = parameter.grad.coalesce()  # finite duplicate entries can overflow when summed
+    return parameter.grad._values()
 
 
 def unscale(
@@ -52,12 +67,21 @@ def unscale(
                 group = [g.to_local() if _torch.is_dtensor(g) else g for g in group]  # type: ignore[attr-defined]
             if dtype.is_complex:
                 group = [torch.view_as_real(gradient) for gradient in group]
-            kernel = torch._amp_foreach_non_finite_check_and_unscale_ if has_fused(device.type) else _unscale_portably
-            kernel(list(group), flags[device], copy_to(inverse, device))
+            _kernel_for(device, dtype)(list(group), flags[device], copy_to(inverse, device))
     for mesh, device in meshes.items():  # each rank has seen only its own shards
         for axis in range(mesh.ndim):
             torch.distributed.all_reduce(flags[device], torch.distributed.ReduceOp.MAX, mesh.get_group(axis))
     return flags
+
+
+def _kernel_for(device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
+    # MPS's kernel zeroed 16-bit gradients until pytorch/pytorch#184286.
+    is_faulty = device.type == "mps" and dtype in (torch.float16, torch.bfloat16) and _torch.VERSION < (2, 13)
+    return (
+        torch._amp_foreach_non_finite_check_and_unscale_
+        if has_fused(device.type) and not is_faulty
+        else _unscale_portably
+    )
 
 
 def _unscale_portably(gradients: list[torch.Tensor], flag: torch.Tensor, inverse: torch.Tensor) -> None:

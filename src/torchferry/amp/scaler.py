@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import math
-import numbers
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from torchferry import devices
-from torchferry.amp import kernels
+from torchferry.amp import fused, kernels, options
 from torchferry.amp.skips import Skips
 from torchferry.errors import DeviceError, TorchferryWarning
 from torchferry.findings import callsite
@@ -44,7 +41,7 @@ class GradScaler(TorchScaler):
             `enabled=False`) or "error".
 
     Raises:
-        ValueError: An option is out of range, or a float was passed as `device`.
+        ValueError: An option is out of range, or a scale was passed as `device`.
 
     Examples:
         >>> import torch, torchferry as ferry
@@ -57,6 +54,8 @@ class GradScaler(TorchScaler):
         0.5
     """
 
+    _obeyed: tuple[str, bool] | None = None  # a type of device, and whether its fused optimizers obey a scaler
+
     def __init__(
         self,
         device: str | torch.device | None = None,
@@ -68,15 +67,10 @@ class GradScaler(TorchScaler):
         *,
         on_cpu: OnCpu = "scale",
     ) -> None:
-        _require(
-            not isinstance(device, float), "the first argument is the device; pass the scale as init_scale=", device
-        )
-        _require(on_cpu in ("scale", "disable", "error"), "on_cpu must be 'scale', 'disable' or 'error'", on_cpu)
+        options.check_device(device)
+        options.require(on_cpu in ("scale", "disable", "error"), "on_cpu must be 'scale', 'disable' or 'error'", on_cpu)
         if enabled:
-            _require(0 < init_scale < math.inf, "init_scale must be positive and finite, such as 65536.0", init_scale)
-            _require(growth_factor > 1, "growth_factor must be above 1, such as 2.0", growth_factor)
-            _require(0 < backoff_factor < 1, "backoff_factor must lie between 0 and 1, such as 0.5", backoff_factor)
-            _require(growth_interval >= 1, "growth_interval must be at least 1 step, such as 2000", growth_interval)
+            options.check_rule(init_scale, growth_factor, backoff_factor, growth_interval)
         self._device = "" if device is None else str(device).partition(":")[0]
         self._enabled = enabled
         self._init_scale = init_scale
@@ -228,14 +222,22 @@ class GradScaler(TorchScaler):
         state = self._per_optimizer_states[id(optimizer)]
         if state["stage"] is Stage.STEPPED:
             raise RuntimeError("step() has already been called since the last update(). Call update() after each step.")
-        fused = kernels.has_fused(scale.device.type)
-        if fused and getattr(optimizer, "_step_supports_amp_scaling", False):
+        has_kernels = kernels.has_fused(scale.device.type)
+        is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+        if is_fused and has_kernels and (fused.takes_scaler(optimizer) or self._obeyed_on(scale.device)):
             result = self._let_optimizer_unscale(optimizer, state, scale, args, kwargs)
         else:
-            if state["stage"] is Stage.READY:
+            # A fused optimizer may have float16 gradients, and a factor of the program's own to divide them by.
+            own_scale = getattr(optimizer, "grad_scale", None) if is_fused else None
+            if state["stage"] is Stage.READY and not is_fused:
                 self.unscale_(optimizer)
+            elif state["stage"] is Stage.READY:
+                self._check_gradients(optimizer, scale.reciprocal(), allow_float16=True)
+            if own_scale is not None:
+                kernels.unscale(kernels.gradients_of(optimizer), own_scale.reciprocal(), allow_float16=True)
+                del optimizer.grad_scale  # type: ignore[attr-defined]
             flag = self._flag_of([state], scale.device)
-            if fused:
+            if has_kernels:
                 state["skipped"] = bool(flag.item())
             else:  # synchronise only once a step: fetch what update() needs along with the flag
                 skipped, *state["on_host"] = torch.stack([flag, scale, tracker.float()]).tolist()
@@ -268,11 +270,8 @@ class GradScaler(TorchScaler):
         if not self._enabled:
             return
         scale, tracker = self._check_scale_growth_tracker("update")
-        if isinstance(new_scale, torch.Tensor):
-            valid = new_scale.numel() == 1 and not new_scale.requires_grad
-            _require(valid, "new_scale must be a number, or a tensor of one element that needs no gradient", new_scale)
-        elif new_scale is not None:
-            _require(isinstance(new_scale, numbers.Real) and new_scale > 0, "new_scale must be above 0", new_scale)
+        if new_scale is not None:
+            options.check_new_scale(new_scale)
         states = [state for state in self._per_optimizer_states.values() if state["found_inf_per_device"]]
         if states or new_scale is None:
             flag = self._flag_of(states, scale.device)
@@ -335,7 +334,7 @@ class GradScaler(TorchScaler):
             self._lazy_init_scale_growth_tracker(self._scale.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mid_iteration": False}
+        return {**super().__getstate__(), "_mid_iteration": False, "_obeyed": None}
 
     @property
     def _rule(self) -> tuple[float, float, int]:
@@ -381,13 +380,7 @@ class GradScaler(TorchScaler):
         return self._scale, self._growth_tracker
 
     def _check_gradients(self, optimizer: torch.optim.Optimizer, inverse: torch.Tensor, allow_float16: bool) -> None:
-        gradients = [
-            _sparse_values(parameter) if gradient.is_sparse else gradient
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            if (gradient := parameter.grad) is not None
-        ]
-        flags = kernels.unscale(gradients, inverse, allow_float16)
+        flags = kernels.unscale(kernels.gradients_of(optimizer), inverse, allow_float16)
         self._per_optimizer_states[id(optimizer)].update(found_inf_per_device=flags, optimizer=optimizer)
 
     def _check_inf_per_device(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -399,18 +392,22 @@ class GradScaler(TorchScaler):
         self, optimizer: Any, state: dict[str, Any], scale: torch.Tensor, args: Any, kwargs: dict[str, Any]
     ) -> float | None:
         """A fused optimizer unscales and skips on the device, so there is no need to synchronise."""
-        if "grad_scaler" in inspect.signature(optimizer.step).parameters:
+        if fused.takes_scaler(optimizer):
             return optimizer.step(*args, **kwargs, grad_scaler=self)
         own_scale = getattr(optimizer, "grad_scale", None)
         if state["stage"] is Stage.READY:
             self._check_inf_per_device(optimizer)
             own_scale = scale if own_scale is None else scale * own_scale
-        optimizer.found_inf = self._flag_of([state], scale.device)
-        optimizer.grad_scale = own_scale
+        optimizer.grad_scale, optimizer.found_inf = own_scale, self._flag_of([state], scale.device)
         try:
             return optimizer.step(*args, **kwargs)
         finally:
             del optimizer.grad_scale, optimizer.found_inf
+
+    def _obeyed_on(self, device: torch.device) -> bool:
+        if self._obeyed is None or self._obeyed[0] != device.type:
+            self._obeyed = device.type, fused.obeys_scaler(device)
+        return self._obeyed[1]
 
     @staticmethod
     def _flag_of(states: Iterable[dict[str, Any]], device: torch.device) -> torch.Tensor:
@@ -439,17 +436,6 @@ _STATE_ATTRIBUTES = {
     "growth_interval": "_growth_interval",
     "_growth_tracker": "_init_growth_tracker",
 }
-
-
-def _require(condition: bool, rule: str, given: object) -> None:
-    if not condition:
-        raise ValueError(f"GradScaler: {rule} (got {given!r})")
-
-
-def _sparse_values(parameter: Any) -> torch.Tensor:
-    if parameter.grad.dtype is torch.float16:
-        parameter.grad = parameter.grad.coalesce()  # finite duplicate entries can overflow when summed
-    return parameter.grad._values()
 
 
 def _why_not_scale(device: torch.device) -> str:

@@ -7,9 +7,11 @@ be made to take much more memory or time than the file's size accounts for.
 from __future__ import annotations
 
 import argparse
+import codecs
 import collections
 import datetime
 import decimal
+import functools
 import importlib
 import os
 import pathlib
@@ -17,19 +19,18 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
 from torchferry._files.explaining import with_cure
-from torchferry.errors import DamagedCheckpointError, UnsafeCheckpointError
+from torchferry.checkpoint.depth import MAX_DEPTH, TOO_DEEP
+from torchferry.errors import DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError
 
 Allowed = Iterable[str | type | Callable[..., Any]]
 
-MAX_DEPTH = 100
-_MAX_KEY_PARTS = 10_000
+_MAX_REPEATED_KEY_PARTS = 10_000
 _SCALARS = (int, float, str, bytes, bool, type(None))
-
-TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 def require(condition: object, what: str, *keys: str) -> None:
@@ -44,9 +45,11 @@ def check_keys(keys: Iterable[Any]) -> None:
     """
     for key in keys:
         if isinstance(key, tuple):
-            level, budget = [key], _MAX_KEY_PARTS
+            level, budget, seen = [key], _MAX_REPEATED_KEY_PARTS, set()
             for _ in range(MAX_DEPTH):
-                budget -= sum(map(len, level))
+                for parts in level:
+                    budget -= len(parts) if id(parts) in seen else 0
+                    seen.add(id(parts))
                 require(budget > 0, "key")
                 level = [part for parts in level for part in parts if isinstance(part, tuple)]
                 if not level:
@@ -57,7 +60,7 @@ def check_keys(keys: Iterable[Any]) -> None:
 
 def _of_scalars(kind: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
-        require(all(isinstance(arg, (*_SCALARS, datetime.timedelta, datetime.timezone)) for arg in args), kind.__name__)
+        require(all(isinstance(arg, (*_SCALARS, datetime.timedelta, datetime.tzinfo)) for arg in args), kind.__name__)
         return kind(*args)
 
     return call
@@ -66,7 +69,6 @@ def _of_scalars(kind: Callable[..., Any]) -> Callable[..., Any]:
 def _of_items(kind: Callable[..., Any], hashes: bool = False) -> Callable[..., Any]:
     def call(items: Any = (), *limit: Any) -> Any:
         require(type(items) in (list, tuple, dict), kind.__name__)
-        require(not any(isinstance(item, collections.deque) for item in items), kind.__name__)
         check_keys(items if hashes else ())
         return kind(items, *limit)
 
@@ -81,7 +83,10 @@ def _ordered_dict(pairs: Any = ()) -> collections.OrderedDict[Any, Any]:
 
 
 def _default_dict(factory: Any = None) -> collections.defaultdict[Any, Any]:
-    require(factory in (None, list, dict, set, int, float, bool, str, tuple, collections.OrderedDict), "defaultdict")
+    """Loading never calls the factory, and a file can only reach classes that are listed here or allowed."""
+    if factory is not None and not callable(factory):
+        problem = "it holds a defaultdict whose factory is a function of numpy's or torch's"
+        raise with_cure(UnsupportedCheckpointError, problem, "If you trust the file, open it with torch.load")
     return collections.defaultdict(factory)
 
 
@@ -126,11 +131,9 @@ CONSTRUCTORS: dict[Any, Callable[..., Any]] = {
     bytes: _bytes(bytes),
     bytearray: _bytes(bytearray),
     torch.Size: _size,
+    slice: slice,
     types.SimpleNamespace: lambda: types.SimpleNamespace(),
-    **{
-        kind: _of_scalars(kind)
-        for kind in (complex, range, slice, decimal.Decimal, torch.device, TorchVersion, *_TIMES)
-    },
+    **{kind: _of_scalars(kind) for kind in (complex, range, decimal.Decimal, torch.device, TorchVersion, *_TIMES)},
     **_PATHS,
 }
 # Classes that are made empty and then given attributes.
@@ -152,6 +155,35 @@ NAMES: dict[str, Any] = {
 FUNCTIONS: dict[str, Callable[..., Any]] = {"_codecs.encode": _bytes(bytes), "torch.serialization._get_layout": _layout}
 
 
+_PLAIN_KINDS = {*CONSTRUCTORS, torch.dtype} - {collections.OrderedDict, types.SimpleNamespace, collections.deque}
+_NUMPY_NAMES = np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.int8().__reduce__()[0]
+_PLAIN_NAMES = frozenset(map(id, (*NAMES.values(), *_NUMPY_NAMES, codecs.encode)))
+
+
+def is_plain_data(obj: Any) -> bool:
+    """Whether `obj` is sure to load if what it holds does. If not, it may load all the same."""
+    kind = type(obj)
+    if kind in _PLAIN_KINDS:
+        return kind is not collections.defaultdict or isinstance(obj.default_factory, type | None)
+    if kind in (collections.OrderedDict, types.SimpleNamespace, argparse.Namespace):
+        return not shadows_method(obj, vars(obj))
+    if kind is collections.deque:
+        return collections.deque not in map(type, obj)
+    if kind is np.ndarray or isinstance(obj, np.generic | np.dtype):
+        dtype = obj if isinstance(obj, np.dtype) else obj.dtype
+        return dtype.kind in "biufcSU" and dtype.isbuiltin != 2 and getattr(obj, "ndim", 0) <= 32
+    return id(obj) in _PLAIN_NAMES
+
+
+def shadows_method(target: Any, names: Iterable[str]) -> bool:
+    """Such an attribute would be called in the method's place."""
+    return any(callable(getattr(type(target), name, None)) for name in names)
+
+
+def name_of(item: Any) -> str:
+    return f"{getattr(item, '__module__', None)}.{getattr(item, '__qualname__', None)}"
+
+
 class AllowedNames:
     """The classes and functions that the caller trusts a file with, given as objects or by dotted name."""
 
@@ -160,15 +192,23 @@ class AllowedNames:
         for item in [allow] if isinstance(allow, str | type) else allow:
             if not isinstance(item, str) and not hasattr(item, "__qualname__"):
                 raise TypeError(f"allow takes classes, functions or their dotted names, not {item!r}")
-            self._given[item if isinstance(item, str) else f"{item.__module__}.{item.__qualname__}"] = item
+            self._given[item if isinstance(item, str) else name_of(item)] = item
+
+    def __contains__(self, item: Any) -> bool:
+        return name_of(item) in self._given
 
     def find(self, module: str, name: str) -> Any:
         found = self._given.get(f"{module}.{name}")
-        if isinstance(found, str):
-            found = importlib.import_module(module)
-            for part in name.split("."):
-                found = getattr(found, part)
-        return found
+        if not isinstance(found, str):
+            return found
+        try:
+            return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        except Exception as error:  # importing runs the module, which can raise anything
+            problem = f"it needs {found}, which cannot be imported ({type(error).__name__}: {error})"
+            cure = f"Install {module}, or put the folder that holds it on PYTHONPATH"
+            if module == "__main__":
+                cure = f"Define or import {name} in the script that loads the file"
+            raise with_cure(UnsupportedCheckpointError, problem, cure) from error
 
     def substitute(self, name: str) -> Any:
         """Refuse a name that is not allowed. A subclass may return a placeholder instead."""

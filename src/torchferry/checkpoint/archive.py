@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import json
+import re
 import struct
+import threading
 import zipfile
 from collections.abc import Iterable
 from typing import Any
 
 from torchferry._files.explaining import with_cure
+from torchferry.checkpoint import other_formats
 from torchferry.checkpoint.checksums import crc32
 from torchferry.checkpoint.raw import Sink, Source
-from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
+from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedCheckpointError
 
 FORMAT_VERSION = 1
 MAGIC = b"PK\x03\x04"
@@ -24,10 +27,15 @@ _LOCATOR_64 = struct.Struct("<4sIQI")
 _IN_ZIP64 = 0xFFFFFFFF  # in a size or offset field, this means that the value is in the zip64 record
 _DATE = 0x21  # 1980-01-01, so that equal contents give equal files
 _ALIGNMENT = 64  # for torch.load(mmap=True)
+_PADDING = b"FB"  # the id of the field that aligns an entry
 _FOLDER = "archive/"
 _PLAIN_FILE = 0o100644 << 16
 # The largest believable compression ratio. Real weights hardly compress, but zeros do by a thousand to one.
 _MAX_COMPRESSION_RATIO = 1100
+_TORCHS_FILES = re.compile(r"data\.pkl|data/[^/.]+|version|byteorder|\.\w+|\.data/(version|serialization_id)")
+_FINDERS_FILES = re.compile(r"^__MACOSX/|(^|/)\.DS_Store$")
+_MODEL_FILES = (*other_formats.CHECKPOINT_SUFFIXES, "archive_format", "extern_modules")
+_ENCRYPTED = 1
 
 
 def write(sink: Sink, entries: Iterable[tuple[str, bytes | memoryview, bytes]], marks: dict[str, Any]) -> None:
@@ -39,7 +47,7 @@ def write(sink: Sink, entries: Iterable[tuple[str, bytes | memoryview, bytes]], 
         version, small_size = (45, _IN_ZIP64) if is_large else (20, size)
         extra = struct.pack("<HHQQ", 1, 16, size, size) if is_large else b""
         padding = -(offset + _LOCAL.size + len(name) + len(extra) + 4) % _ALIGNMENT
-        extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        extra += struct.pack("<2sH", _PADDING, padding) + bytes(padding)
         common = (version, 0, 0, 0, _DATE, checksum, small_size, small_size, len(name))
         header = _LOCAL.pack(MAGIC, *common, len(extra)) + name + extra
         sink.write(header)
@@ -70,23 +78,32 @@ class Archive:
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._unpacking = threading.Lock()
         try:
             self._zip = zipfile.ZipFile(source)
         except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error, OverflowError) as error:
             raise DamagedCheckpointError(f"it is cut short, or its zip directory is damaged ({error})") from None
-        listed = [info for info in self._zip.infolist() if not info.filename.endswith("/")]
-        self._entries = {info.filename.partition("/")[2]: info for info in listed}
+        listed = {
+            info.filename: info
+            for info in self._zip.infolist()
+            if not info.filename.endswith("/") and not _FINDERS_FILES.search(info.filename)
+        }
         self.marks = self._read_marks()
-        self._starts: dict[str, int] = {}
+        self.is_repacked = False
+        self._starts: dict[zipfile.ZipInfo, int] = {}
         self._locate_data()
-        if "constants.pkl" in self._entries:
-            raise with_cure(UnsupportedCheckpointError, "it is a TorchScript program", "Open it with torch.jit.load")
-        if "archive_format" in self._entries or "serialized_exported_program.json" in (i.filename for i in listed):
-            raise with_cure(
-                UnsupportedCheckpointError, "it is an exported program", "Open it with torchferry.export.load"
-            )
-        if "data.pkl" not in self._entries:
-            raise DamagedCheckpointError("it is a zip file with no data.pkl, so not a torch checkpoint")
+        root = min((name[:-8] for name in listed if name.rpartition("/")[2] == "data.pkl"), key=len, default="")
+        self._entries = {
+            name[len(root) :]: info
+            for name, info in listed.items()
+            if name.startswith(root) and _TORCHS_FILES.fullmatch(name, len(root))
+        }
+        self.other_files = sorted(listed.keys() - {root + name for name in self._entries})
+        is_torchs = "data.pkl" in self._entries and (
+            not self.other_files or not self._entries.keys().isdisjoint({"version", ".data/version"})
+        )
+        if not is_torchs or any(name.endswith(_MODEL_FILES) for name in self.other_files):
+            raise other_formats.error_for_zip(list(listed))
         # torch.serialization.set_crc32_options(False) writes zeros.
         self.has_checksums = bool(self.marks) or self._entries["data.pkl"].CRC != 0
         if "byteorder" in self._entries and self.read("byteorder") != b"little":
@@ -104,7 +121,7 @@ class Archive:
         return self._entries[name].file_size
 
     def comment(self, name: str) -> bytes:
-        return self._entries[name].comment if self.marks else b""
+        return self._entries[name].comment if self.marks and not self.is_repacked else b""
 
     def read(self, name: str) -> bytes:
         data = bytearray(self.size(name))
@@ -116,10 +133,14 @@ class Archive:
         """Read an entry into `memory`. Returns False if it is damaged."""
         info = self._entries[name]
         if info.compress_type == zipfile.ZIP_STORED:
-            return self._source.read_into(self._starts[name], memory) == info.CRC or not self.has_checksums
+            return self._source.read_into(self._starts[info], memory) == info.CRC or not self.has_checksums
         try:
-            with self._zip.open(info) as packed:
+            with self._unpacking, self._zip.open(info) as packed:
                 return packed.readinto(memory) == len(memory) and not packed.read(1)  # type: ignore[attr-defined]
+        except MemoryError:
+            raise
+        except NotImplementedError:
+            raise other_formats.unsupported("compressed by a method that Python lacks", "Unpack it first") from None
         except Exception:  # each decompressor has errors of its own
             return False
 
@@ -127,7 +148,7 @@ class Archive:
         info = self._entries[name]
         if info.compress_type != zipfile.ZIP_STORED:
             return self.read_into(name, memoryview(bytearray(info.file_size)))
-        return not self.has_checksums or self._source.checksum(self._starts[name], info.file_size) == info.CRC
+        return not self.has_checksums or self._source.checksum(self._starts[info], info.file_size) == info.CRC
 
     def _read_marks(self) -> dict[str, Any]:
         """Parse our zip comment. Either of two keys identifies it, so one flipped byte cannot turn the checks off."""
@@ -147,22 +168,38 @@ class Archive:
             raise DamagedCheckpointError("it is cut short, or its format mark is damaged") from None
         return marks
 
+    def _error_for_hidden_start(self, offset: int) -> CheckpointError:
+        """zipfile reads the last zip in a file, and passes over whatever comes before it."""
+        before = self._source.read_at(max(offset - 256, 0), min(offset, 256))
+        if b"PK\x05\x06" in before:
+            return other_formats.unsupported("several checkpoints, one after another", "Save each to a file of its own")
+        return DamagedCheckpointError("it is cut short, or its zip directory is damaged")
+
     def _locate_data(self) -> None:
         structure = end = 0
-        for name, info in sorted(self._entries.items(), key=lambda item: item[1].header_offset):
-            offset = info.header_offset
+        for info in sorted(self._zip.infolist(), key=lambda info: info.header_offset):
+            name, offset = info.filename, info.header_offset
+            if offset and not end:
+                raise self._error_for_hidden_start(offset)
             header = self._source.read_at(offset, min(256, self._source.size - offset))
             if offset < end or len(header) < _LOCAL.size or not header.startswith(MAGIC):
                 raise DamagedCheckpointError(f"the zip header of its {name} is damaged")
+            if info.flag_bits & header[6] & _ENCRYPTED:
+                raise other_formats.unsupported("an encrypted zip archive", "Unpack it first")
             length = _LOCAL.size + sum(struct.unpack_from("<HH", header, _LOCAL.size - 4))
             structure = crc32(header[:length], structure)
-            self._starts[name], end = offset + length, offset + length + info.compress_size
-            room = info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else _MAX_COMPRESSION_RATIO)
+            self._starts[info], end = offset + length, offset + length + info.compress_size
+            ratio = _MAX_COMPRESSION_RATIO if info.compress_type == zipfile.ZIP_DEFLATED else _MAX_COMPRESSION_RATIO**2
+            room = info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else ratio)
             if info.file_size > room or end > self._source.size:
                 raise DamagedCheckpointError(f"its {name} claims {info.file_size} bytes, which the file cannot hold")
+            # Two signs are needed, so that one damaged byte cannot pass for another tool's work.
+            is_padded = _PADDING in header[_LOCAL.size :][: len(name) + 22]
+            if not is_padded and ((offset + length) % _ALIGNMENT or info.date_time[0] != 1980):
+                self.is_repacked = True
         if self.marks:
             structure = crc32(self._source.read_at(end, max(self._source.size - end - 10, 0)), structure)
-            if self.marks.get("structure") != f"{structure:08x}":
+            if self.marks.get("structure") != f"{structure:08x}" and not self.is_repacked:
                 raise DamagedCheckpointError("the checksum of its zip directory is wrong")
             if int(self.marks["torchferry"]) > FORMAT_VERSION:
                 raise with_cure(

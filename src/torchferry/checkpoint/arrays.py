@@ -11,12 +11,19 @@ import numpy as np
 
 from torchferry._files.explaining import with_cure
 from torchferry.checkpoint.allowlist import require
+from torchferry.checkpoint.depth import Chains
+from torchferry.checkpoint.placeholders import Placeholder
 from torchferry.errors import UnsupportedCheckpointError
 
 Array = np.ndarray[Any, Any]
 
+_USE_TORCH = "If you trust the file, open it with torch.load"
+
 
 def _dtype(code: str, *flags: Any) -> np.dtype[Any]:
+    if isinstance(code, type):
+        problem = f"it holds a numpy array of {code.__name__}, which is not one of numpy's own types"
+        raise with_cure(UnsupportedCheckpointError, problem, _USE_TORCH)
     require(isinstance(code, str) and re.fullmatch(r"[biufcSUMmOV]\d{1,7}", code), "numpy type")
     if code[0] == "V":
         raise with_cure(
@@ -44,7 +51,8 @@ def _from_buffer(data: Any, dtype: Any, shape: Any, order: str) -> Array:
 class Arrays:
     """The numpy objects of one pickle."""
 
-    def __init__(self) -> None:
+    def __init__(self, chains: Chains) -> None:
+        self._chains = chains
         self._unfilled: dict[int, Array] = {}
         in_core: dict[str, Callable[..., Any]] = {
             "multiarray._reconstruct": self._empty,
@@ -57,8 +65,9 @@ class Arrays:
         }
 
     def _empty(self, kind: Any, *placeholders: Any) -> Array:
-        require(kind is np.ndarray, "numpy array")
-        array = np.empty(0, np.int8)
+        """A subclass is here only if it was allowed."""
+        require(isinstance(kind, type) and issubclass(kind, np.ndarray | Placeholder), "numpy array")
+        array: Array = np.ndarray.__new__(kind if issubclass(kind, np.ndarray) else np.ndarray, 0, np.int8)
         self._unfilled[id(array)] = array
         return array
 
@@ -77,15 +86,12 @@ class Arrays:
         require(self._unfilled.pop(id(target), None) is target, "numpy array")
         *_, shape, dtype, is_fortran, data = state
         require(
-            isinstance(dtype, np.dtype) and len(shape) <= 32 and all(type(n) is int and n >= 0 for n in shape),
+            isinstance(dtype, np.dtype) and len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape),
             "numpy array",
         )
         if dtype.hasobject:
-            # Refuse nested object arrays: numpy frees them by unbounded recursion, which can overflow the stack.
-            nests = (
-                isinstance(item, np.ndarray) and (item.dtype.hasobject or id(item) in self._unfilled) for item in data
-            )
-            require(type(data) is list and len(data) == math.prod(shape) and not any(nests), "numpy array")
+            require(type(data) is list and len(data) == math.prod(shape), "numpy array")
+            self._chains.link(target, (item for item in data if isinstance(item, np.ndarray)))
         else:
             data = _as_bytes(data)
             require(isinstance(data, bytes) and len(data) == math.prod(shape) * dtype.itemsize, "numpy array")

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
-from torchferry import _gc, devices, tensors
+from torchferry import _gc, _torch, devices, tensors
 from torchferry._files import atomic
 from torchferry._files.explaining import explaining, name_of, with_cure
-from torchferry.checkpoint import archive, pickler, raw, safetensors_format, torch_format
+from torchferry.checkpoint import (
+    archive,
+    other_formats,
+    pickler,
+    raw,
+    safetensors_reader,
+    safetensors_writer,
+    shard_index,
+    torch_format,
+)
 from torchferry.checkpoint.allowlist import Allowed, AllowedNames
-from torchferry.checkpoint.rebuild import Builder
+from torchferry.checkpoint.rebuild import CPU, Builder
 from torchferry.checkpoint.torch_format import Contents
-from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
+from torchferry.errors import CheckpointIOError, DamagedCheckpointError, TorchferryWarning, UnsupportedCheckpointError
+from torchferry.findings import callsite
 from torchferry.tensors import nests
 
 File = str | os.PathLike[str] | IO[bytes]
+
+_START_BYTES = 4096
 
 
 def save(obj: Any, path: File, *, allow: Allowed = ()) -> None:
@@ -48,7 +61,8 @@ def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ())
     """Load what torchferry, torch or safetensors wrote on any device, and verify the checksums that it has.
 
     Args:
-        path: A path, or a file opened in binary mode. The format is detected from the content.
+        path: A path, or a file opened in binary mode. The format is detected from the content. For a sharded model,
+            the path of its index or of its folder.
         device: Where to put the tensors, as for `torchferry.device`. A type that it lacks is replaced, with a
             warning. Quantized tensors stay on the CPU.
         allow: The classes and functions that the file may call, as objects or dotted names. Tensors and plain
@@ -60,8 +74,9 @@ def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ())
     Raises:
         DamagedCheckpointError: The file is empty, cut short, altered, or not a checkpoint.
         UnsafeCheckpointError: It names a class or function that is not allowed. The error's `name` says which.
-        UnsupportedCheckpointError: It needs a newer torch or torchferry, or another loader.
-        CheckpointIOError: It cannot be read; a `CheckpointNotFoundError` if it is missing.
+        UnsupportedCheckpointError: It is whole, but needs a newer torch or torchferry, another loader, or an allowed
+            class that cannot be imported or fails.
+        CheckpointIOError: It cannot be read, or does not fit in memory; a `CheckpointNotFoundError` if it is missing.
         DeviceError: The device is absent or does not work.
         TypeError: `path` or an item of `allow` is of the wrong kind.
 
@@ -71,35 +86,80 @@ def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ())
         >>> ferry.load("state.pt", allow=[fractions.Fraction])
         {'weight': tensor([1., 1.]), 'ratio': Fraction(1, 3)}
     """
-    return read(path, Builder(devices.resolve(device)), AllowedNames(allow)).obj
+    contents = read(path, Builder(devices.resolve(device)), AllowedNames(allow))
+    if "checkpoints" in contents.marks and (contents.obj.get("shards") or contents.obj.get("lenders")):
+        problem = f"{name_of(path)} is one rank's part of a checkpoint, with notes in place of tensors in other files"
+        callsite.warn(f"{problem}. Use Checkpoints(...).restore() for all of it.", TorchferryWarning)
+    return contents.obj
 
 
-def write(obj: Any, path: File, allowed: AllowedNames, progress: raw.Progress | None = None) -> None:
+def write(
+    obj: Any,
+    path: File,
+    allowed: AllowedNames,
+    progress: raw.Progress | None = None,
+    marks: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """`marks` go in a zip's comment, and `metadata` in a safetensors header."""
     with explaining("save", path), _gc.paused():
-        if name_of(path).lower().endswith(".safetensors"):
-            flattened = safetensors_format.Flattened(obj)
+        if selects_safetensors(path):
+            flattened = safetensors_writer.Flattened(obj)
             with sink_for(path, progress) as sink:
-                safetensors_format.write(sink, flattened)
+                safetensors_writer.write(sink, flattened, metadata or {})
         else:
             pickled = pickler.pickle_object(obj, allowed)
             with sink_for(path, progress) as sink:
-                torch_format.write(sink, pickled, {})
+                torch_format.write(sink, pickled, dict(marks or {}))
+
+
+def selects_safetensors(path: File) -> bool:
+    return name_of(path).lower().endswith(".safetensors")
 
 
 def read(
     path: File, builder: Builder, allowed: AllowedNames, verify: bool = True, progress: raw.Progress | None = None
 ) -> Contents:
-    with explaining("load", path), source_for(path, progress) as source, _gc.paused():
-        contents = _reader_for(source)(source, builder, allowed, verify)
-        if any(origin.stored and origin.stored.is_damaged for origin in builder.origins.values()):
-            named = builder.named_origins(contents.obj)
-            keys = [nests.path_text(key) for key, origin in named if origin.stored and origin.stored.is_damaged]
-            raise DamagedCheckpointError(
-                f"the checksum of {nests.name_some(keys) or 'a tensor'} is wrong", keys=tuple(keys)
-            )
+    """Read a file, an index of shards, or a model's folder."""
+    if _is_path(path, "read") and os.path.isdir(name_of(path)):
+        with explaining("load", path):
+            path = shard_index.model_in(name_of(path))
+    with explaining("load", path), source_for(path, progress) as source:
+        if shard_index.is_index(source.read_at(0, min(source.size, _START_BYTES)), name_of(path)):
+            shards = shard_index.files_by_key(source.read_at(0, source.size), name_of(path))
+        else:
+            shards, contents = None, _read_one(source, name_of(path), builder, allowed, verify)
+    if shards is not None:
+        parts = {}
+        for shard in dict.fromkeys(shards.values()):
+            with explaining("load", shard), source_for(shard, progress) as source:
+                parts[shard] = _read_one(source, shard, builder, allowed, verify)
+        with explaining("load", path):
+            contents = shard_index.joined(name_of(path), shards, parts)
     if builder.device and any(origin.dtype in builder.retype for origin in builder.origins.values()):
         named = builder.named_origins(contents.obj)
         tensors.warn_of_retyping([(key, origin.dtype, origin.overflowed) for key, origin in named], builder.device)
+    return contents._replace(files=contents.files or [name_of(path)])
+
+
+def _read_one(source: raw.Source, name: str, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:
+    reader = _reader_for(source, name)
+    try:
+        with _gc.paused(), builder.reading_in_threads() if source.is_thread_safe else contextlib.nullcontext():
+            contents = reader(source, builder, allowed, verify)
+    except UnsupportedCheckpointError:
+        if builder.damaged:  # an allowed class was given damaged values
+            raise DamagedCheckpointError("the checksum of a tensor is wrong") from None
+        raise
+    except (MemoryError, RuntimeError) as error:
+        if builder.device == CPU and _torch.is_out_of_memory(error):  # a device's own error is left as it is
+            cure = "Free some memory, or use a machine that has more"
+            raise with_cure(CheckpointIOError, "it does not fit in memory", cure, errno=errno.ENOMEM) from error
+        raise
+    if builder.damaged:
+        named = builder.named_origins(contents.obj)
+        keys = tuple(nests.path_text(key) for key, origin in named if origin.stored in builder.damaged)
+        raise DamagedCheckpointError(f"the checksum of {nests.name_some(keys) or 'a tensor'} is wrong", keys=keys)
     return contents
 
 
@@ -130,26 +190,13 @@ def _is_path(path: Any, method: str) -> bool:
     return False
 
 
-def _reader_for(source: raw.Source) -> Callable[[raw.Source, Builder, AllowedNames, bool], Contents]:
-    """Detect the format from the first bytes. Recognise common mistakes too, such as a Git LFS pointer."""
+def _reader_for(source: raw.Source, name: str) -> Callable[[raw.Source, Builder, AllowedNames, bool], Contents]:
+    other_formats.refuse_part_of_distributed(name)
     start = source.read_at(0, min(source.size, 512))
     if start.startswith(archive.MAGIC):
         return torch_format.read_zip
     if start.startswith(b"\x80") and torch_format.OLD_MAGIC in start[:32]:
         return torch_format.read_old
     if start[8:9] == b"{" and start[4:8] == bytes(4):
-        return safetensors_format.read
-    text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
-    if not start:
-        raise DamagedCheckpointError("it is empty")
-    if text.startswith(b"version https://git-lfs"):
-        raise with_cure(DamagedCheckpointError, "it is a Git LFS pointer, not the file itself", "Run `git lfs pull`")
-    if text.startswith(b"<"):
-        raise with_cure(
-            DamagedCheckpointError, "it is an HTML page, as a failed download saves", "Use the file's direct link"
-        )
-    if start[257:262] == b"ustar" or start.startswith(b"\x1f\x8b"):
-        raise with_cure(UnsupportedCheckpointError, "it is a tar or gzip archive", "Unpack it first")
-    if start[:1] == b"\x80" and start[1:2] in b"\x02\x03\x04\x05" and source.size > 16:
-        raise DamagedCheckpointError("it is a plain pickle or a damaged file, not a torch checkpoint")
-    raise DamagedCheckpointError("it is not a torch or safetensors checkpoint, or its start is damaged")
+        return safetensors_reader.read
+    raise other_formats.error_for(start, name)

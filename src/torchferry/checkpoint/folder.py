@@ -14,8 +14,9 @@ from torchferry._files import atomic
 from torchferry.checkpoint import archive, files
 from torchferry.errors import CheckpointError
 
-# In the zip comment of each file that `Checkpoints` writes.
-MARKS = {"checkpoints": 1}
+# In the zip comment of each file that `Checkpoints` writes. Only a rank's file needs a reader of version 2.
+NEWEST_FORMAT = 2
+MARKS, RANK_MARKS = {"checkpoints": 1}, {"checkpoints": NEWEST_FORMAT}
 
 # A folder cannot be replaced atomically, so saving a step again makes a new folder with a numeric suffix.
 _NAME = re.compile(r"step-(\d{8,})(?:\.pt|\.(\d+))?")

@@ -1,55 +1,35 @@
-"""Describing a checkpoint without reading its tensors, and converting one."""
+"""Describing a checkpoint without reading its tensors."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
 
-import torch
-
 from torchferry import _torch, tensors
-from torchferry.checkpoint import files, raw, rebuild
-from torchferry.checkpoint.allowlist import AllowedNames
-from torchferry.checkpoint.rebuild import CPU, Builder, Origin
+from torchferry.checkpoint import files, rebuild
+from torchferry.checkpoint.placeholders import PlaceholderNames
+from torchferry.checkpoint.rebuild import Builder, Origin
+from torchferry.checkpoint.torch_format import Contents
 from torchferry.tensors import nests
 
-
-class _Placeholder(dict[Any, Any]):
-    """Replaces an instance of a class that is not allowed, so that the file can be shown without running code."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> _Placeholder:
-        return super().__new__(cls)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.update(enumerate(args))
-
-    def __setstate__(self, state: Any) -> None:
-        self.update(state if isinstance(state, dict) else {"state": state})
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return id(self)
-
-    def extend(self, items: list[Any]) -> None:
-        self.update(enumerate(items, len(self)))
-
-
-class _PlaceholderNames(AllowedNames):
-    def __init__(self) -> None:
-        super().__init__(())
-        self.unknown: dict[str, type] = {}
-
-    def substitute(self, name: str) -> Any:
-        return self.unknown.setdefault(name, type(name.rpartition(".")[2], (_Placeholder,), {}))
+# What torch.load accepts by default from torch 2.6 on, beside the names of its own types and rebuilding functions.
+_TORCH_LOAD_ACCEPTS = frozenset(
+    {
+        *("collections.OrderedDict", "collections.Counter", "_codecs.encode"),
+        *("builtins.bytearray", "builtins.set", "builtins.complex"),
+        *("torch.nn.parameter.Parameter", "torch.serialization._get_layout", "torch.storage.UntypedStorage"),
+    }
+)
 
 
 def names_to_allow(file: files.File) -> list[str]:
-    allowed = _PlaceholderNames()
+    allowed = PlaceholderNames()
     files.read(file, Builder(None), allowed, verify=False)
     return sorted(allowed.unknown)
 
 
 def describe(path: str, verify: bool) -> dict[str, Any]:
-    builder, allowed = Builder(None), _PlaceholderNames()
+    builder, allowed = Builder(None), PlaceholderNames()
     contents = files.read(path, builder, allowed, verify)
     rows: list[dict[str, Any]] = []
     same: dict[int, str] = {}
@@ -73,7 +53,7 @@ def describe(path: str, verify: bool) -> dict[str, Any]:
     integrity = "unchecked" if not verify else "verified" if contents.has_checksums else "unverifiable"
     return {
         "file": path,
-        "bytes": os.path.getsize(path),
+        "bytes": sum(map(os.path.getsize, contents.files)),
         "format": contents.format,
         "torchferry_format": contents.marks.get("torchferry"),
         "integrity": integrity,
@@ -81,6 +61,8 @@ def describe(path: str, verify: bool) -> dict[str, Any]:
         "other_keys": _other_keys(contents.obj),
         "needs_allow": sorted(allowed.unknown),
         "mac_problems": _mac_problems(rows),
+        "torch_load_problems": _torch_load_problems(contents, allowed.unknown),
+        "metadata": dict(contents.metadata),
     }
 
 
@@ -114,21 +96,21 @@ def _mac_problems(rows: list[dict[str, Any]]) -> list[str]:
     return [f"{problem}: {names}" for problem, names in problems.items() if names]
 
 
-def convert(
-    source: str, destination: str, dtype: torch.dtype | None, allowed: AllowedNames, progress: raw.Progress
-) -> list[str]:
-    """Rewrite a checkpoint. Returns the keys of the tensors that overflowed `dtype`."""
-    obj = files.read(source, Builder(CPU), allowed, progress=progress).obj
-    overflowed = []
-    if dtype is not None:
-        named = [(path, tensor) for path, tensor in tensors.named_tensors(obj) if tensor.is_floating_point()]
-        # Adam's step count is a float, and 16 bits would soon round it, so it is not converted.
-        named = [(path, tensor) for path, tensor in named if not (path[-1:] == ("step",) and tensor.dim() == 0)]
-        retype = {tensor.dtype: dtype for _, tensor in named if tensor.dtype is not dtype}
-        twins = tensors.convert((tensor for _, tensor in named), None, retype)
-        overflowed = [
-            nests.path_text(path) for path, tensor in named if id(tensor) in twins and tensors.overflows(tensor, dtype)
-        ]
-        obj = tensors.substitute(obj, twins)
-    files.write(obj, destination, allowed, progress)
-    return overflowed
+def _torch_load_problems(contents: Contents, unknown: dict[str, type]) -> list[str]:
+    """Why `torch.load` with its default `weights_only=True` would refuse the file."""
+
+    def is_accepted(name: str) -> bool:
+        module, _, last = name.rpartition(".")
+        if module in ("torch._utils", "torch._tensor"):
+            return last.startswith("_rebuild_") and last not in ("_rebuild_from_type", "_rebuild_sparse_csr_tensor")
+        return name in _TORCH_LOAD_ACCEPTS or (module in ("torch", "torch.cuda") and name not in unknown)
+
+    refused = [name for name in dict.fromkeys(contents.names) if not is_accepted(name)]
+    problems = [f"it names {nests.name_some(refused, most=4)}"] if refused else []
+    if contents.protocol > 3:
+        problems.append(f"it uses pickle protocol {contents.protocol}")
+    if len(contents.files) > 1:
+        problems.append("it is an index of shards")
+    elif contents.format == "safetensors" and not files.selects_safetensors(*contents.files):
+        problems.append("it is a safetensors file under another name")
+    return problems

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import operator
 import os
 import sys
@@ -13,19 +14,38 @@ from typing import Any
 import torch
 
 from torchferry._files.explaining import explaining
-from torchferry.checkpoint import files, folder, pickler, randomness, restoring, sharded, torch_format
+from torchferry.checkpoint import (
+    files,
+    folder,
+    pickler,
+    randomness,
+    ranks,
+    replicas,
+    restoring,
+    resuming,
+    sharded,
+    torch_format,
+)
 from torchferry.checkpoint.allowlist import Allowed, AllowedNames
 from torchferry.checkpoint.folder import Saved
-from torchferry.checkpoint.rebuild import CPU, Builder
-from torchferry.errors import DamagedCheckpointError, TorchferryWarning, UnsupportedCheckpointError
+from torchferry.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    TorchferryWarning,
+    UnsupportedCheckpointError,
+)
 from torchferry.findings import callsite
+
+# How often `restore` starts again because another process has pruned the checkpoint that it was reading.
+_ATTEMPTS = 20
 
 
 class Checkpoints:
     """Numbered checkpoints of a training run, in a folder.
 
     The state of Python's, numpy's and torch's random generators is saved too. Under torch.distributed, every rank
-    must make each call.
+    must make each call, and gets its own state back.
 
     Args:
         folder: Where the checkpoints go. The first `save` creates it.
@@ -89,10 +109,11 @@ class Checkpoints:
         if isinstance(step, bool) or (step := operator.index(step)) < 0:
             raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
         self.wait()
-        states, shards = sharded.take_out({name: restoring.state_of(obj) for name, obj in self._stateful.items()})
+        states = ranks.together(lambda: {name: restoring.state_of(obj) for name, obj in self._stateful.items()})
+        states, shards = sharded.take_out(states)
         about = {name: restoring.describe(obj) for name, obj in self._stateful.items()}
         contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
-        if shards or sharded.rank_and_size()[1] > 1:
+        if shards or ranks.rank_and_size()[1] > 1:
             return self._save_distributed(step, contents, shards)
         path = folder.file_for(self._folder, step)
         with explaining("save", path):
@@ -139,6 +160,7 @@ class Checkpoints:
 
         Raises:
             CheckpointMismatchError: The checkpoint does not match the objects. The error's `keys` say where.
+                Also if the number of ranks has changed, and each had weights of its own.
             DamagedCheckpointError: Every checkpoint in the folder is damaged.
             CheckpointError: Any other error of `torchferry.load`, or the previous background save failed.
             UnsupportedError: The checkpoint is sharded, and torch is older than 2.5.
@@ -153,36 +175,53 @@ class Checkpoints:
             500
         """
         self.wait()
-        failures = []
-        for saved in sharded.gathered(sharded.together(self._listed))[0]:
+        for _ in range(_ATTEMPTS):
+            if (step := self._restore_newest()) is not None:
+                return step
+        cure = "Give the process that saves there a larger `keep`"
+        problem = f"cannot load {self._folder}: its checkpoints are removed before they can be read"
+        raise CheckpointNotFoundError(f"{problem}. {cure}.", path=str(self._folder), cure=cure)
+
+    def _restore_newest(self) -> int | None:
+        """The step, or None if a checkpoint was pruned meanwhile and the folder must be listed again."""
+        skipped: list[CheckpointError] = []
+        for saved in ranks.gathered(ranks.together(self._listed))[0]:
             try:
-                contents = sharded.together(lambda saved=saved: self._read(saved))  # type: ignore[misc]
-            except DamagedCheckpointError as error:
+                contents = ranks.together(functools.partial(resuming.read, saved, self._stateful, self._allowed))
+                if all(ranks.gathered(contents is not None)) and contents is not None:
+                    for error in skipped:
+                        callsite.warn(f"{error} Resuming from step {saved.step} instead.", TorchferryWarning)
+                    self._load(saved, contents)
+                    return int(contents["step"])
+            except CheckpointError as error:
+                if any(ranks.gathered(not os.path.lexists(saved.path))):
+                    return None
+                if not isinstance(error, DamagedCheckpointError):
+                    raise
                 self._damaged.add(saved.path)
-                failures.append(error)
-                continue
-            for failure in failures:
-                callsite.warn(f"{failure} Resuming from step {saved.step} instead.", TorchferryWarning)
-            self._load(saved, contents)
-            return int(contents["step"])
-        if failures:
-            raise DamagedCheckpointError(
-                f"every checkpoint in {self._folder} is damaged; to start afresh, move them away. "
-                f"The newest: {failures[0]}",
-                path=str(self._folder),
-                cure="To start afresh, move them away",
-            )
-        return 0
+                skipped.append(error)
+            else:
+                message = f"cannot load {saved.path}: it was not written by torchferry.Checkpoints."
+                skipped.append(UnsupportedCheckpointError(message, path=str(saved.path)))
+        if not skipped:
+            return 0
+        is_damage = all(isinstance(error, DamagedCheckpointError) for error in skipped)
+        raise (DamagedCheckpointError if is_damage else UnsupportedCheckpointError)(
+            f"every checkpoint in {self._folder} is {'damaged' if is_damage else 'unusable'}; "
+            f"to start afresh, move them away. The newest: {skipped[0]}",
+            path=str(self._folder),
+            cure="To start afresh, move them away",
+        )
 
     def _listed(self) -> list[Saved]:
         with explaining("load", self._folder):
             return folder.listed(self._folder)
 
-    def _write(self, pickled: pickler.Pickled, path: Path) -> None:
+    def _write(self, pickled: pickler.Pickled, path: Path, marks: dict[str, int] = folder.MARKS) -> None:
         with explaining("save", path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with files.sink_for(path) as sink:
-                torch_format.write(sink, pickled, folder.MARKS)
+                torch_format.write(sink, pickled, marks)
 
     def _prune(self, newest: Path, step: int) -> None:
         self._damaged.discard(newest)
@@ -200,7 +239,7 @@ class Checkpoints:
             print(f"torchferry: the last background save failed: {self._failure}", file=sys.stderr)
 
     def _save_distributed(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
-        rank, size = sharded.rank_and_size()
+        rank, size = ranks.rank_and_size()
 
         def prepare() -> Path:
             with explaining("save", self._folder):
@@ -212,8 +251,8 @@ class Checkpoints:
         def write_own() -> None:
             path = unfinished / f"rank-{rank}.pt"
             with explaining("save", path):
-                pickled = pickler.pickle_object({**contents, "ranks": size, "shards": checksums}, self._allowed)
-            self._write(pickled, path)
+                pickled = pickler.pickle_object({**contents, **mine, "ranks": size, "shards": checksums}, self._allowed)
+            self._write(pickled, path, folder.RANK_MARKS)
 
         def commit() -> None:
             if rank == 0:
@@ -221,45 +260,13 @@ class Checkpoints:
                     folder.commit(unfinished, final)
                 self._prune(final, step)
 
-        final = self._folder / sharded.gathered(sharded.together(prepare).name)[0]
+        final = self._folder / ranks.gathered(ranks.together(prepare).name)[0]
         unfinished = final.with_name(f".{final.name}.unfinished")
-        checksums = sharded.write(unfinished / "shards", shards) if shards else {}
-        if rank:  # modules and optimizers are the same on every rank, or sharded
-            shared = (torch.nn.Module, torch.optim.Optimizer)
-            contents["state"] = {
-                k: v for k, v in contents["state"].items() if not isinstance(self._stateful[k], shared)
-            }
-        sharded.together(write_own)
-        sharded.together(commit)
+        checksums = sharded.write(unfinished / "shards", shards) if any(ranks.gathered(bool(shards))) else {}
+        mine = replicas.divide(self._stateful, contents["state"])
+        ranks.together(write_own)
+        ranks.together(commit)
         return final
-
-    def _read(self, saved: Saved) -> dict[str, Any]:
-        def read(path: Path) -> dict[str, Any]:
-            if not path.exists():
-                raise DamagedCheckpointError(f"cannot load {path}: it is missing.", path=str(path))
-            found = files.read(path, Builder(CPU), self._allowed)
-            if "checkpoints" not in found.marks:
-                raise DamagedCheckpointError(
-                    f"cannot load {path}: it was not written by torchferry.Checkpoints.", path=str(path)
-                )
-            if found.marks["checkpoints"] > folder.MARKS["checkpoints"]:
-                cure = "Upgrade torchferry"
-                raise UnsupportedCheckpointError(
-                    f"cannot load {path}: a newer torchferry wrote it. {cure}.", path=str(path), cure=cure
-                )
-            return found.obj
-
-        rank, size = sharded.rank_and_size()
-        contents = read(saved.file_of(0))
-        sharded.verify(saved.path / "shards", contents.get("shards", {}))
-        if 0 < rank < contents.get("ranks", 1):
-            own = read(saved.file_of(rank))
-            contents["random"] = own["random"]
-            if size == contents["ranks"]:
-                contents["state"].update(own["state"])
-        elif rank:
-            contents["random"] = None  # a new rank: with rank 0's state it would draw the same numbers
-        return contents
 
     def _load(self, saved: Saved, contents: dict[str, Any]) -> None:
         random_before, placer = randomness.capture(), sharded.Placer()
@@ -270,7 +277,7 @@ class Checkpoints:
                 return restoring.Restoration(self._stateful, states, contents["about"], placer)
 
         try:
-            restoration = sharded.together(prepare)
+            restoration = ranks.together(prepare)
             placer.fill(saved.path / "shards")
             with explaining("restore", saved.path):
                 restoration.load()

@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import io
 import mmap
 import os
-import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+import torch
+
+from torchferry.checkpoint import threads
 from torchferry.checkpoint.checksums import crc32, crc32_combine
 from torchferry.errors import DamagedCheckpointError
 
 Progress = Callable[[int], object]  # called with the number of bytes done since the last call
 
 _CACHED_BYTES = 1 << 20  # checksum this much at a time, while it is still in the processor's cache
-_PARALLEL_BYTES = 1 << 21
+_HUGE_PAGE_BYTES = 1 << 21
 _WRITTEN_AT_ONCE = 1 << 23
 _FLUSHED_AT_ONCE = 1 << 25
 _LIBC: Any = ctypes.CDLL(None) if os.name == "posix" else None
-_READERS = min(os.cpu_count() or 1, 4)
+_IS_LINUX = hasattr(mmap, "MADV_HUGEPAGE")
+# The page faults of fresh memory take longer than the read itself. Huge pages make them fewer, as in numpy, and
+# asking for all pages at once makes them cheaper.
+_USE_HUGE_PAGES, _FAULT_IN_NOW = 14, 23
+_FAULTED_AT_ONCE_BYTES = 1 << 16
+_SPLIT_BYTES = 1 << 25  # a read of this size is shared between threads
 
 
 def memory_at(address: int, count: int) -> memoryview:
@@ -29,18 +37,41 @@ def memory_at(address: int, count: int) -> memoryview:
     return memoryview((ctypes.c_char * count).from_address(address)).cast("B") if count else memoryview(bytearray())
 
 
-def _prefer_huge_pages(memory: memoryview) -> None:
-    """Ask for huge pages, as numpy does: the page faults of fresh memory take longer than the read itself."""
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+def memory_of(host: Any) -> memoryview:
+    """The bytes of a storage or a contiguous tensor on the CPU."""
+    return memory_at(
+        host.data_ptr(), host.numel() * host.element_size() if isinstance(host, torch.Tensor) else host.nbytes()
+    )
+
+
+def _advise(memory: memoryview, advice: int) -> None:
+    """Advise Linux of the whole pages in `memory`. A kernel that does not know the advice ignores it."""
+    if _IS_LINUX:
         start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         skipped = -start % mmap.PAGESIZE
-        _LIBC.madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(memory) - skipped), mmap.MADV_HUGEPAGE)
+        length = (len(memory) - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+        _LIBC.madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), advice)
 
 
 def release_freed_memory(freed_bytes: int) -> None:
     """Return freed memory to the system. glibc does not reuse a freed aligned block, so copies would pile up."""
-    if freed_bytes >= _PARALLEL_BYTES and hasattr(_LIBC, "malloc_trim"):
+    if freed_bytes >= _HUGE_PAGE_BYTES and hasattr(_LIBC, "malloc_trim"):
         _LIBC.malloc_trim(0)
+
+
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values, in order, on the CPU."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def with_bytes(tensor: torch.Tensor, use: Callable[[memoryview], Any]) -> Any:
+    """Call `use` with a dense tensor's values, which are valid only during the call."""
+    values = resolved(tensor)
+    count, is_copy = values.numel() * values.element_size(), values.data_ptr() != tensor.data_ptr()
+    result = use(memory_at(values.data_ptr(), count))
+    del values
+    release_freed_memory(count * is_copy)
+    return result
 
 
 class Sink:
@@ -96,6 +127,8 @@ class Source(io.RawIOBase):
         self._file.seek(0, os.SEEK_END)
         self.size = self._file.tell() - self._start
         self._descriptor = file.fileno() if is_ours and self._file is file and hasattr(os, "preadv") else None
+        self.is_thread_safe = self._descriptor is not None
+        self.is_whole_file = is_ours
         self._position = 0
         self._progress = progress
 
@@ -131,11 +164,15 @@ class Source(io.RawIOBase):
 
     def read_at(self, offset: int, count: int) -> bytes:
         self.require(offset, count)
-        if self._descriptor is not None and count < _PARALLEL_BYTES:
+        if self._descriptor is not None and count < _HUGE_PAGE_BYTES:
             return os.pread(self._descriptor, count, offset)
         buffer = bytearray(count)
         self._fill(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def leave_at(self, offset: int) -> None:
+        """Put the caller's file there, for whatever follows in it."""
+        self._file.seek(self._start + offset)
 
     def require(self, offset: int, count: int) -> None:
         if offset < 0 or count < 0 or offset + count > self.size:
@@ -144,11 +181,12 @@ class Source(io.RawIOBase):
     def read_into(self, offset: int, memory: memoryview) -> int:
         """Fill `memory`, and return its CRC-32."""
         self.require(offset, len(memory))
-        if len(memory) < _PARALLEL_BYTES or self._descriptor is None:
-            checksum = self._fill(offset, memory)
-        else:
-            _prefer_huge_pages(memory)
+        if len(memory) >= _HUGE_PAGE_BYTES:
+            _advise(memory, _USE_HUGE_PAGES)
+        if len(memory) >= _SPLIT_BYTES and self.is_thread_safe:
             checksum = self._fill_in_parallel(offset, memory)
+        else:
+            checksum = self._fill(offset, memory)
         if self._progress:
             self._progress(len(memory))
         return checksum
@@ -165,6 +203,8 @@ class Source(io.RawIOBase):
         checksum = done = 0
         while done < len(memory):
             part = memory[done : done + _CACHED_BYTES]
+            if len(part) >= _FAULTED_AT_ONCE_BYTES:
+                _advise(part, _FAULT_IN_NOW)
             if self._descriptor is not None:
                 count = os.preadv(self._descriptor, [part], offset + done)
             else:
@@ -177,28 +217,10 @@ class Source(io.RawIOBase):
         return checksum
 
     def _fill_in_parallel(self, offset: int, memory: memoryview) -> int:
-        """Read in several threads: most of the time goes on page faults, which cores can handle in parallel."""
-        share = -(-len(memory) // _READERS)
-        parts = [memory[start : start + share] for start in range(0, len(memory), share)]
-        outcomes: list[Any] = [None] * len(parts)
-
-        def fill(number: int) -> None:
-            try:
-                outcomes[number] = self._fill(offset + number * share, parts[number])
-            except Exception as error:
-                outcomes[number] = error
-
-        helpers = [threading.Thread(target=fill, args=(number,)) for number in range(1, len(parts))]
-        for helper in helpers:
-            helper.start()
-        try:
-            fill(0)
-        finally:
-            for helper in helpers:  # even after Ctrl-C: they write to memory that the caller is about to free
-                helper.join()
+        share = -(-len(memory) // threads.COUNT)
+        parts = {start: memory[start : start + share] for start in range(0, len(memory), share)}
+        outcomes = threads.run_all([functools.partial(self._fill, offset + at, part) for at, part in parts.items()])
         checksum = 0
-        for part, outcome in zip(parts, outcomes, strict=True):
-            if isinstance(outcome, Exception):
-                raise outcome
+        for part, outcome in zip(parts.values(), outcomes, strict=True):
             checksum = crc32_combine(checksum, outcome, len(part))
         return checksum

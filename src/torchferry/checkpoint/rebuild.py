@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,8 @@ import numpy as np
 import torch
 
 from torchferry import _torch, tensors
-from torchferry.checkpoint import raw
+from torchferry._files.explaining import with_cure
+from torchferry.checkpoint import raw, threads
 from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
 from torchferry.tensors import aliasing, nests
 
@@ -38,6 +41,7 @@ STORAGE_TYPES = {
 }
 QUANTIZED_AS = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 
+_THREADED_BYTES = 1 << 16  # smaller reads would only contend for the interpreter's lock
 _WIDTHS: dict[torch.dtype, int] = {}
 
 
@@ -58,8 +62,8 @@ def dtype_named(name: str) -> torch.dtype | None:
     if isinstance(dtype := vars(torch).get(name), torch.dtype):
         return dtype
     introduced = {"float4_": "2.8", "float8_e8m0": "2.7", "float8_e4m3fnuz": "2.2", "float8_e5m2fnuz": "2.2"}
-    for start, version in {**introduced, "float8_": "2.1", "bits": "2.1", "uint": "2.3"}.items():
-        if name.startswith(start):
+    for start, version in {**introduced, "float8_": "2.1", "bits": "2.1", "uint": "2.3", "int": "2.6"}.items():
+        if name.startswith(start) and any(map(str.isdigit, name)):
             raise needs_torch(f"{name} tensors", version)
     return None
 
@@ -71,7 +75,6 @@ class Stored:
     view_of: tuple[Stored, aliasing.Placement, bool, bool] | None = None
     # Before torch 0.4 a storage could be a part of another, starting so many bytes in.
     part_of: tuple[Stored, int] | None = None
-    is_damaged = False
 
     def __init__(self, dtype: torch.dtype, nbytes: int, tag: str, fill: Callable[[memoryview], bool]) -> None:
         self.dtype, self.nbytes, self.tag, self.fill = dtype, nbytes, tag, fill
@@ -91,13 +94,33 @@ class Origin:
 
 
 class Builder:
-    """Builds a file's tensors on a device. With `device=None` no data is read, and they are meta tensors."""
+    """Builds a file's tensors on a device. With `device=None` no data is read, and they are meta tensors.
+
+    Within `reading_in_threads`, a tensor on the CPU may have no values until `finish_reading`.
+    """
 
     def __init__(self, device: torch.device | None) -> None:
         self.device = device
         self.retype = tensors.retype_for(device) if device else {}
         self.origins: dict[int, Origin] = {}
+        self.damaged: set[Stored] = set()
         self._overflowed: set[Stored] = set()
+        self._unread: list[tuple[Stored, torch.Tensor]] | None = None
+
+    @contextlib.contextmanager
+    def reading_in_threads(self) -> Iterator[None]:
+        self._unread = []
+        try:
+            yield
+            self.finish_reading()
+        finally:
+            self._unread = None
+
+    def finish_reading(self) -> None:
+        """Call this before anything looks at a tensor's values."""
+        if self._unread:
+            unread, self._unread = self._unread, []
+            threads.run_all([functools.partial(self._read, stored, data) for stored, data in unread])
 
     def tensor(
         self,
@@ -137,7 +160,8 @@ class Builder:
     def from_host(self, host: torch.Tensor, dtype: torch.dtype, tag: str, requires_grad: bool) -> torch.Tensor:
         """Rebuild a tensor that torch saved as a host copy, as 1.12 does for MPS, whose storages it cannot save."""
         if not host.is_meta and _is_hugely_expanded(host):
-            raise DamagedCheckpointError("a tensor claims more entries than the file holds")
+            raise _too_expanded()
+        self.finish_reading()
         target = self.retype.get(dtype, dtype)
         tensor = host.to(target, copy=True).to(self.device or "meta").requires_grad_(requires_grad)
         return self.derived(host, tensor, dtype=dtype, tag=str(tag))
@@ -148,9 +172,11 @@ class Builder:
         name = str(layout).removeprefix("torch.")
         if self.device is None:
             return self.derived(values, torch.empty(size, dtype=values.dtype, device="meta"), layout=name)
+        self.finish_reading()
         parts = [part.detach().cpu() for part in (*indices, values)]
-        if any(map(_is_hugely_expanded, parts)):
-            raise DamagedCheckpointError("a sparse tensor claims more entries than the file holds")
+        most = sum(part.numel() for part in parts[:-1])  # a graph's values are often one expanded number
+        if any(map(_is_hugely_expanded, parts[:-1])) or (_is_hugely_expanded(parts[-1]) and values.numel() > most):
+            raise _too_expanded()
         checked: dict[str, Any] = {"check_invariants": True} if _torch.VERSION >= (2, 0) else {}
         if is_coo:
             tensor = torch.sparse_coo_tensor(parts[0], parts[1], size, device=CPU, **checked)
@@ -164,8 +190,9 @@ class Builder:
         integers = self.tensor(stored, QUANTIZED_AS[stored.dtype], offset, size, stride)
         if self.device is None:
             return self.derived(integers, integers, dtype=stored.dtype)
-        if integers.numel() > stored.nbytes:
-            raise DamagedCheckpointError("a quantized tensor claims more entries than the file holds")
+        if _is_hugely_expanded(integers):
+            raise _too_expanded()
+        self.finish_reading()
         if scheme[0] == torch.per_tensor_affine:
             tensor = torch._make_per_tensor_quantized_tensor(integers.cpu(), *scheme[1:])
         else:
@@ -185,8 +212,11 @@ class Builder:
         real = _real_part(dtype) if dtype in self.retype else None
         if real not in stored.placed:
             data = torch.empty(stored.nbytes, dtype=torch.uint8, device=CPU)
-            if not stored.fill(raw.memory_at(data.data_ptr(), stored.nbytes)):
-                stored.is_damaged = True
+            stays = real is None and self.device == CPU
+            if stays and self._unread is not None and stored.nbytes >= _THREADED_BYTES:
+                self._unread.append((stored, data))
+            else:
+                self._read(stored, data)
             if real is not None:
                 values = aliasing.reinterpret(data, real)
                 if tensors.overflows(values):
@@ -194,6 +224,15 @@ class Builder:
                 data = values.to(self.retype[real])
             stored.placed[real] = _torch.untyped_storage(data.to(self.device))
         return stored.placed[real]
+
+    def _read(self, stored: Stored, data: torch.Tensor) -> None:
+        if not stored.fill(raw.memory_at(data.data_ptr(), stored.nbytes)):
+            self.damaged.add(stored)
+
+
+def _too_expanded() -> UnsupportedCheckpointError:
+    problem = "it holds an expanded tensor whose copy would be far larger than the file"
+    return with_cure(UnsupportedCheckpointError, problem, "If you trust the file, open it with torch.load")
 
 
 def _is_hugely_expanded(tensor: torch.Tensor) -> bool:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchferry import tensors
-from torchferry.checkpoint import randomness
-from torchferry.errors import CheckpointMismatchError
+from torchferry import _torch, tensors
+from torchferry.checkpoint import module_loading, randomness, ranks
+from torchferry.errors import CheckpointMismatchError, TorchferryWarning
+from torchferry.findings import callsite
 from torchferry.tensors import aliasing, nests
 
 # Given a saved tensor, or the stand-in for a sharded one, and the live tensor whose layout it should have.
@@ -30,7 +32,10 @@ def describe(obj: Any) -> dict[str, Any]:
     """What is needed to detect a mismatch but is not in a state dict: the class, and an optimizer's shapes."""
     about: dict[str, Any] = {"class": type(obj).__name__}
     if isinstance(obj, torch.optim.Optimizer):
-        about["shapes"] = [[list(parameter.shape) for parameter in group["params"]] for group in obj.param_groups]
+        about["shapes"] = [
+            [None if aliasing.is_lazy(parameter) else list(parameter.shape) for parameter in group["params"]]
+            for group in obj.param_groups
+        ]
     return about
 
 
@@ -44,25 +49,47 @@ class Restoration:
         for name in live:
             if name not in states:
                 self._mismatch(f"it has no {name!r}, only {', '.join(map(repr, states))}", name)
-        self._before: dict[str, Any] = {}
+        self._undo: dict[str, Callable[[], object]] = {}
+        self._adapting: set[str] = set()
         self._prepared = {
             name: self._prepare(name, obj, states[name], about[name]) for name, obj in live.items() if name in states
         }
-        if self._problems:
-            message = "; ".join(self._problems) + ". Nothing was changed"
-            raise CheckpointMismatchError(message, keys=tuple(self._mismatched_keys))
+        self._raise_mismatches()
 
     def load(self) -> None:
-        """Load, and roll back on failure. Modules go last: they were fully checked, and are too large to back up."""
-        for name in sorted(self._prepared, key=lambda name: name not in self._before):
-            try:
-                _load(name, self._live[name], self._prepared[name])
-            except Exception as error:
-                for earlier, state in self._before.items():
-                    _load(earlier, self._live[earlier], state)
-                raise CheckpointMismatchError(
-                    f"{name!r} rejected its state ({type(error).__name__}: {error})", keys=(name,)
-                ) from error
+        """Load, and roll back on failure. Plain modules go last: they cannot fail, so they need no backup."""
+        touched: list[str] = []
+
+        def load_each(names: list[str]) -> None:
+            for name in names:
+                touched.append(name)
+                self._load_one(name)
+
+        try:
+            ranks.together(lambda: load_each(list(self._undo)))
+        except Exception:
+            for name in reversed(touched):
+                try:
+                    self._undo[name]()
+                except Exception as error:  # the others must still be put back
+                    callsite.warn(f"{name!r} may have changed: it refused its own state ({error})", TorchferryWarning)
+            raise
+        ranks.together(lambda: load_each([name for name in self._prepared if name not in self._undo]))
+
+    def _load_one(self, name: str) -> None:
+        obj, state, failure = self._live[name], self._prepared[name], None
+        try:
+            _load(name, obj, state)
+        except Exception as error:
+            if _torch.is_out_of_memory(error):
+                raise
+            failure = error
+        if name in self._adapting:
+            self._compare(name, obj.state_dict(), state)
+            self._raise_mismatches()
+        if failure is not None:
+            problem = f"{name!r} rejected its state ({type(failure).__name__}: {failure})"
+            raise CheckpointMismatchError(problem, keys=(name,)) from failure
 
     def _prepare(self, name: str, obj: Any, saved: Any, about: dict[str, Any]) -> Any:
         """The saved state in the form that `obj` can load. Mismatches are recorded, not raised."""
@@ -76,30 +103,36 @@ class Restoration:
         live = module.state_dict()
         if not isinstance(saved, dict):
             return self._mismatch(f"{name!r} was a {about['class']}, and is now a module", name)
-        is_unambiguous = all(len(set(map(_unwrapped, keys))) == len(keys) for keys in (live, saved))
-        canonical = _unwrapped if is_unambiguous else str
-        by_name = {canonical(key): value for key, value in saved.items()}
-        reshaped = {
-            key: (by_name[canonical(key)].shape, value.shape)
-            for key, value in live.items()
-            if isinstance(value, torch.Tensor) and not aliasing.is_lazy(value)
-            if getattr(by_name.get(canonical(key)), "shape", value.shape) != value.shape
-        }
-        missing = [key for key in live if canonical(key) not in by_name]
-        self._report(name, missing, sorted(by_name.keys() - map(canonical, live)), reshaped)
+        is_unambiguous = all(len(set(map(unwrapped, keys))) == len(keys) for keys in (live, saved))
+        canonical = unwrapped if is_unambiguous else str
+        live_keys = {canonical(key): key for key in live}
+        live_prefixes = {canonical(prefix): prefix for prefix, _ in module.named_modules()}
+
+        def as_live(key: str) -> str:
+            prefix, _, last = canonical(key).rpartition(".")
+            return live_keys.get(canonical(key)) or f"{live_prefixes.get(prefix, prefix)}.{last}".lstrip(".")
+
         state: Any = collections.OrderedDict(
-            (key, self._place(by_name[canonical(key)], value))
-            for key, value in live.items()
-            if canonical(key) in by_name
+            (as_live(key), self._place(value, live.get(as_live(key)))) for key, value in saved.items()
         )
         versions = {canonical(key): value for key, value in getattr(saved, "_metadata", {}).items()}
         state._metadata = {
             key: versions.get(canonical(key), value) for key, value in getattr(live, "_metadata", {}).items()
         }
+        if module_loading.may_refuse(module):
+            self._undo[name] = module_loading.backup(module)
+        if module_loading.may_adapt(module) and _differences(live, state) != ([], [], {}):
+            self._adapting.add(name)  # it is compared once it has had the chance
+        else:
+            self._compare(name, live, state)
         return state
 
+    def _compare(self, name: str, live: dict[str, Any], saved: dict[str, Any]) -> None:
+        self._report(name, *_differences(live, saved))
+
     def _optimizer(self, name: str, optimizer: torch.optim.Optimizer, saved: Any, about: dict[str, Any]) -> Any:
-        self._before[name] = live = optimizer.state_dict()
+        live = optimizer.state_dict()
+        self._undo[name] = functools.partial(optimizer.load_state_dict, live)
         shapes = describe(optimizer)["shapes"]
         if "shapes" not in about or (
             about["class"] != type(optimizer).__name__
@@ -113,7 +146,7 @@ class Restoration:
             f"param_groups[{number}][{index}]": (old, new)
             for number, groups in enumerate(zip(about["shapes"], shapes, strict=True))
             for index, (old, new) in enumerate(zip(*groups, strict=True))
-            if old != new
+            if old != new and None not in (old, new)
         }
         self._report(name, [], [], reshaped)
         parameters: dict[Any, torch.Tensor] = {}
@@ -131,9 +164,11 @@ class Restoration:
 
     def _other(self, name: str, obj: Any, saved: Any, about: dict[str, Any]) -> Any:
         live = state_of(obj)
-        self._before[name] = copy.deepcopy(tensors.detach(live))
+        self._undo[name] = functools.partial(_load, name, obj, copy.deepcopy(tensors.detach(live)))
         if isinstance(obj, torch.Generator):
             return saved
+        if isinstance(live, dict) and "_growth_tracker" in live and isinstance(saved, dict) and not saved:
+            return live  # a gradient scaler that was disabled then has no state, and starts afresh
         # Do not compare the keys if either state is empty, as a disabled scaler's is.
         if (
             about["class"] != type(obj).__name__
@@ -166,20 +201,36 @@ class Restoration:
             if keys:
                 self._mismatch(f"in {name!r}, {problem} {nests.name_some(shown)}", *(f"{name}.{key}" for key in keys))
 
+    def _raise_mismatches(self) -> None:
+        if self._problems:
+            message = "; ".join(self._problems) + ". Nothing was changed"
+            raise CheckpointMismatchError(message, keys=tuple(self._mismatched_keys))
+
     def _mismatch(self, problem: str, *keys: str) -> None:
         self._problems.append(problem)
         self._mismatched_keys += keys
 
 
+def _differences(live: dict[str, Any], saved: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
+    """The keys that are missing, extra and of another shape."""
+    reshaped = {
+        key: (saved[key].shape, value.shape)
+        for key, value in live.items()
+        if all(isinstance(side, torch.Tensor) and not aliasing.is_lazy(side) for side in (value, saved.get(key)))
+        if saved[key].shape != value.shape
+    }
+    return [key for key in live if key not in saved], sorted(saved.keys() - live.keys()), reshaped
+
+
 def _load(name: str, obj: Any, state: Any) -> None:
     if isinstance(obj, torch.Generator):
         randomness.set_generator(obj, state, name)
-    elif isinstance(obj, torch.nn.Module) or not (isinstance(state, dict) and not state):
+    else:
         obj.load_state_dict(state)
         if isinstance(obj, torch.utils.data.DataLoader):
             # torchdata's loader draws a seed when it makes its iterator. Have it do so before the RNG is restored.
             obj.state_dict()  # type: ignore[attr-defined]
 
 
-def _unwrapped(key: str) -> str:
+def unwrapped(key: str) -> str:
     return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)

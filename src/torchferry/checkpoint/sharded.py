@@ -1,57 +1,27 @@
-"""Sharded tensors, which torch.distributed.checkpoint stores, and agreement between ranks."""
+"""Sharded tensors, which torch.distributed.checkpoint stores."""
 
 from __future__ import annotations
 
 import dataclasses
 import io
 import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from torchferry import _torch, errors, tensors
+from torchferry import _torch, tensors
 from torchferry._files.explaining import explaining
 from torchferry.checkpoint import files
 from torchferry.checkpoint.allowlist import AllowedNames
+from torchferry.checkpoint.fingerprints import Fingerprints, digest
+from torchferry.checkpoint.ranks import gathered, rank_and_size, together
 from torchferry.checkpoint.rebuild import Builder
 from torchferry.checkpoint.unpickler import Unpickler
-from torchferry.errors import CheckpointError, DamagedCheckpointError, TorchferryError, UnsupportedError
+from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedError
 from torchferry.tensors import nests
 
-T = TypeVar("T")
-
 _MARK = "torchferry.sharded"
-
-
-def rank_and_size() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if _torch.is_distributed() else (0, 1)
-
-
-def gathered(value: T) -> list[T]:
-    """Every rank's value."""
-    values = [value] * rank_and_size()[1]
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def together(step: Callable[[], T]) -> T:
-    """Run a step on every rank. If it fails on one it fails on all, so that none is left waiting."""
-    try:
-        result = step()
-    except Exception as error:
-        kind = getattr(errors, type(error).__name__, CheckpointError)
-        attributes = vars(error) if isinstance(error, TorchferryError) else {}
-        gathered((kind, str(error), {name: value for name, value in attributes.items() if hasattr(kind, name)}))
-        raise
-    for rank, failure in enumerate(gathered(None)):
-        if failure is not None:
-            kind, message, facts = failure
-            raise kind(f"on rank {rank}: {message}", **facts)
-    return result
 
 
 class Shard:
@@ -63,27 +33,33 @@ class Shard:
 
 def take_out(states: Any) -> tuple[Any, dict[str, Any]]:
     """Replace each DTensor with a plain note. Returns the new states, and the DTensors by their notes' keys."""
-    shards: dict[str, Any] = {}
-    paths = {id(tensor): path for path, tensor in tensors.named_tensors(states)}
-
-    def note(tensor: torch.Tensor) -> Any:
-        if not _torch.is_dtensor(tensor):
-            return tensor
-        key = f"{len(shards)}:{nests.path_text(paths[id(tensor)])}"
-        shards[key] = tensor.detach()
-        return {_MARK: key, "shape": list(tensor.shape), "dtype": tensor.dtype}
-
-    return tensors.map_tensors(states, note), shards
+    found = {id(tensor): (path, tensor) for path, tensor in tensors.named_tensors(states) if _torch.is_dtensor(tensor)}
+    shards = _with_mesh_in_key({repr(path): tensor.detach() for path, tensor in found.values()})
+    notes = {
+        identity: {_MARK: key, "shape": list(tensor.shape), "dtype": tensor.dtype}
+        for identity, (key, tensor) in zip(found, shards.items(), strict=True)
+    }
+    return tensors.map_tensors(states, lambda tensor: notes.get(id(tensor), tensor)) if notes else states, shards
 
 
-def mark_shards(node: Any) -> Any:
-    """Turn the notes that `take_out` left into `Shard`s, in place."""
-    if isinstance(node, dict) and _MARK in node:
-        return Shard(node[_MARK], node["shape"], node["dtype"])
-    if isinstance(node, dict | list):
-        for step, value in list(nests.children(node) or ()):
-            node[step] = mark_shards(value)
-    return tuple(map(mark_shards, node)) if type(node) is tuple else node
+def _with_mesh_in_key(shards: dict[str, Any]) -> dict[str, Any]:
+    """torch takes equal keys for one tensor, which they are not if each pipeline stage has a mesh of its own.
+
+    So a tensor on only some of the ranks gets a digest of its values in its key. Replicas still share one key.
+    """
+    fingerprint, size = Fingerprints(), rank_and_size()[1]
+    partial = {key: tensor for key, tensor in shards.items() if tensor.device_mesh.size() < size}
+    parts = gathered({key: fingerprint(tensor.to_local()) for key, tensor in partial.items()})
+
+    def values_of(key: str) -> str:
+        return digest(*(parts[rank].get(key) for rank in partial[key].device_mesh.mesh.flatten().tolist()))
+
+    return {f"{key}@{values_of(key)}" if key in partial else key: tensor for key, tensor in shards.items()}
+
+
+def mark_shards(states: Any) -> Any:
+    """Turn the notes that `take_out` left into `Shard`s."""
+    return nests.replace_marked(states, _MARK, lambda note: Shard(note[_MARK], note["shape"], note["dtype"]))
 
 
 def _library() -> Any:
@@ -153,7 +129,7 @@ class Placer:
 
     def fill(self, folder: Path) -> None:
         """Read this rank's parts of the tensors that were placed."""
-        if not self._wanted:
+        if not any(gathered(bool(self._wanted))):
             return
         library = _library()
 

@@ -6,18 +6,22 @@ import functools
 import io
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
-from torchferry.checkpoint import archive, raw, rebuild
+from torchferry.checkpoint import archive, other_formats, raw, rebuild
 from torchferry.checkpoint.allowlist import AllowedNames, require
-from torchferry.checkpoint.pickler import Entry, Pickled
+from torchferry.checkpoint.pickler import Pickled
+from torchferry.checkpoint.placeholders import PlaceholderNames
 from torchferry.checkpoint.rebuild import Builder, Stored
+from torchferry.checkpoint.storages import Entry
 from torchferry.checkpoint.unpickler import Unpickler
-from torchferry.errors import DamagedCheckpointError
-from torchferry.tensors import aliasing
+from torchferry.errors import DamagedCheckpointError, TorchferryWarning
+from torchferry.findings import callsite
+from torchferry.tensors import aliasing, nests
 
 OLD_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # the pickled number that such a file starts with
 
@@ -27,6 +31,10 @@ class Contents(NamedTuple):
     format: str
     marks: dict[str, Any]  # empty unless torchferry wrote the file
     has_checksums: bool
+    names: Collection[str] = ()  # the classes and functions that its pickle names
+    protocol: int = 2
+    metadata: Mapping[str, str] = MappingProxyType({})  # what other programs keep in a safetensors header
+    files: Collection[str] = ()  # the index and its shards
 
 
 def write(sink: raw.Sink, pickled: Pickled, marks: dict[str, Any]) -> None:
@@ -50,11 +58,9 @@ def _entries(pickled: Pickled) -> Iterator[tuple[str, bytes | memoryview, bytes]
         gathered = entry.gather()
         host = gathered.cpu()
         is_copy = host is not gathered or isinstance(host, torch.Tensor)
-        count = host.numel() * host.element_size() if isinstance(host, torch.Tensor) else host.nbytes()
-        data = raw.memory_at(host.data_ptr(), count)
-        yield f"data/{number}", data if count == entry.nbytes else bytes(data).ljust(entry.nbytes, b"\0"), entry.comment
-        del gathered, host, data
-        raw.release_freed_memory(count * is_copy)
+        yield f"data/{number}", entry.padded(raw.memory_of(host)), entry.comment
+        del gathered, host
+        raw.release_freed_memory(entry.nbytes * is_copy)
     yield "version", b"3\n", b""
 
 
@@ -80,14 +86,18 @@ def read_zip(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
             stored.view_of = whole(f"data/{int(note['of'])}", dtype, tag), place, note["conj"], note["neg"]
         return stored
 
-    obj = Unpickler(io.BytesIO(zipped.read("data.pkl")), builder, find_storage, allowed).read_object()
+    unpickler = Unpickler(io.BytesIO(zipped.read("data.pkl")), builder, find_storage, allowed)
+    obj = unpickler.read_object()
+    if zipped.other_files:
+        message = f"the checkpoint's zip also holds {nests.name_some(zipped.other_files)}, which was not read"
+        callsite.warn(message, TorchferryWarning)
     for name in zipped.names() if verify else ():
         stored = found.get(name)
         if name != "data.pkl" and not (stored and stored.placed) and not zipped.is_sound(name):
             if stored is None or stored.view_of:
                 raise DamagedCheckpointError(f"the checksum of its {name} is wrong")
-            stored.is_damaged = True
-    return Contents(obj, "torch zip", zipped.marks, zipped.has_checksums)
+            builder.damaged.add(stored)
+    return Contents(obj, "torch zip", zipped.marks, zipped.has_checksums, unpickler.names, unpickler.protocol)
 
 
 def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:
@@ -113,15 +123,15 @@ def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
         part.part_of = found[key], start * width
         return part
 
-    def next_pickle(maker: Builder) -> Any:
-        return Unpickler(stream, maker, find_storage, allowed).read_object()
+    def scan() -> Any:
+        return Unpickler(stream, Builder(None), find_storage, PlaceholderNames()).read_object()
 
     stream = _Buffered(source)
     for _ in ("magic number", "protocol", "system"):
-        next_pickle(Builder(None))
+        scan()
     beginning = stream.tell()
-    next_pickle(Builder(None))
-    keys = next_pickle(Builder(None))
+    scan()
+    keys = scan()
     require(type(keys) is list and all(type(key) in (str, int) for key in keys), "list of storages")
     require(sorted(map(str, keys)) == sorted(sizes), "list of storages")
     position = stream.tell()
@@ -130,8 +140,14 @@ def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
         require(struct.unpack("<q", source.read_at(position, 8)) == (count,), "storage length")
         starts[key], position = position + 8, position + 8 + count * width
         source.require(0, position)
+    if source.is_whole_file and source.read_at(position, min(source.size - position, 2)).startswith((b"\x80", b"PK")):
+        cure = "Open the file, and call load on it once for each"
+        raise other_formats.unsupported("several checkpoints, one after another", cure)
     stream.seek(beginning)
-    return Contents(next_pickle(builder), "torch before 1.6", {}, has_checksums=False)
+    unpickler = Unpickler(stream, builder, find_storage, allowed)
+    obj = unpickler.read_object()
+    source.leave_at(position)
+    return Contents(obj, "torch before 1.6", {}, False, unpickler.names, unpickler.protocol)
 
 
 class _Buffered(io.BufferedReader):

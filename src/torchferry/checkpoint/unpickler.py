@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import pickle
 import struct
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,18 +14,22 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from torchferry.checkpoint import allowlist, rebuild
+from torchferry import _torch
+from torchferry._files.explaining import with_cure
+from torchferry.checkpoint import allowlist, depth, rebuild
 from torchferry.checkpoint.allowlist import check_keys, require
 from torchferry.checkpoint.arrays import Arrays
+from torchferry.checkpoint.placeholders import Placeholder
 from torchferry.checkpoint.rebuild import Builder, Stored
-from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError
+from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError
 from torchferry.tensors import nests
 
 # Given a storage's key, type, number of elements, device tag and, before torch 1.6, its view.
 FindStorage = Callable[..., Stored]
 
 _PythonUnpickler: Any = pickle._Unpickler
-_GUARDED = "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8 frame"
+_GUARDED = "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8"
+_USE_TORCH = "If you trust the file, open it with torch.load"
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 
@@ -46,7 +52,11 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         super().__init__(file, encoding="utf-8", errors="surrogateescape")
         self._builder, self._find_storage, self._allowed = builder, find_storage, allowed
         self._trusted: dict[int, Any] = {}
-        self._arrays = Arrays()
+        self._made: dict[int, Any] = {}
+        self._chains = depth.Chains()
+        self._arrays = Arrays(self._chains)
+        self.names: dict[str, None] = {}  # every class and function that the pickle names
+        self.protocol = 0
         self._bare_storages = 0
         self._functions: dict[str, Callable[..., Any]] = {
             **allowlist.FUNCTIONS,
@@ -74,17 +84,18 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         except (CheckpointError, OSError):
             raise
         except Exception as error:
-            if "out of memory" in str(error):
+            if _torch.is_out_of_memory(error):
                 raise
             raise DamagedCheckpointError(
                 f"its pickle is malformed ({type(error).__name__}: {str(error)[:200]})"
             ) from error
-        check_depth(result)
-        if self._bare_storages:
-            return nests.Rebuilder(lambda leaf: self._builder.bare_storage(leaf) if type(leaf) is Stored else leaf)(
-                result
-            )
-        return result
+        depth.check_depth(result)
+        return self._with_real_storages(result)
+
+    def _with_real_storages(self, nest: Any) -> Any:
+        if not self._bare_storages:
+            return nest
+        return nests.Rebuilder(lambda leaf: self._builder.bare_storage(leaf) if type(leaf) is Stored else leaf)(nest)
 
     def load(self) -> Any:
         """pickle's main loop without its frame buffering, which doubles the time. Frames are safe to ignore."""
@@ -99,12 +110,16 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             dispatch[instruction[0]](self)
         return self.stack.pop()
 
+    def load_proto(self) -> None:
+        self.protocol = self.read(1)[0]
+
     def load_frame(self) -> None:
         self.read(8)
 
     def find_class(self, module: str, name: str) -> Any:
         module = "builtins" if module == "__builtin__" else module
         dotted = f"{module}.{name}"
+        self.names[dotted] = None
         if dotted in self._functions:
             return _Function(self._functions[dotted])
         if (trusted := self._allowed.find(module, name)) is not None:
@@ -117,13 +132,21 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
                 return _StorageType(rebuild.STORAGE_TYPES.get(name, torch.uint8))
             if module == "torch" and (dtype := rebuild.dtype_named(name)) is not None:
                 return dtype
-        substitute = self._allowed.substitute(dotted[:200])
+            if name.endswith("Storage"):
+                raise with_cure(UnsupportedCheckpointError, f"it holds a {name[:80]}", _USE_TORCH)
+        return self._substitute(dotted)
+
+    def _substitute(self, name: str) -> Any:
+        substitute = self._allowed.substitute(name[:200])
         self._trusted[id(substitute)] = substitute
         return substitute
 
     def persistent_load(self, reference: Any) -> Any:
         if reference[0] == "module":  # before torch 1.6, a module's class came with its source
             return reference[1]
+        if reference[0] != "storage":
+            problem = "it refers to objects that another program stores apart"
+            raise with_cure(UnsupportedCheckpointError, problem, "Open it with the program that wrote it")
         _, kind, key, tag, count, *view = reference
         require(type(kind) is _StorageType and type(count) is int and count >= 0, "storage reference")
         require(type(key) in (str, int) and type(tag) is str, "storage reference")
@@ -134,16 +157,44 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         require(type(args) is tuple, "call")
         if type(function) is _Function:
             return function.call(*args)
-        if id(function) in self._trusted:
-            return function(*args)
-        require(isinstance(function, type) and function in allowlist.CONSTRUCTORS, "call")
-        return allowlist.CONSTRUCTORS[function](*args)
+        if isinstance(function, type) and function in allowlist.CONSTRUCTORS and id(function) not in self._trusted:
+            return self._construct(function, args)
+        if isinstance(function, Placeholder):
+            return Placeholder(*args)
+        if id(function) not in self._trusted and id(getattr(function, "__self__", None)) not in self._trusted:
+            require(callable(function) and hasattr(function, "__qualname__"), "call")
+            if function not in self._allowed:  # it was only mentioned, or an allowed function returned it
+                function = self._substitute(allowlist.name_of(function))
+        return self._run_allowed(function, function, *args)
+
+    def _construct(self, kind: type, args: tuple[Any, ...]) -> Any:
+        if any(isinstance(arg, Placeholder) for arg in args):
+            return Placeholder(*args)
+        made = allowlist.CONSTRUCTORS[kind](*args)
+        if kind is collections.deque:
+            self._chains.link(made, (item for item in made if type(item) is kind))
+        return made
+
+    def _run_allowed(self, owner: Any, function: Callable[..., Any], *args: Any) -> Any:
+        """Run code that the caller allowed. Its errors are its own, and say nothing against the file."""
+        args = self._with_real_storages(args)
+        self._builder.finish_reading()
+        try:
+            result = function(*args)
+        except Exception as error:
+            if _torch.is_out_of_memory(error):
+                raise
+            problem = f"{allowlist.name_of(owner)} failed to rebuild it ({type(error).__name__}: {str(error)[:200]})"
+            raise with_cure(
+                UnsupportedCheckpointError, problem, "Use the release of that code that saved it"
+            ) from error
+        if not isinstance(result, type | types.FunctionType | types.ModuleType):
+            self._made[id(result)] = result
+        return result
 
     def _is_trusted(self, value: Any) -> bool:
-        """An instance of an allowed class, or what an allowed function may have returned."""
-        kind = type(value)
-        is_from_function = any(not isinstance(item, type) for item in self._trusted.values())
-        return id(kind) in self._trusted or (is_from_function and not callable(value) and kind is not _Function)
+        """An instance of an allowed class, or what allowed code returned."""
+        return id(type(value)) in self._trusted or id(value) in self._made
 
     # Tensors
 
@@ -204,16 +255,21 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             tensor = self._builder.derived(tensor, torch.Tensor._make_subclass(kind, tensor, tensor.requires_grad))
         if type(state) is dict and "requires_grad" in state:
             tensor.requires_grad_(state.pop("requires_grad"))
-        if id(kind) in self._trusted and "__setstate__" in vars(kind):
-            tensor.__setstate__(state)
+        if id(kind) in self._trusted and kind.__setstate__ is not torch.Tensor.__setstate__:
+            self._run_allowed(kind, tensor.__setstate__, state)
+        elif id(kind) in self._trusted and type(state) is tuple:  # its dictionary and its slots
+            for name, value in {**(state[0] or {}), **state[1]}.items():
+                self._run_allowed(kind, setattr, tensor, name, value)
         else:
             self._set_attributes(tensor, state or {})
         return tensor
 
     def _set_attributes(self, target: Any, state: Any) -> None:
         require(isinstance(state, dict) and all(isinstance(name, str) for name in state), "set of attributes")
-        # Refuse an attribute that shadows a method, since it would be called in the method's place.
-        require(not any(callable(getattr(type(target), name, None)) for name in state), "set of attributes")
+        if allowlist.shadows_method(target, state):
+            require(not isinstance(target, dict), "set of attributes")
+            problem = f"it holds a {type(target).__name__} with an attribute that would replace a method"
+            raise with_cure(UnsupportedCheckpointError, problem, _USE_TORCH)
         if isinstance(target, torch.nn.Module):
             target.__setstate__(state)
         else:
@@ -228,7 +284,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def load_newobj(self, kwargs: Any = None) -> None:
         args, kind = self.stack.pop(), self.stack.pop()
         if id(kind) in self._trusted:
-            self.append(kind.__new__(kind, *args, **(kwargs or {})))
+            self.append(self._run_allowed(kind, functools.partial(kind.__new__, **(kwargs or {})), kind, *args))
         elif any(kind is record for record in allowlist.RECORDS):
             self.append(object.__new__(kind))
         else:
@@ -239,10 +295,13 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def load_build(self) -> None:
         target = self.stack[-2]
-        if isinstance(target, np.ndarray | np.dtype):
+        if isinstance(target, np.dtype) or (
+            isinstance(target, np.ndarray) and type(target).__setstate__ is np.ndarray.__setstate__
+        ):
             self._arrays.set_state(target, self.stack.pop())
         elif self._is_trusted(target):
-            super().load_build()
+            self.stack[-1] = self._with_real_storages(self.stack[-1])
+            self._run_allowed(type(target), super().load_build)
         else:
             require(type(target) in allowlist.HAVE_ATTRIBUTES, "set of attributes")
             self._set_attributes(target, self.stack.pop() or {})
@@ -262,9 +321,13 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def _set_items(self, items: list[Any]) -> None:
         target = self.stack[-1]
         require(type(target) in _MAPPINGS or self._is_trusted(target), "dictionary")
-        check_keys(items[::2])
-        for key, value in zip(items[::2], items[1::2], strict=True):
-            target[key] = value
+        check_keys(keys := items[::2])
+        if self._trusted and not nests.ATOMS.issuperset(map(type, keys)):
+            self._builder.finish_reading()  # an allowed key's hash may read its tensors
+        if type(target) in _MAPPINGS:
+            _put_pairs(target, items)
+        else:
+            self._run_allowed(type(target), _put_pairs, target, items)
 
     def load_append(self) -> None:
         self._extend([self.stack.pop()])
@@ -274,10 +337,13 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def _extend(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        # Refuse nested deques: Python frees them by unbounded recursion, which can overflow the stack.
-        is_deque = type(target) is collections.deque and not any(type(item) is collections.deque for item in items)
-        require(type(target) is list or is_deque or self._is_trusted(target), "list")
-        target.extend(items)
+        if type(target) is collections.deque:
+            self._chains.link(target, (item for item in items if type(item) is collections.deque))
+        if type(target) in (list, collections.deque):
+            target.extend(items)
+        else:
+            require(self._is_trusted(target), "list")
+            self._run_allowed(type(target), _append_each, target, items)
 
     def load_additems(self) -> None:
         check_keys(self.stack)
@@ -295,7 +361,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def _refuse(self) -> None:
         raise UnsafeCheckpointError("it uses a pickle instruction that no checkpoint needs, and that could run code")
 
-    for _name in _GUARDED.split():
+    for _name in [*_GUARDED.split(), "frame", "proto"]:
         dispatch[getattr(pickle, _name.upper())[0]] = vars()[f"load_{_name}"]
     for _name in ("INST", "OBJ", "EXT1", "EXT2", "EXT4", "PERSID", "NEXT_BUFFER", "READONLY_BUFFER"):
         dispatch[getattr(pickle, _name)[0]] = _refuse
@@ -305,16 +371,15 @@ def _meta_tensor(dtype: torch.dtype, size: Any, stride: Any, requires_grad: bool
     return torch.empty_strided(size, stride, dtype=dtype, device="meta", requires_grad=requires_grad)
 
 
-def check_depth(root: Any) -> None:
-    """Refuse deep nesting, which would overflow the stack in recursive code such as printing and deepcopy."""
-    level, seen = [root], set()
-    for _ in range(allowlist.MAX_DEPTH + 1):
-        below: list[Any] = []
-        for node in level:
-            if (items := nests.children(node)) is not None and id(node) not in seen:
-                seen.add(id(node))
-                below += [value for _, value in items]
-        if not below:
-            return
-        level = below
-    raise DamagedCheckpointError(allowlist.TOO_DEEP)
+def _put_pairs(target: Any, items: list[Any]) -> None:
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        target[key] = value
+
+
+def _append_each(target: Any, items: list[Any]) -> None:
+    """As pickle does."""
+    if hasattr(target, "extend"):
+        target.extend(items)
+    else:
+        for item in items:
+            target.append(item)

@@ -123,18 +123,19 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     )
     rule = add("rule", "list the rules that findings belong to, or explain one")
     rule.add_argument("name", nargs="?", metavar="NAME")
+    model = "a checkpoint, or a sharded model's index or folder"
     inspect = add("inspect", "show what a checkpoint holds, and what would stop it loading on a Mac")
-    inspect.add_argument("file", metavar="FILE")
+    inspect.add_argument("file", metavar="FILE", help=model)
     inspect.add_argument("--verify", action="store_true", help="check every checksum")
     for command in (doctor, rule, inspect):
         command.add_argument("--json", action="store_true", help="print JSON")
     convert = add("convert", "rewrite a checkpoint as one that opens on any machine")
-    convert.add_argument("source", metavar="IN")
+    convert.add_argument("source", metavar="IN", help=model)
     convert.add_argument("destination", metavar="OUT", help="a name that ends in .safetensors selects that format")
     convert.add_argument(
         "--dtype",
         choices=("float32", "float16", "bfloat16", "float64", "fp32", "fp16", "bf16"),
-        help="convert floating-point tensors to this type",
+        help="convert floating-point tensors to this type; optimizer state is never narrowed to 16 bits",
     )
     for command in (run, convert):
         command.add_argument(

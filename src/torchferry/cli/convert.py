@@ -1,11 +1,13 @@
 from __future__ import annotations
 
 import argparse
+import glob
 import os
 import sys
 
-from torchferry.errors import UnsafeCheckpointError
-from torchferry.findings.reports import plain
+from torchferry.cli import output
+from torchferry.errors import CheckpointError
+from torchferry.findings.reports import plain, visible
 from torchferry.launch.program import require_torch
 
 _LARGE_BYTES = 50_000_000
@@ -16,7 +18,10 @@ class _Progress:
     """A file is read once and written once, so the total is about twice its size."""
 
     def __init__(self, source: str) -> None:
-        self._total = 2 * os.path.getsize(source) if os.path.isfile(source) else 0
+        folder = source if os.path.isdir(source) else os.path.dirname(source)
+        is_sharded = os.path.isdir(source) or source.endswith(".json")
+        parts = glob.glob(os.path.join(glob.escape(folder), "*.safetensors")) if is_sharded else [source]
+        self._total = 2 * sum(map(os.path.getsize, filter(os.path.isfile, parts)))
         self._done = self._shown = 0
         self._is_live = sys.stderr.isatty()
 
@@ -44,9 +49,8 @@ def main(options: argparse.Namespace) -> int:
     require_torch()
     import torch
 
-    from torchferry.checkpoint import inspection
+    from torchferry.checkpoint import converting
     from torchferry.checkpoint.allowlist import AllowedNames
-    from torchferry.tensors.nests import name_some
 
     class AllowedByFlag(AllowedNames):
         def option_for(self, name: str) -> str:
@@ -56,14 +60,14 @@ def main(options: argparse.Namespace) -> int:
     progress = _Progress(options.source)
     sys.path.append(os.getcwd())  # an allowed class is usually the user's own
     try:
-        overflowed = inspection.convert(
-            options.source, options.destination, dtype, AllowedByFlag(options.allow), progress.advance
-        )
-    except UnsafeCheckpointError as error:
-        error.args = (plain(str(error)),)  # it quotes a name from an untrusted file
+        with output.warnings_as_notes():
+            allowed = AllowedByFlag(options.allow)
+            notes = converting.convert(options.source, options.destination, dtype, allowed, progress.advance)
+    except CheckpointError as error:
+        error.args = (visible(str(error)),)  # it can quote names from an untrusted file
         raise
     progress.finish()
-    if overflowed:
-        print(plain(f"torchferry: some values overflowed {options.dtype} in {name_some(overflowed)}"), file=sys.stderr)
-    print(plain(f"wrote {options.destination}"))
+    for note in notes:
+        output.show(plain(f"torchferry: {note}"), sys.stderr)
+    output.show(plain(f"wrote {options.destination}"), sys.stdout)
     return 0

@@ -2,11 +2,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import shutil
 import sys
 from typing import Any
 
-from torchferry.errors import DamagedCheckpointError
-from torchferry.findings.reports import plain
+from torchferry.cli import columns, output
+from torchferry.errors import CheckpointError, DamagedCheckpointError
+from torchferry.findings.reports import plain, visible
 from torchferry.launch.program import require_torch
 
 _INTEGRITY = {
@@ -21,13 +23,18 @@ def main(options: argparse.Namespace) -> int:
     from torchferry.checkpoint import inspection
 
     try:
-        report = inspection.describe(options.file, options.verify)
-    except DamagedCheckpointError as error:
-        if options.json:
-            print(json.dumps({"file": options.file, "integrity": "damaged", "error": str(error)}, indent=2))
-        print(f"torchferry: {plain(str(error))}", file=sys.stderr)
-        return 1
-    print(json.dumps(report, indent=2) if options.json else "\n".join(_as_lines(report)))
+        with output.warnings_as_notes():
+            report = inspection.describe(options.file, options.verify)
+    except CheckpointError as error:
+        is_damaged = isinstance(error, DamagedCheckpointError)
+        if options.json and is_damaged:
+            verdict = {"file": options.file, "integrity": "damaged", "error": str(error)}
+            output.show(json.dumps(verdict, indent=2), sys.stdout)
+        output.show(f"torchferry: {visible(str(error))}", sys.stderr)
+        return 1 if is_damaged else 2
+    # A pipe has no width, so what a program reads is never shortened, unless COLUMNS asks for it.
+    width = shutil.get_terminal_size(fallback=(0, 0)).columns or sys.maxsize
+    output.show(json.dumps(report, indent=2) if options.json else "\n".join(_as_lines(report, width)), sys.stdout)
     return 0
 
 
@@ -38,7 +45,7 @@ def _size(count: float) -> str:
     return f"{count} B"
 
 
-def _as_lines(report: dict[str, Any]) -> list[str]:
+def _as_lines(report: dict[str, Any], width: int) -> list[str]:
     writer = f", torchferry format {report['torchferry_format']}" if report["torchferry_format"] else ""
     table = [["key", "shape", "dtype", "size", "device", ""]]
     for row in report["tensors"]:
@@ -57,20 +64,21 @@ def _as_lines(report: dict[str, Any]) -> list[str]:
             ", ".join(filter(None, notes)),
         ]
         table.append([plain(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    facts = [f"Other keys: {', '.join(f'{key} ({kind})' for key, kind in report['other_keys'].items())}"] * bool(
-        report["other_keys"]
-    )
-    facts += [f"Loading it runs code, so it needs allow={report['needs_allow']}"] * bool(report["needs_allow"])
-    facts += [
-        f"On a Mac: {problem}"
-        for problem in report["mac_problems"] or ["nothing about its devices or types stops it loading"]
-    ]
+    facts = []
+    if report["other_keys"]:
+        facts.append(f"Other keys: {', '.join(f'{key} ({kind})' for key, kind in report['other_keys'].items())}")
+    if report["metadata"].keys() - {"format"}:
+        facts.append(f"Metadata: {', '.join(report['metadata'])}")
+    if report["needs_allow"]:
+        facts.append(f"Loading it runs code, so it needs allow={report['needs_allow']}")
+    if problems := report["torch_load_problems"]:
+        facts.append(f"Warning: torch.load refuses it by default (weights_only=True): {'; '.join(problems)}")
+    for problem in report["mac_problems"] or ["nothing about its devices or types stops it loading"]:
+        facts.append(f"On a Mac: {problem}")
     facts.append(f"Integrity: {_INTEGRITY[report['integrity']]}")
+    title = f"{report['file']}: {report['format']}{writer}, {_size(report['bytes'])}, {len(report['tensors'])} tensors"
     return [
-        plain(
-            f"{report['file']}: {report['format']}{writer}, {_size(report['bytes'])}, {len(report['tensors'])} tensors"
-        ),
-        *("  " + "  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table if report["tensors"]),
-        *map(plain, facts),
+        *columns.wrapped(plain(title), width),
+        *(columns.fitted(table, width) if report["tensors"] else ()),
+        *(line for fact in facts for line in columns.wrapped(plain(fact), width)),
     ]

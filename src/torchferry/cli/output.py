@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
+import warnings
+from collections.abc import Iterator
 from typing import TextIO
 
-from torchferry.errors import TorchferryError
+from torchferry.errors import TorchferryError, TorchferryWarning
+from torchferry.findings.reports import plain
 
 
 def show(text: str, stream: TextIO) -> None:
@@ -26,6 +31,15 @@ def show_bytes(content: bytes, stream: TextIO) -> None:
 
 def _discard_the_rest(stream: TextIO) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextlib.contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """Print the library's warnings as the command's own lines, without a place in the source."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", TorchferryWarning)
+        warnings.showwarning = lambda message, *_, **__: show(plain(f"torchferry: {message}"), sys.stderr)
+        yield
 
 
 def has_colour(stream: TextIO) -> bool:

@@ -11,6 +11,7 @@ from torchferry.devices.base import Backend, Capabilities
 from torchferry.devices.cpu import CPU
 from torchferry.devices.cuda import CUDA
 from torchferry.devices.mps import MPS
+from torchferry.devices.ranks import own_index
 from torchferry.devices.xpu import XPU
 from torchferry.errors import DeviceError
 
@@ -25,7 +26,8 @@ def device(request: DeviceLike = "auto") -> torch.device:
 
     Args:
         request: A device, or its name or index. "auto" takes `TORCHFERRY_DEVICE` if that is set, and otherwise
-            the first of CUDA, MPS, XPU and CPU that works.
+            the first of CUDA, MPS, XPU and CPU that works. Among several GPUs it takes the one that the program has
+            made current, or else this rank's.
 
     Returns:
         The device. It compares equal to the `.device` of tensors on it.
@@ -45,8 +47,13 @@ def device(request: DeviceLike = "auto") -> torch.device:
     if request == "auto":
         request = os.environ.get("TORCHFERRY_DEVICE", "").strip().lower() or "auto"
         origin = " (from TORCHFERRY_DEVICE)"
-    if request == "auto":
-        return next(_working_devices())
+        if request == "auto":
+            best = next(_working_devices())
+            if (index := own_index(BACKENDS[best.type])) is None:
+                return best
+            request, origin = torch.device(best.type, index), " (this rank's)"
+        elif request in BACKENDS and (index := own_index(BACKENDS[str(request)])) is not None:
+            request = f"{request}:{index}"
     try:
         return _allocate_on(request)
     except Exception as error:  # torch raises assertion, import, type and runtime errors here

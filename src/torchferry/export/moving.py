@@ -154,7 +154,8 @@ def to(obj: T, device: devices.DeviceLike) -> T:
     device lacks, such as float64 on MPS, is replaced, with a warning.
 
     Args:
-        obj: What to move. Values that hold no tensor pass through.
+        obj: What to move. An object's own `to`, and a module's own `_apply`, are called. Other values that hold no
+            tensor pass through.
         device: As for `torchferry.device`.
 
     Returns:

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import re
-import types
-from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from torchferry import tensors
 from torchferry.errors import ExportError, TorchferryWarning
-from torchferry.export import mutations
+from torchferry.export import holders, mutations
 from torchferry.export import program as programs
 from torchferry.findings import callsite
 from torchferry.tensors import aliasing, nests
@@ -74,7 +70,7 @@ def export(
         raise ValueError(f"mod must be a torch.nn.Module, not a {type(mod).__name__}. Wrap a function in a module.")
     names: dict[int, list[str]] = {}
     found: dict[int, torch.Tensor] = {}
-    for path, leaf in nests.leaves(mod, _contents):
+    for path, leaf in nests.leaves(mod, holders.contents):
         if isinstance(leaf, torch.Tensor):
             names.setdefault(id(leaf), []).append(_as_written(mod, path))
             found[id(leaf)] = leaf
@@ -82,7 +78,7 @@ def export(
     constants = [tensor for key, tensor in found.items() if key not in registered]
     # Non-strict export runs in-place operators on the real constants.
     scratch = tensors.convert(constants, None, {}, copy=True, whole=True)
-    with _using_scratch(mod, scratch):
+    with holders.using(mod, scratch):
         program = torch.export.export(mod, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict, **options)
     # torch lifts a Parameter that it finds in a container as its `.data`, so match those by their memory.
     # The user's own aliases of a Parameter cannot match, since they were replaced by scratch copies.
@@ -104,74 +100,14 @@ def _view_key(tensor: torch.Tensor) -> Any:
     return aliasing.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _is_plain_object(node: Any) -> bool:
-    return hasattr(node, "__dict__") and not callable(node) and not isinstance(node, torch.Tensor | types.ModuleType)
-
-
-def _contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """Like `tensors.contents`, but also enter plain helper objects, since `forward` can reach their tensors too."""
-    items = tensors.contents(node)
-    if (
-        items is None
-        and _is_plain_object(node)
-        and type(node).__module__.partition(".")[0] not in ("logging", "threading")
-    ):
-        return [(nests.Attribute(name), value) for name, value in vars(node).items()]
-    return items
-
-
 def _as_written(root: Any, path: nests.Path) -> str:
     """A path as the model's author would name it: `blocks.0.gains[1]` or `table['key']`."""
     text, node = "", root
     for step in path:
         is_attribute = isinstance(node, torch.nn.Module) or isinstance(step, nests.Attribute)
         text += f".{step}" if is_attribute else f"[{step!r}]"
-        node = dict(_contents(node) or ())[step]
+        node = dict(holders.contents(node) or ())[step]
     return text.removeprefix(".")
-
-
-@contextlib.contextmanager
-def _using_scratch(model: torch.nn.Module, scratch: dict[int, torch.Tensor]) -> Iterator[None]:
-    """Put the scratch tensors in the model. On exit, undo that and every assignment that `forward` made.
-
-    Containers are edited in place, so that closures and hooks see the scratch tensors too.
-    """
-    stores: dict[int, Any] = {}
-
-    def enter(node: Any) -> Iterable[tuple[Any, Any]] | None:
-        items = _contents(node)
-        if isinstance(node, dict | list):
-            stores[id(node)] = node
-        elif isinstance(node, torch.nn.Module):
-            stores.update((id(store), store) for store in (vars(node), node._parameters, node._buffers, node._modules))
-        elif items is not None and hasattr(node, "__dict__"):
-            stores[id(vars(node))] = vars(node)
-        return items
-
-    def swapped(value: Any) -> Any:
-        is_edited_in_place = id(value) in stores or id(getattr(value, "__dict__", None)) in stores
-        return value if is_edited_in_place else rebuild(value)
-
-    for _ in nests.leaves(model, enter):
-        pass
-    rebuild = nests.Rebuilder(lambda leaf: scratch.get(id(leaf), leaf))
-    before = [
-        (store, copy.copy(store) if isinstance(store, list) else dict(store.items())) for store in stores.values()
-    ]
-    try:
-        for store, contents in before:
-            for step, value in nests.children(contents) or ():
-                if (new := swapped(value)) is not value:
-                    store[step] = new
-        yield
-    finally:
-        for store, contents in before:
-            now = list(nests.children(store) or ())
-            if len(now) != len(contents) or any(
-                a[0] != b[0] or a[1] is not b[1] for a, b in zip(now, nests.children(contents) or (), strict=True)
-            ):
-                store.clear()
-                (store.extend if isinstance(store, list) else store.update)(contents)
 
 
 def _merge_registered(program: ExportedProgram, model: torch.nn.Module, registered: dict[int, str]) -> None:

@@ -86,8 +86,9 @@ def install_autocast(patches: Patches, log: Log) -> None:
 GRAD_SCALER = Rule(
     "grad-scaler",
     "unsupported",
-    "`torch.amp.GradScaler('mps')`, which casts its scale to float64, is replaced by torchferry's.",
-    "Use torchferry.GradScaler, or upgrade to torch 2.8.",
+    "`torch.amp.GradScaler('mps')` is replaced by torchferry's. Before torch 2.8 it casts its scale to float64, and "
+    "before 2.13 it leaves unscaling to fused optimizers that do not unscale.",
+    "Use torchferry.GradScaler, or upgrade to torch 2.13.",
     "torchferry's scaler ran",
     "TypeError: Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64.",
 )
@@ -95,14 +96,15 @@ GRAD_SCALER = Rule(
 
 @fix(
     GRAD_SCALER,
-    when=When("mps", torch=Releases("2.3", before="2.8")),
+    when=When("mps", torch=Releases("2.3", before="2.13")),
     issue=142397,
     verified="old torch",
     reproducer="""
     weight = torch.ones(2, device='mps', requires_grad=True)
     scaler = torch.amp.GradScaler('mps')
     scaler.scale(weight.sum()).backward()
-    scaler.step(torch.optim.SGD([weight], lr=0.1))
+    scaler.step(torch.optim.SGD([weight], lr=0.1, fused=torch.__version__ >= '2.8'))
+    assert weight.min() > 0.8
     """,
 )
 def install_scaler(patches: Patches, log: Log) -> None:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
 from torchferry import _torch
-from torchferry.tensors import nests
+from torchferry.tensors import aliasing, nests, own_moves
 from torchferry.tensors.conversion import (
     contents,
     convert,
+    map_tensors,
     named_tensors,
     overflows,
     replace_attributes,
@@ -41,24 +44,57 @@ class _Move:
     """One call of `move`. Everything is copied before anything is changed, so a failure changes nothing."""
 
     def __init__(self, obj: Any, device: torch.device) -> None:
+        self.device, self.retype = device, retype_for(device)
         self.owners: dict[int, Any] = {}
+        self.movers: dict[int, Any] = {}
         named = [(path, leaf) for path, leaf in nests.leaves(obj, self._enter) if isinstance(leaf, torch.Tensor)]
         owned = {id(tensor): tensor for _, tensor in named_tensors(list(self.owners.values()))}
-        self.owned_leaves = {key: tensor for key, tensor in owned.items() if _is_trainable_leaf(tensor)}
-        gradients = [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
+        self.modules = [owner for owner in self.owners.values() if isinstance(owner, torch.nn.Module)]
         staying = {id(step) for owner in self.owners.values() for step in _host_side_steps(owner)}
+        self.appliers = own_moves.outermost(self.modules, "_apply")
+        for module in self.appliers:
+            passed = own_moves.passed_by_apply(module)
+            staying |= _left_behind(module, passed)
+            named += [((type(module).__name__,), tensor) for key, tensor in passed.items() if key not in owned]
+        self.owned_leaves = {key: t for key, t in owned.items() if _is_trainable_leaf(t) and key not in staying}
+        gradients = [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
         named = [(path, tensor) for path, tensor in named if id(tensor) not in staying]
-        retype = retype_for(device)
-        warn_of_retyping(((path, t.dtype, overflows(t)) for path, t in named if t.dtype in retype), device)
-        self.twins = convert([*(tensor for _, tensor in named), *gradients], device, retype)
-        self.rebuild = nests.Rebuilder(self._replace)
+        moving = [*(tensor for _, tensor in named), *gradients]
+        if self.movers:  # they move their own tensors, but we retype those and keep their aliases
+            named = [(path, tensor) for path, tensor in named_tensors(obj) if id(tensor) not in staying]
+            moving += _shared([tensor for _, tensor in named])
+        warn_of_retyping(((path, t.dtype, overflows(t)) for path, t in named if t.dtype in self.retype), device)
+        self.self_moved = {id(t): own_moves.call_to(t, device) for t in moving if own_moves.overrides(t, "to")}
+        self.twins = convert((t for t in moving if id(t) not in self.self_moved), device, self.retype) | self.self_moved
+        self.rebuild = nests.Rebuilder(
+            self._replace, lambda node: None if id(node) in self.movers else nests.children(node)
+        )
 
     def _enter(self, node: Any) -> Iterable[tuple[Any, Any]] | None:
         if isinstance(node, torch.nn.Module | torch.optim.Optimizer):
             self.owners[id(node)] = node
+        elif own_moves.moves_itself(node):
+            self.movers[id(node)] = node
+            return None
         return contents(node)
 
+    def _let_it_move(self, mover: Any) -> Any:
+        """Call an object's own `to`. A container gets types that the device has first, and its aliases back after."""
+        if nests.children(mover) is None:
+            return own_moves.call_to(mover, self.device)
+        before = dict(named_tensors(mover))
+        retyped = map_tensors(mover, lambda t: t.to(self.retype[t.dtype]) if t.dtype in self.retype else t)
+        # Its method may work in place, and the caller's container must stay as it is.
+        moved = own_moves.call_to(copy.copy(retyped), self.device)
+        aliases = {}
+        for path, tensor in named_tensors(moved):
+            if id(before.get(path)) in self.twins and _are_equal(tensor, self.twins[id(before[path])]):
+                aliases[id(tensor)] = self.rebuild(before[path])
+        return map_tensors(moved, lambda tensor: aliases.get(id(tensor), tensor)) if aliases else moved
+
     def _replace(self, leaf: Any) -> Any:
+        if id(leaf) in self.movers:
+            return self._let_it_move(leaf)
         twin = self.twins.get(id(leaf))
         if twin is None:
             return leaf
@@ -70,6 +106,8 @@ class _Move:
                 leaf = restore_role(leaf, twin)
             leaf.grad = gradient
             return leaf
+        if id(leaf) in self.self_moved:
+            return twin
         if leaf.requires_grad and not isinstance(leaf, torch.nn.Parameter):
             return _LinkToOriginal.apply(leaf, [twin])
         return restore_role(leaf, twin)
@@ -84,9 +122,45 @@ class _Move:
                 owner.state.update(state)
             else:
                 replace_attributes(owner, self.rebuild)
-        for owner in self.owners.values():
-            if isinstance(owner, torch.nn.RNNBase):
-                owner.flatten_parameters()
+        for module in self.modules:
+            if isinstance(module, torch.nn.RNNBase):
+                module.flatten_parameters()
+
+    def finish_modules(self) -> None:
+        """Let modules move what only they know of, and note their device, as a LightningModule does."""
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            known = self.rebuild(tensor)
+            return known.to(self.retype.get(known.dtype, known.dtype)).to(self.device)
+
+        for module in self.appliers:
+            with own_moves.running(module):
+                module._apply(moved)
+        for module in own_moves.outermost(self.modules, "to"):
+            own_moves.call_to(module, self.device)
+
+
+def _left_behind(module: torch.nn.Module, passed: dict[int, torch.Tensor]) -> set[int]:
+    """The ids of all tensors in the submodules that an `_apply` passes over, such as an offloaded table."""
+    left = set()
+    for child in module.modules():
+        registered = {id(tensor) for tensor in (*child.parameters(), *child.buffers())}
+        left |= registered - passed.keys()
+        if registered and registered.isdisjoint(passed):
+            left |= {id(tensor) for _, tensor in named_tensors(child)} - passed.keys()
+    return left
+
+
+def _shared(found: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that appear twice, or share their storage with another."""
+    counts = collections.Counter(aliasing.storage_id(tensor) for tensor in found if aliasing.is_dense(tensor))
+    return [tensor for tensor in found if aliasing.is_dense(tensor) and counts[aliasing.storage_id(tensor)] > 1]
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.device, first.dtype, first.shape) != (second.device, second.dtype, second.shape):
+        return False
+    return first.is_meta or bool(((first == second) | (first != first)).all())  # NaN is unequal to itself
 
 
 def _is_trainable_leaf(tensor: torch.Tensor) -> bool:
@@ -106,7 +180,8 @@ def _host_side_steps(owner: Any) -> Iterator[torch.Tensor]:
 def move(obj: T, device: torch.device) -> T:
     """Move a nest. Modules and optimizers change in place; containers are rebuilt."""
     job = _Move(obj, device)
-    if not job.twins:
-        return obj
-    job.update_owners()
-    return job.rebuild(obj)
+    if job.twins or job.movers:
+        job.update_owners()
+        obj = job.rebuild(obj)
+    job.finish_modules()
+    return obj

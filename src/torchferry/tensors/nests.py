@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-_ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 
 
 class Attribute(str):
@@ -23,6 +23,7 @@ class Attribute(str):
 
 
 Path = tuple[Any, ...]
+Inside = Callable[[Any], Iterable[tuple[Any, Any]] | None]  # as `children`
 
 
 def path_text(path: Path) -> str:
@@ -38,7 +39,7 @@ def name_some(names: Iterable[str], most: int = 8) -> str:
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """The steps and values inside a container, or None for a leaf."""
-    if type(node) in _ATOMS or isinstance(node, torch.Tensor):
+    if type(node) in ATOMS or isinstance(node, torch.Tensor):
         return None
     if isinstance(node, Mapping):
         return node.items()
@@ -66,9 +67,7 @@ def operands(values: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
-def leaves(
-    root: Any, inside: Callable[[Any], Iterable[tuple[Any, Any]] | None] = children
-) -> Iterator[tuple[Path, Any]]:
+def leaves(root: Any, inside: Inside = children) -> Iterator[tuple[Path, Any]]:
     """Each leaf other than a number or string, with its path. A shared container is entered once."""
     entered: dict[int, Any] = {}
     pending: list[tuple[Path, Any]] = [((), root)]
@@ -81,21 +80,21 @@ def leaves(
             yield path, node
         else:
             entered[id(node)] = node
-            pending += reversed([((*path, step), value) for step, value in items if type(value) not in _ATOMS])
+            pending += reversed([((*path, step), value) for step, value in items if type(value) not in ATOMS])
 
 
 class Rebuilder:
     """Copies nests with their leaves replaced. Shared objects stay shared, and the original is not changed."""
 
-    def __init__(self, replace_leaf: Callable[[Any], Any]) -> None:
-        self._replace_leaf = replace_leaf
+    def __init__(self, replace_leaf: Callable[[Any], Any], inside: Inside = children) -> None:
+        self._replace_leaf, self._inside = replace_leaf, inside
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, node: Any) -> Any:
-        if type(node) in _ATOMS:
+        if type(node) in ATOMS:
             return node
         if id(node) not in self._done:
-            items = children(node)
+            items = self._inside(node)
             self._done[id(node)] = node, self._replace_leaf(node) if items is None else self._rebuild(node, list(items))
         return self._done[id(node)][1]
 
@@ -115,6 +114,18 @@ class Rebuilder:
             else:
                 twin[step] = value
         return twin
+
+
+def replace_marked(root: Any, mark: str, replace: Callable[[dict[str, Any]], Any]) -> Any:
+    """Replace each dict that has the key `mark`."""
+
+    def is_marked(node: Any) -> bool:
+        return type(node) is dict and mark in node
+
+    return Rebuilder(
+        lambda leaf: replace(leaf) if is_marked(leaf) else leaf,
+        lambda node: None if is_marked(node) else children(node),
+    )(root)
 
 
 def _editable_copy(node: Any) -> Any:

@@ -1,0 +1,34 @@
+"""Fused optimizers, which are meant to unscale and to skip on the device, so that the host need not wait."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+
+
+def takes_scaler(optimizer: Any) -> bool:
+    """The older convention, under which `step` is given the scaler itself."""
+    return "grad_scaler" in inspect.signature(optimizer.step).parameters
+
+
+def obeys_scaler(device: torch.device) -> bool:
+    """MPS's kernels took `grad_scale` and `found_inf` but ignored them until pytorch/pytorch#186360.
+
+    A version cannot tell whether a nightly build has that change, so newer releases are also tried.
+    """
+    if device.type != "mps":
+        return True
+    if _torch.VERSION < (2, 13):
+        return False
+    skipped, stepped, gradient, one = (torch.ones(1, dtype=torch.float32, device=device) for _ in range(4))
+    options: dict[str, Any] = {"lr": 1.0, "weight_decay": 0.0, "maximize": False}
+    sgd: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
+    adam: dict[str, Any] = {"beta1": 0.9, "beta2": 0.9, "eps": 1e-8, "amsgrad": False, "found_inf": one[0]}
+    for kernel in (torch._fused_adam_, torch._fused_adamw_):
+        kernel([skipped], [gradient], [one.clone()], [one.clone()], [], [one[0]], **options, **adam)
+    torch._fused_sgd_([stepped], [gradient], [], **options, **sgd, grad_scale=one[0] * 2)
+    return torch.cat([skipped, stepped]).tolist() == [1.0, 0.5]

@@ -1,0 +1,67 @@
+"""Modules that take part in loading their own state, and so may accept other shapes or fail half way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry import tensors
+from torchferry.tensors import aliasing
+
+
+def may_adapt(model: torch.nn.Module) -> bool:
+    """Whether it may resize or create tensors to fit the state, as a quantization observer does."""
+    return _is_custom(type(model).load_state_dict) or any(
+        _is_custom(type(module)._load_from_state_dict)
+        or any(map(_is_custom, module._load_state_dict_pre_hooks.values()))
+        for module in model.modules()
+    )
+
+
+def may_refuse(model: torch.nn.Module) -> bool:
+    """Whether loading can fail even though every key and shape matches."""
+    return may_adapt(model) or any(
+        _is_custom(type(module).set_extra_state)
+        or any(map(_is_custom, getattr(module, "_load_state_dict_post_hooks", {}).values()))
+        for module in model.modules()
+    )
+
+
+def _is_custom(function: Any) -> bool:
+    """The loaders of torch's own layers and wrappers only copy."""
+    function = getattr(function, "hook", function)
+    home = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return not home.startswith(("torch.nn.", "torch.distributed.", "torch._dynamo."))
+
+
+def backup(model: torch.nn.Module) -> Callable[[], object]:
+    """Copy the model's state to the host. Returns the function that puts it back."""
+    stores: list[Any] = [store for module in model.modules() for store in (module._parameters, module._buffers)]
+    members = [dict(store) for store in stores]
+    # Loading may also replace a tensor, resize it, or make a lazy one real.
+    layouts = [(t, type(t), t.data) for store in stores for t in store.values() if t is not None and not _is_wrapper(t)]
+    shapes = [data.shape for _, _, data in layouts]
+    state = tensors.map_tensors(model.state_dict(), _host_copy)
+
+    def put_back() -> object:
+        for store, before in zip(stores, members, strict=True):
+            store.clear()
+            store.update(before)
+        for (tensor, kind, data), shape in zip(layouts, shapes, strict=True):
+            if type(tensor) is not kind or (not aliasing.is_lazy(tensor) and tensor.shape != shape):
+                tensor.data, tensor.__class__ = data, kind
+        return model.load_state_dict(state)
+
+    return put_back
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return aliasing.wraps_other_tensors(type(tensor))
+
+
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    if aliasing.is_lazy(tensor):
+        return tensor
+    return tensor.detach().to("cpu", copy=True) if aliasing.is_dense(tensor) else tensor.detach().clone()

@@ -1,0 +1,83 @@
+"""Objects that have a way of their own to move: a `to` method, or a module's `_apply`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from torchferry.tensors.conversion import named_tensors
+
+
+class _Running(threading.local):
+    ids: frozenset[int] = frozenset()
+
+
+# Objects whose own method is running. It may call `torchferry.to(self, device)`, which must not call it again.
+_RUNNING = _Running()
+
+
+@contextlib.contextmanager
+def running(obj: Any) -> Iterator[None]:
+    before, _RUNNING.ids = _RUNNING.ids, _RUNNING.ids | {id(obj)}
+    try:
+        yield
+    finally:
+        _RUNNING.ids = before
+
+
+def overrides(obj: Any, method: str) -> bool:
+    """Whether a module's or tensor's method is not that of torch's own classes."""
+    return _overrides(type(obj), method) and id(obj) not in _RUNNING.ids  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _overrides(kind: type, method: str) -> bool:
+    owner = next(base for base in kind.__mro__ if method in vars(base))
+    return not owner.__module__.startswith(("torch.nn.", "torch._C", "torch.jit.")) and owner is not torch.Tensor
+
+
+def moves_itself(obj: Any) -> bool:
+    """Whether it is no module or tensor, and has a `to` that is about devices, not units or time zones."""
+    method = getattr(type(obj), "to", None)
+    if not callable(method) or isinstance(obj, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | PackedSequence):
+        return False
+    if id(obj) in _RUNNING.ids:
+        return False
+    return _takes_device(method) or any(named_tensors([obj, getattr(obj, "__dict__", None)]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _takes_device(method: Any) -> bool:
+    try:
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+    except ValueError:  # a compiled method
+        return True
+    return any(p.name.startswith("dev") for p in parameters) or any(p.kind is p.VAR_POSITIONAL for p in parameters[:1])
+
+
+def call_to(obj: Any, device: torch.device) -> Any:
+    with running(obj):
+        moved = obj.to(device)
+    return obj if moved is None else moved
+
+
+def outermost(modules: Iterable[torch.nn.Module], method: str) -> list[torch.nn.Module]:
+    """Those that override a method and lie in no other that does."""
+    overriding = [module for module in modules if overrides(module, method)]
+    inner = {id(child) for module in overriding for child in module.modules() if child is not module}
+    return [module for module in overriding if id(module) not in inner]
+
+
+def passed_by_apply(module: torch.nn.Module) -> dict[int, torch.Tensor]:
+    """The tensors that a module's own `_apply` would move. Nothing is changed."""
+    seen: dict[int, torch.Tensor] = {}
+    with running(module):
+        module._apply(lambda tensor: seen.setdefault(id(tensor), tensor))
+    return seen
