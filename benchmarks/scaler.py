@@ -29,5 +29,5 @@ for size, target, repeats in ((256, 0.7, 50), (65_536, 1.0, 3)):
 
     times = compare(150, ours=timer(ferry.GradScaler()), torch=timer(torch.amp.GradScaler("cpu")), thinc=time_thinc)
     report(f"300 tensors of {size}, ours / torch's", times["ours"] / times["torch"], target)
-    report(f"300 tensors of {size}, ours / Thinc's", times["ours"] / times["thinc"])
+    report(f"300 tensors of {size}, ours / Thinc's", times["ours"] / times["thinc"], 1.0)
 finish()

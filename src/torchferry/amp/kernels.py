@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -28,60 +28,73 @@ def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def gradients_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [
-        _sparse_values(parameter) if gradient.is_sparse else gradient
-        for group in optimizer.param_groups
-        for parameter in group["params"]
-        if (gradient := parameter.grad) is not None
-    ]
-
-
-def _sparse_values(parameter: Any) -> torch.Tensor:
-    if parameter.grad.dtype is torch.float16:
-        parameter.grad = parameter.grad.coalesce()  # finite duplicate entries can overflow when summed
-    return parameter.grad._values()
+    return [gradient for group in optimizer.param_groups for p in group["params"] if (gradient := p.grad) is not None]
 
 
 def unscale(
-    gradients: Sequence[torch.Tensor], inverse: torch.Tensor, allow_float16: bool
+    gradients: list[torch.Tensor], inverse: torch.Tensor, allow_float16: bool
 ) -> dict[torch.device, torch.Tensor]:
     """Multiply in place by `inverse`. Returns a flag per device: 1 if any value there is not finite."""
-    if not gradients:
-        return {}
-    # Reading two attributes per tensor is most of a small step's cost, so the common case reads no more.
-    kinds = {(gradient.device, gradient.dtype) for gradient in gradients}
-    if not allow_float16 and any(dtype is torch.float16 for _, dtype in kinds):
+    groups = _by_device_and_type(gradients)
+    if not allow_float16 and any(dtype is torch.float16 for _, dtype in groups):
         raise ValueError(
             "Attempting to unscale FP16 gradients. Keep the parameters in float32 (`model.float()`) "
             "and let autocast run the forward pass in float16."
         )
-    groups: dict[tuple[torch.device, torch.dtype], Sequence[torch.Tensor]] = {}
-    for kind in sorted(kinds, key=str):
-        groups[kind] = gradients if len(kinds) == 1 else [g for g in gradients if (g.device, g.dtype) == kind]
-    flags = {device: torch.zeros((), dtype=torch.float32, device=device) for device, _ in groups}
+    flags: dict[torch.device, torch.Tensor] = {}
     meshes: dict[Any, torch.device] = {}
-    with torch.no_grad():
+    has_subclasses = _torch.is_distributed() and set(map(type, gradients)) != {torch.Tensor}
+    with torch.set_grad_enabled(False):
         for (device, dtype), group in groups.items():
-            if set(map(type, group)) != {torch.Tensor}:
-                meshes.update((g.device_mesh, device) for g in group if _torch.is_dtensor(g))  # type: ignore[attr-defined]
-                group = [g.to_local() if _torch.is_dtensor(g) else g for g in group]  # type: ignore[attr-defined]
-            if dtype.is_complex:
-                group = [torch.view_as_real(gradient) for gradient in group]
-            _kernel_for(device, dtype)(list(group), flags[device], copy_to(inverse, device))
+            if device not in flags:
+                flags[device] = torch.zeros((), dtype=torch.float32, device=device)
+            if has_subclasses:
+                meshes.update((g.device_mesh, device) for g in group if _torch.is_dtensor(g))
+                group = [g.to_local() if _torch.is_dtensor(g) else g for g in group]
+            _unscale_group(group, dtype, flags[device], copy_to(inverse, device), device.type)
     for mesh, device in meshes.items():  # each rank has seen only its own shards
         for axis in range(mesh.ndim):
             torch.distributed.all_reduce(flags[device], torch.distributed.ReduceOp.MAX, mesh.get_group(axis))
     return flags
 
 
-def _kernel_for(device: torch.device, dtype: torch.dtype) -> Callable[..., None]:
+def _by_device_and_type(gradients: list[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
+    """Reading each tensor's attributes in Python would be most of a small step's cost."""
+    if gradients and _torch.VERSION >= (2, 1):
+        grouped = _torch.C._group_tensors_by_device_and_dtype([gradients], False)
+        # Some releases key a group by its type's name, so ask its first tensor.
+        return {(lists[0][0].device, lists[0][0].dtype): lists[0] for lists, _ in grouped.values()}
+    groups: dict[tuple[torch.device, torch.dtype], list[Any]] = {}
+    for gradient in gradients:
+        groups.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    return groups
+
+
+def _unscale_group(
+    group: list[torch.Tensor], dtype: torch.dtype, flag: torch.Tensor, inverse: torch.Tensor, device_type: str
+) -> None:
+    kernel: Any = torch._amp_foreach_non_finite_check_and_unscale_
     # MPS's kernel zeroed 16-bit gradients until pytorch/pytorch#184286.
-    is_faulty = device.type == "mps" and dtype in (torch.float16, torch.bfloat16) and _torch.VERSION < (2, 13)
-    return (
-        torch._amp_foreach_non_finite_check_and_unscale_
-        if has_fused(device.type) and not is_faulty
-        else _unscale_portably
-    )
+    is_faulty = device_type == "mps" and dtype in (torch.float16, torch.bfloat16) and _torch.VERSION < (2, 13)
+    if is_faulty or not has_fused(device_type):
+        kernel = _unscale_portably
+    elif device_type in ("cpu", "cuda") and not dtype.is_complex:
+        # Looking for sparse gradients would add a tenth. The dispatcher refuses one before anything has changed.
+        try:
+            kernel(group, flag, inverse)
+            return
+        except NotImplementedError:
+            if not any(gradient.is_sparse for gradient in group):
+                raise
+    kernel([_real_values(gradient) for gradient in group], flag, inverse)
+
+
+def _real_values(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.is_sparse:
+        if gradient.dtype is torch.float16:
+            gradient.copy_(gradient.coalesce())  # finite duplicate entries can overflow when summed
+        gradient = gradient._values()
+    return torch.view_as_real(gradient) if gradient.is_complex() else gradient
 
 
 def _unscale_portably(gradients: list[torch.Tensor], flag: torch.Tensor, inverse: torch.Tensor) -> None:

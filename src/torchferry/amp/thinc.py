@@ -144,7 +144,7 @@ class ThincGradScaler:
             >>> scaler.unscale([gradient]), gradient
             (False, tensor([1.]))
         """
-        gradients = [tensor._values() if tensor.is_sparse else tensor for tensor in tensors]
+        gradients = list(tensors)
         if gradients and self._scaler.is_enabled():
             scale, _ = self._scaler._check_scale_growth_tracker("unscale")
             flags = kernels.unscale(gradients, scale.reciprocal(), allow_float16=True)
