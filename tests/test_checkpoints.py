@@ -1,6 +1,7 @@
 import os
 import random
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -105,6 +106,144 @@ def test_an_object_that_rejects_its_state_undoes_the_others(tmp_path):
     with pytest.raises(errors.CheckpointMismatchError, match="picky"):
         second.checkpoints.restore()
     assert second.state() == before and not second.optimizer.state
+
+
+class Pending(dict):
+    def state_dict(self):
+        return dict(self)
+
+    def load_state_dict(self, state):
+        self.clear()
+        self.update(state)
+
+
+def test_an_empty_state_is_restored_but_a_disabled_scalers_is_not_needed(tmp_path):
+    ferry.Checkpoints(tmp_path, pending=Pending(), scaler=ferry.GradScaler(enabled=False)).save(1)
+    pending, scaler = Pending(shard=0), ferry.GradScaler(init_scale=8.0)
+    assert ferry.Checkpoints(tmp_path, pending=pending, scaler=scaler).restore() == 1
+    assert pending == {} and scaler.get_scale() == 8
+
+
+class Head(nn.Linear):
+    vocabulary = "old"
+
+    def get_extra_state(self):
+        return self.vocabulary
+
+    def set_extra_state(self, state):
+        if state != self.vocabulary:
+            raise ValueError("another vocabulary")
+
+
+def test_a_module_that_rejects_its_state_leaves_everything_as_it_was(tmp_path):
+    def parts(lazy):
+        return {"plain": nn.Linear(2, 2), "pending": Pending(), "model": nn.Sequential(lazy, Head(2, 2))}
+
+    def weights():
+        return [p.tolist() for module in (now["plain"], now["model"][1]) for p in module.parameters()]
+
+    then, now = parts(nn.Linear(3, 2)), parts(nn.LazyLinear(2))
+    then["pending"]["shard"], now["model"][1].vocabulary, before = 0, "new", weights()
+    ferry.Checkpoints(tmp_path, **then).save(1)
+    with pytest.raises(errors.CheckpointMismatchError, match="another vocabulary"):
+        ferry.Checkpoints(tmp_path, **now).restore()
+    assert weights() == before and now["pending"] == {} and now["model"][0].has_uninitialized_params()
+
+
+def quantization_aware(width=4):
+    model = nn.Sequential(nn.Linear(4, width))
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+    return torch.ao.quantization.prepare_qat(model)
+
+
+class Growing(nn.Linear):
+    """Its buffer exists only once it has run, or has been loaded."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.register_buffer("seen", None)
+
+    def forward(self, x):
+        self.seen = x.clone()
+        return super().forward(x)
+
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.seen = torch.empty_like(state[f"{prefix}seen"])
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("build", [quantization_aware, lambda: nn.LazyLinear(2), lambda: nn.Sequential(Growing())])
+def test_models_whose_shapes_settle_on_first_use_resume(tmp_path, build):
+    def start():
+        model = build()
+        optimizer = torch.optim.Adam(model.parameters())
+        return model, optimizer, ferry.Checkpoints(tmp_path, model=model, optimizer=optimizer)
+
+    def train(model, optimizer, _):
+        optimizer.zero_grad()
+        model(torch.randn(2, 4)).sum().backward()
+        optimizer.step()
+        return {key: value.tolist() for key, value in model.state_dict().items()}
+
+    first, second = start(), start()
+    train(*first)
+    first[2].save(1)
+    unbroken = train(*first)
+    assert second[2].restore() == 1 and train(*second) == unbroken
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantization_aware_model_of_another_width_is_still_refused(tmp_path):
+    (model := quantization_aware())(torch.randn(2, 4))
+    ferry.Checkpoints(tmp_path, model=model).save(1)
+    before = repr((wider := quantization_aware(5)).state_dict())
+    with pytest.raises(errors.CheckpointMismatchError) as caught:
+        ferry.Checkpoints(tmp_path, model=wider).restore()
+    assert caught.value.keys == ("model.0.weight", "model.0.bias") and repr(wider.state_dict()) == before
+
+
+def test_a_failed_allocation_does_not_send_a_run_back(tmp_path, monkeypatch):
+    checkpoints = ferry.Checkpoints(tmp_path, replay=(replay := Pending()))
+    checkpoints.save(1)
+    replay["data"] = torch.ones(12_345)
+    checkpoints.save(2)
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda size, **kwargs: empty(2**60 if size == 4 * 12_345 else size, **kwargs))
+    with pytest.raises(errors.CheckpointIOError, match="step-00000002.pt: it does not fit in memory"):
+        checkpoints.restore()
+
+
+def test_a_restore_that_races_the_trainers_pruning_takes_the_newer_step(tmp_path, monkeypatch):
+    trainer, listdir = ferry.Checkpoints(tmp_path, keep=1), os.listdir
+    trainer.save(1)
+
+    def list_then_save(path):
+        monkeypatch.undo()
+        names = listdir(path)
+        trainer.save(2)
+        return names
+
+    monkeypatch.setattr(os, "listdir", list_then_save)
+    assert ferry.Checkpoints(tmp_path).restore() == 2
+
+
+def test_a_checkpoint_that_torch_saved_again_restores_and_a_foreign_file_is_not_damage(tmp_path):
+    path = ferry.Checkpoints(tmp_path, pending=Pending(shard=1)).save(1)
+    torch.save(torch.load(path), path)
+    torch.save({}, tmp_path / "step-00000002.pt")
+    with pytest.warns(errors.TorchferryWarning, match="not written by"):
+        assert ferry.Checkpoints(tmp_path, pending=(pending := Pending())).restore() == 1 and pending == {"shard": 1}
+    path.unlink()
+    with pytest.raises(errors.UnsupportedCheckpointError, match="not written by"):
+        ferry.Checkpoints(tmp_path).restore()
+
+
+@pytest.mark.torch_from(2, 6)
+def test_ranks_get_their_own_state_back(shell):
+    """`rank_checkpoints.py` makes the checks, on four ranks, then three, then two."""
+    tests = Path(__file__).parent
+    assert shell.python(tests / "rank_checkpoints.py", tests / "stored").stdout.count("passed") == 9
 
 
 def test_a_damaged_newest_falls_back_and_is_never_counted_as_kept(tmp_path):

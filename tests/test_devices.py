@@ -1,4 +1,6 @@
 import json
+import os
+import types
 
 import pytest
 import torch
@@ -33,6 +35,28 @@ def test_an_absent_device_lists_what_is_here(request_):
 def test_a_device_that_is_reported_but_does_not_work_is_passed_over(monkeypatch):
     monkeypatch.setattr(devices.BACKENDS["cuda"], "count", lambda: 1)
     assert ferry.device().type != "cuda"
+
+
+@pytest.mark.parametrize(
+    ("count", "current", "environment", "expected"),
+    [
+        (4, 0, {}, 0),
+        (4, 0, {"LOCAL_RANK": "2", "SLURM_LOCALID": "1"}, 2),
+        (4, 0, {"SLURM_LOCALID": "3", "TORCHFERRY_DEVICE": "cuda"}, 3),
+        (4, 0, {"OMPI_COMM_WORLD_LOCAL_RANK": "5"}, 1),
+        (4, 0, {"LOCAL_RANK": "-1"}, 0),
+        (4, 3, {"LOCAL_RANK": "1"}, 3),
+        (4, 0, {"LOCAL_RANK": "1", "TORCHFERRY_DEVICE": "cuda:2"}, 2),
+        (1, 0, {"LOCAL_RANK": "1"}, 0),
+    ],
+)
+def test_each_rank_gets_its_own_gpu(monkeypatch, count, current, environment, expected):
+    gpus = types.SimpleNamespace(is_initialized=lambda: True, current_device=lambda: current)
+    monkeypatch.setattr(type(devices.BACKENDS["cuda"]), "module", gpus, raising=False)
+    monkeypatch.setattr(devices.BACKENDS["cuda"], "count", lambda: count)
+    monkeypatch.setattr(devices, "_allocate_on", torch.device)
+    monkeypatch.setattr(os, "environ", environment)
+    assert ferry.device() == torch.device("cuda", expected)
 
 
 def test_capabilities_agree_with_the_device(torchferry_device):

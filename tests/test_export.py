@@ -1,4 +1,6 @@
+import collections
 import copy
+import functools
 import io
 import warnings
 
@@ -214,6 +216,63 @@ def test_a_failed_export_leaves_the_model_as_it_was():
     with pytest.raises((KeyError, ValueError)):  # torch 2.9 hides it behind an error about the list
         ferry.export.export(model, (X,))
     assert model.a is a and a.tolist() == [0, 0] and a._version == 0 and model.seen == [] and model.calls == 0
+
+
+class Helper:
+    def __init__(self, total):
+        self.total = total
+
+    def __call__(self):
+        return self.total
+
+
+class Slotted:
+    __slots__ = ("__total",)
+
+    def __init__(self, total):
+        self.__total = total
+
+    def get(self):
+        return self.__total
+
+
+# How a tensor is held, and how `forward` gets it back.
+HOLDERS = {
+    "callable": (Helper, lambda holder: holder()),
+    "slots": (Slotted, lambda holder: holder.get()),
+    "method": (lambda total: Slotted(total).get, lambda holder: holder()),
+    "set": (lambda total: {total}, lambda holder: next(iter(holder))),
+    "deque": (lambda total: collections.deque([total], 2), lambda holder: holder[0]),
+    "helper in a deque": (lambda total: collections.deque([(Helper(total),)]), lambda holder: holder[0][0]()),
+    "user dict": (lambda total: collections.UserDict(a=total), lambda holder: holder["a"]),
+    "closure": (lambda total: lambda: total, lambda holder: holder()),
+    "default": (lambda total: lambda kept=total: kept, lambda holder: holder()),
+    "partial": (lambda total: functools.partial(lambda kept: kept, total), lambda holder: holder()),
+    "class": (lambda total: type("Shared", (), {"total": total})(), lambda holder: holder.total),
+}
+
+
+@needs_export
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_a_tensor_is_left_as_it_was_wherever_the_model_keeps_it(kind):
+    (hold, get), total = HOLDERS[kind], torch.zeros(2)
+    model = model_of(lambda self, x: get(self.holder).add_(1) * x, holder=hold(total))
+    run = ferry.export.export(model, (X,)).module()
+    assert [run(X).tolist() for _ in range(2)] == [[1, 2], [2, 4]]
+    assert get(model.holder) is total and total.tolist() == [0, 0]
+
+
+@needs_export
+def test_what_forward_adds_to_a_helper_a_set_or_a_deque_is_taken_out_again():
+    def forward(self, x):
+        self.recent.append(x)
+        self.sizes.add(len(x))
+        self.helper.total = x
+        return x + 1
+
+    model = model_of(forward, recent=collections.deque([1], 1), sizes=set(), helper=Helper(None))
+    ferry.export.export(model, (X,))
+    assert (list(model.recent), model.sizes, model.helper.total) == ([1], set(), None)
 
 
 @needs_export

@@ -12,6 +12,7 @@ from torch import nn
 import torchferry as ferry
 from torchferry.amp import ThincGradScaler, kernels
 from torchferry.errors import DeviceError, TorchferryWarning
+from torchferry.fixes import registry
 
 
 @pytest.fixture(params=["fused", "portable"])
@@ -151,6 +152,77 @@ def test_a_collapsing_scale_names_the_parameters_once(fused, torchferry_device):
         for _ in range(40):
             step_once(scaler, optimizer, model.bad.weight * float("nan") + model.good.weight)
     assert len(caught) == 1 and "good" not in str(caught[0].message) and scaler.skipped_steps == 40
+
+
+@pytest.mark.mps
+@pytest.mark.torch_from(2, 9)
+@pytest.mark.parametrize("release", [(2, 12, 0), (2, 13, 0)], ids=["by its version", "by trying"])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+@pytest.mark.parametrize("clips", [False, True])
+def test_fused_optimizers_on_a_mac_that_ignores_the_scaler(release, kind, clips):
+    from upstream_faults import modelled, posing_as
+
+    def weights(device):
+        weight = nn.Parameter(torch.ones(2, device=device))
+        optimizer, scaler, seen = kind([weight], lr=0.1, fused=True), ferry.GradScaler(), []
+        for factor in (1e-9, float("inf"), 1):
+            optimizer.zero_grad()
+            scaler.scale(weight.sum() * factor).backward()
+            if clips:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            scaler.update()
+            seen += [weight[0].item(), scaler.last_step_skipped]
+        return seen
+
+    with modelled("fused-scaling"), posing_as(release=release):
+        assert weights("mps") == weights("cpu")
+
+
+@pytest.mark.mps
+@pytest.mark.torch_from(2, 9)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_weights_learn_on_a_mac_whose_kernels_fail_them(dtype):
+    from upstream_faults import modelled, posing_as
+
+    weight = nn.Parameter(torch.ones(2, device="mps", dtype=dtype))
+    optimizer = torch.optim.SGD([weight], lr=0.5, fused=True)
+    optimizer.grad_scale = torch.tensor(2.0, device="mps")  # the program's own divisor
+    with modelled("half-unscaling"), modelled("fused-scaling"), posing_as(release=(2, 12, 0)):
+        step_once(ferry.GradScaler(init_scale=8.0), optimizer, weight)
+    assert weight.tolist() == [0.75, 0.75]
+
+
+@pytest.mark.mps
+@pytest.mark.torch_from(2, 9)
+def test_the_fix_replaces_torchs_scaler_wherever_fused_optimizers_ignore_it():
+    from upstream_faults import installed, modelled
+
+    fix = registry.all_fixes()["grad-scaler"]
+    assert [fix.when.packages["torch"].hold(release) for release in ("2.8", "2.12.1", "2.13")] == [True, True, False]
+    with modelled("fused-scaling"):
+        with pytest.raises(AssertionError):
+            exec(fix.reproducer, {})
+        with installed("grad-scaler"):
+            exec(fix.reproducer, scope := {})
+    assert scope["weight"].tolist() == pytest.approx([0.9, 0.9])
+
+
+@pytest.mark.parametrize("scale", [1024, 1024.0, np.int64(128), np.float32(2), torch.tensor(1024.0), True])
+def test_a_scale_in_the_devices_place_is_refused(scale):
+    with pytest.raises(ValueError, match="init_scale="):
+        ferry.GradScaler(scale)
+    assert ferry.GradScaler(0, 8.0).get_scale() == 8
+
+
+def test_sparse_gradients_among_dense_ones_are_unscaled_once(path, torchferry_device):
+    dense, sparse = torch.full((2,), 8.0), torch.sparse_coo_tensor([[0, 0]], [8.0, 8.0], (1,))
+    half = torch.sparse_coo_tensor([[0, 0]], [4e4, 4e4], (1,), dtype=torch.float16)
+    dense = dense.to(torchferry_device)
+    assert not any(kernels.unscale([dense, sparse], torch.tensor(0.5), allow_float16=False).values())
+    assert dense.tolist() == [4, 4] and sparse.to_dense().tolist() == [8]
+    if torch.__version__ >= "2.1":  # older releases cannot add sparse float16 on the CPU
+        assert all(kernels.unscale([half], torch.tensor(0.5), allow_float16=True).values())
 
 
 def test_on_cpu_is_decided_at_the_first_tensor():

@@ -30,6 +30,18 @@ def test_version_1_run():
     assert model.weight[0].tolist() == pytest.approx([0.999, 0.999]) and optimizer.state[model.weight]["step"] == 1
 
 
+def test_runs_of_two_ranks_in_one_process():
+    """`rank_checkpoints.py` restores them on two."""
+    ferry.Checkpoints(
+        STORED / "v1-ranks", model=(old := torch.nn.Linear(2, 1, bias=False)), noise=torch.Generator()
+    ).restore()
+    with pytest.warns(ferry.errors.TorchferryWarning, match="also holds 'stage'"):
+        ferry.Checkpoints(
+            STORED / "v2-ranks", model=(new := torch.nn.Linear(512, 1, bias=False)), noise=torch.Generator()
+        ).restore()
+    assert old.weight.tolist() == [[3] * 2] and new.weight.tolist() == [[3] * 512]
+
+
 @pytest.mark.torch_from(2, 13)  # the torch that wrote it
 def test_version_1_program():
     """Its forward adds 1 to `counts`, then returns `x * tail * gain + tied`. `tail` is `counts[2:]`."""

@@ -102,6 +102,100 @@ def test_packed_sequences_keep_their_sizes_on_the_cpu():
     assert moved.data.is_mps and moved.batch_sizes.device.type == "cpu"
 
 
+class Graph:
+    def __init__(self):
+        self.nodes = torch.ones(1)
+
+    def to(self, device):
+        self.nodes = self.nodes.to(device)  # in place, and with no result
+
+
+@dataclasses.dataclass
+class Padded:
+    tokens: torch.Tensor
+    lengths: torch.Tensor
+
+    def to(self, where):
+        self.tokens = self.tokens.to(where)
+        return self
+
+
+@dataclasses.dataclass
+class Delegating:
+    tokens: torch.Tensor
+
+    def to(self, device):
+        return ferry.to(self, device)
+
+
+class Metres(float):
+    def to(self, unit):
+        raise ValueError(f"no such unit: {unit}")
+
+
+def test_an_objects_own_to_decides_what_moves():
+    tokens, holder = torch.ones(2), nn.Module()
+    holder.graph, padded = Graph(), Padded(tokens, torch.ones(1))
+    moved = ferry.to([Graph(), padded, Delegating(tokens), tokens, Metres(2), holder], "meta")
+    assert moved[0].nodes.is_meta and holder.graph.nodes.is_meta and moved[4] == 2
+    assert moved[1].tokens.is_meta and not moved[1].lengths.is_meta and padded.tokens is tokens
+    assert moved[1].tokens is moved[2].tokens is moved[3]
+
+
+@pytest.mark.mps
+def test_a_container_that_moves_itself_is_still_narrowed():
+    transformers = pytest.importorskip("transformers")
+    ids = torch.arange(4)
+    batch = transformers.BatchEncoding({"ids": ids, "tail": ids[2:], "weights": torch.ones(1, dtype=torch.float64)})
+    with pytest.warns(TorchferryWarning, match="weights"):
+        moved = ferry.to(batch, "mps")
+    moved["ids"].zero_()
+    assert moved["weights"].is_mps and moved["tail"].tolist() == [0, 0] and not batch["ids"].is_mps
+
+
+class Cached(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.cache = type("Opaque", (), {})()
+        self.cache.row = self.weight.detach()[0]
+
+    def _apply(self, function):
+        self.cache.row = function(self.cache.row)
+        return super()._apply(function)
+
+
+class Offloaded(nn.Embedding):
+    def _apply(self, function):
+        return self
+
+
+@pytest.mark.mps
+def test_a_modules_own_apply_decides_what_moves():
+    model = ferry.to(nn.Sequential(Cached(), Offloaded(2, 2)), "mps")
+    model[0].weight.data.fill_(7)
+    assert model[0].cache.row.is_mps and model[0].cache.row.tolist() == [7] and not model[1].weight.is_mps
+
+
+def test_a_lightning_module_knows_its_device():
+    lightning = pytest.importorskip("lightning")
+    outer = nn.Sequential(lightning.LightningModule())
+    outer[0].table = torch.ones(1)
+    assert ferry.to(outer, "meta")[0].device.type == outer[0].table.device.type == "meta"
+    assert ferry.to(lightning.LightningModule(), "meta").device.type == "meta"
+
+
+def test_a_tensors_own_to_is_used():
+    class Packed(torch.Tensor):
+        def to(self, device):
+            moved = super().to(device)
+            moved.scale = self.scale.to(device)
+            return moved
+
+    packed = torch.ones(1).as_subclass(Packed)
+    packed.scale = torch.ones(1)
+    assert ferry.to([packed], "meta")[0].scale.is_meta
+
+
 def test_detach_shares_memory_and_keeps_identity():
     weight = torch.ones(2, requires_grad=True)
     result = ferry.detach({"a": weight, "b": Batch(weight)})

@@ -107,8 +107,8 @@ def _torch_load_problems(contents: Contents, unknown: dict[str, type]) -> list[s
 
     refused = [name for name in dict.fromkeys(contents.names) if not is_accepted(name)]
     problems = [f"it names {nests.name_some(refused, most=4)}"] if refused else []
-    if contents.protocol > 3:
-        problems.append(f"it uses pickle protocol {contents.protocol}")
+    if contents.has_rare_instructions:
+        problems.append("it uses pickle instructions that torch.load lacks, as another pickle_protocol does")
     if len(contents.files) > 1:
         problems.append("it is an index of shards")
     elif contents.format == "safetensors" and not files.selects_safetensors(*contents.files):

@@ -222,7 +222,7 @@ class Builder:
                 if tensors.overflows(values):
                     self._overflowed.add(stored)
                 data = values.to(self.retype[real])
-            stored.placed[real] = _torch.untyped_storage(data.to(self.device))
+            stored.placed[real] = _torch.untyped_storage(data if stays else data.to(self.device))
         return stored.placed[real]
 
     def _read(self, stored: Stored, data: torch.Tensor) -> None:

@@ -95,6 +95,8 @@ class _Reader:
         self._builder.finish_reading()
         if verify and self._layout and (changed := self._changed(sorted(self._unread))):
             raise DamagedCheckpointError(f"the checksum of {nests.name_some(changed)} is wrong", keys=tuple(changed))
+        # The storages refer back to this object, and the cycle would keep every tensor until the next collection.
+        del self._builder, self._built, self._shared
         marks = {"torchferry": self._layout["version"]} if self._layout else {}
         return Contents(
             obj[0] if self._tree else obj, "safetensors", marks, bool(self._layout), metadata=self._metadata

@@ -32,7 +32,7 @@ class Contents(NamedTuple):
     marks: dict[str, Any]  # empty unless torchferry wrote the file
     has_checksums: bool
     names: Collection[str] = ()  # the classes and functions that its pickle names
-    protocol: int = 2
+    has_rare_instructions: bool = False  # that torch's weights_only loader lacks
     metadata: Mapping[str, str] = MappingProxyType({})  # what other programs keep in a safetensors header
     files: Collection[str] = ()  # the index and its shards
 
@@ -97,7 +97,9 @@ def read_zip(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
             if stored is None or stored.view_of:
                 raise DamagedCheckpointError(f"the checksum of its {name} is wrong")
             builder.damaged.add(stored)
-    return Contents(obj, "torch zip", zipped.marks, zipped.has_checksums, unpickler.names, unpickler.protocol)
+    return Contents(
+        obj, "torch zip", zipped.marks, zipped.has_checksums, unpickler.names, unpickler.has_rare_instructions
+    )
 
 
 def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:
@@ -147,7 +149,7 @@ def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
     unpickler = Unpickler(stream, builder, find_storage, allowed)
     obj = unpickler.read_object()
     source.leave_at(position)
-    return Contents(obj, "torch before 1.6", {}, False, unpickler.names, unpickler.protocol)
+    return Contents(obj, "torch before 1.6", {}, False, unpickler.names, unpickler.has_rare_instructions)
 
 
 class _Buffered(io.BufferedReader):

@@ -28,7 +28,13 @@ from torchferry.tensors import nests
 FindStorage = Callable[..., Stored]
 
 _PythonUnpickler: Any = pickle._Unpickler
-_GUARDED = "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8"
+_GUARDED = "reduce newobj newobj_ex build setitem setitems dict append appends additems frozenset bytearray8 frame"
+# The instructions that torch's weights_only loader knows. A file that has any other is refused by it.
+_USUAL = (
+    "PROTO GLOBAL NEWOBJ REDUCE BUILD APPEND APPENDS SETITEM SETITEMS MARK TUPLE TUPLE1 TUPLE2 TUPLE3 NONE NEWFALSE "
+    "NEWTRUE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT EMPTY_SET BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE "
+    "SHORT_BINSTRING BINPERSID LONG_BINGET BINPUT"
+)
 _USE_TORCH = "If you trust the file, open it with torch.load"
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
@@ -56,7 +62,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self._chains = depth.Chains()
         self._arrays = Arrays(self._chains)
         self.names: dict[str, None] = {}  # every class and function that the pickle names
-        self.protocol = 0
+        self.has_rare_instructions = False
         self._bare_storages = 0
         self._functions: dict[str, Callable[..., Any]] = {
             **allowlist.FUNCTIONS,
@@ -89,6 +95,10 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             raise DamagedCheckpointError(
                 f"its pickle is malformed ({type(error).__name__}: {str(error)[:200]})"
             ) from error
+        finally:
+            # These refer back to this object, and the cycle would keep every tensor until the next collection.
+            self._functions.clear()
+            self.memo.clear()
         depth.check_depth(result)
         return self._with_real_storages(result)
 
@@ -103,15 +113,21 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
         self.append = self.stack.append
-        read, dispatch = self.read, self.dispatch
+        read, usual, memo = self.read, self._usual, self.memo
         while (instruction := read(1)) != pickle.STOP:
-            if not instruction:
+            # A third of all instructions use the memo, so the two commonest are spared a call.
+            if instruction == pickle.LONG_BINPUT:
+                memo[int.from_bytes(read(4), "little")] = self.stack[-1]
+            elif instruction == pickle.BINGET:
+                self.append(memo[read(1)[0]])
+            elif instruction in usual:
+                usual[instruction](self)
+            elif instruction:
+                self.has_rare_instructions = True
+                self.dispatch[instruction[0]](self)
+            else:
                 raise DamagedCheckpointError("its pickle is cut short")
-            dispatch[instruction[0]](self)
         return self.stack.pop()
-
-    def load_proto(self) -> None:
-        self.protocol = self.read(1)[0]
 
     def load_frame(self) -> None:
         self.read(8)
@@ -168,7 +184,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         return self._run_allowed(function, function, *args)
 
     def _construct(self, kind: type, args: tuple[Any, ...]) -> Any:
-        if any(isinstance(arg, Placeholder) for arg in args):
+        if args and any(isinstance(arg, Placeholder) for arg in args):
             return Placeholder(*args)
         made = allowlist.CONSTRUCTORS[kind](*args)
         if kind is collections.deque:
@@ -361,10 +377,13 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     def _refuse(self) -> None:
         raise UnsafeCheckpointError("it uses a pickle instruction that no checkpoint needs, and that could run code")
 
-    for _name in [*_GUARDED.split(), "frame", "proto"]:
+    for _name in _GUARDED.split():
         dispatch[getattr(pickle, _name.upper())[0]] = vars()[f"load_{_name}"]
     for _name in ("INST", "OBJ", "EXT1", "EXT2", "EXT4", "PERSID", "NEXT_BUFFER", "READONLY_BUFFER"):
         dispatch[getattr(pickle, _name)[0]] = _refuse
+    _usual: ClassVar[dict[bytes, Any]] = {}
+    for _name in _USUAL.split():
+        _usual[getattr(pickle, _name)] = dispatch[getattr(pickle, _name)[0]]
 
 
 def _meta_tensor(dtype: torch.dtype, size: Any, stride: Any, requires_grad: bool) -> torch.Tensor:
