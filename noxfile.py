@@ -12,16 +12,18 @@ nox.options.reuse_existing_virtualenvs = True
 nox.options.error_on_missing_interpreters = True
 
 
-def python_3_10() -> str:
-    """torch 1.12.1 has no wheels for a newer Python. pyenv's shim exists even where that version is not selected."""
-    installed = sorted(Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob("versions/3.10.*/bin/python"))
-    return str(installed[-1]) if installed else shutil.which("python3.10") or "3.10"
+def find_python(version: str) -> str:
+    """pyenv's shim exists even where that version is not selected."""
+    installed = sorted(
+        Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv")).glob(f"versions/{version}.*/bin/python")
+    )
+    return str(installed[-1]) if installed else shutil.which(f"python{version}") or version
 
 
 LIBRARIES = ["-r", "requirements/libraries.txt"]
 # Each release: its Python, what to install, and whether the simulator runs on it.
 RELEASES = {
-    "1.12.1": (python_3_10(), ["torch==1.12.1", "numpy<2", "setuptools<70"], False),
+    "1.12.1": (find_python("3.10"), ["torch==1.12.1", "numpy<2", "setuptools<70"], False),  # no wheels for a newer one
     "2.5.1": (sys.executable, ["torch==2.5.1"], False),
     "2.9.1": (sys.executable, ["torch==2.9.1"], False),  # the oldest that export supports
     "2.13.0": (sys.executable, ["torch==2.13.0", *LIBRARIES], True),
@@ -36,3 +38,12 @@ def tests(session: nox.Session, release: str) -> None:
     session.install(*packages, "-r", "requirements/tests.txt", "-e", ".")
     session.run("python", "-m", "compileall", "-q", "src")  # as in `make test`
     session.run("pytest", "-n", "2", *["--simulate-mps"] * has_simulator, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("python", [nox.param(find_python(version), id=version) for version in ("3.12", "3.13")])
+def reader(session: nox.Session) -> None:
+    """The checkpoint reader builds on pickle's private unpickler, so it is tested on every supported Python."""
+    session.install("torch==2.13.0", "-r", "requirements/tests.txt", "-e", ".")
+    parts = ("checkpoint_files", "real_files", "checkpoint_commands", "stored_files")
+    session.run("pytest", *(f"tests/test_{part}.py" for part in parts), *session.posargs)

@@ -1,4 +1,4 @@
-"""`rank_checkpoints.py STORED` saves on four ranks, and restores on four, three and two. Ranks fork, to start quickly."""
+"""`rank_checkpoints.py STORED` saves on four ranks, and restores on four, three and two. The ranks are forked."""
 
 import os
 import sys

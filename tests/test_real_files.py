@@ -5,6 +5,7 @@ import collections
 import datetime
 import errno
 import fractions
+import functools
 import gc
 import gzip
 import io
@@ -26,7 +27,7 @@ from torch import nn
 
 import torchferry as ferry
 from torchferry import errors
-from torchferry.checkpoint import threads
+from torchferry.checkpoint import inspection, threads
 
 old_format = pytest.mark.parametrize("options", [{}, {"_use_new_zipfile_serialization": False}], ids=["zip", "old"])
 
@@ -143,6 +144,7 @@ def test_generators_and_wrapping_tensors_are_saved_if_allowed():
     back = loaded(saved([generator, pair], allow=names), allow=names)
     assert torch.rand(1, generator=back[0]) == torch.rand(1, generator=generator)
     assert (back[1].a.tolist(), back[1].b.tolist()) == ([1, 1], [0, 0])
+    assert inspection.names_to_allow(io.BytesIO(by_torch(pair)))[0] == names[-1]  # as `inspect` reads it
     with pytest.raises(errors.UnsavableError, match="special kind of tensor"):
         saved(pair)
 
@@ -162,10 +164,41 @@ def test_an_allowed_class_that_cannot_be_imported(monkeypatch, lacks):
         loaded(with_pickle(b"\x80\x02csettings_of_old\nConfig\n)\x81."), allow=["settings_of_old.Config"])
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage")
+def test_classes_that_protocol_2_renames_and_classes_that_hold_a_storage():
+    table, kinds = torch.arange(3.0), [collections.UserDict, ValueError]
+    value = collections.UserDict(error=ValueError("x"), storage=table.storage(), tail=table[1:])
+    for data in (by_torch(value), saved(value, allow=kinds)):
+        back = loaded(data, allow=kinds)
+        back["tail"].zero_()
+        assert repr(back["error"]) == "ValueError('x')" and back["storage"].tolist() == [0, 0, 0]
+
+
 def test_calling_what_may_only_be_mentioned_needs_allowing():
     with pytest.raises(errors.UnsafeCheckpointError) as caught:
         loaded(by_torch(OldParameter()))
     assert loaded(by_torch(OldParameter()), allow=[caught.value.name]).tolist() == [1]
+
+
+class Keyword:
+    def __new__(cls, *, size):
+        (made := super().__new__(cls)).size = size
+        return made
+
+    def __getnewargs_ex__(self):
+        return (), {"size": self.size}
+
+
+def test_a_class_that_protocol_2_builds_through_a_partial():
+    names = [Keyword, functools.partial, getattr]
+    assert loaded(saved(Keyword(size=3), allow=names), allow=names).size == 3
+
+
+@pytest.mark.torch_from(2, 9)
+def test_a_checkpoint_is_not_called_a_damaged_program():
+    for data in (OLD, saved({}, "x.safetensors")):
+        with pytest.raises(errors.UnsupportedCheckpointError, match="not an exported program"):
+            ferry.export.load(io.BytesIO(data))
 
 
 def test_getattr_reaches_only_the_methods_of_what_is_allowed():

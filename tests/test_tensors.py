@@ -184,6 +184,10 @@ def test_a_lightning_module_knows_its_device():
     assert ferry.to(lightning.LightningModule(), "meta").device.type == "meta"
 
 
+def test_a_lazy_module_moves_and_stays_lazy():
+    assert ferry.to(nn.LazyLinear(2), "meta")(torch.ones(3, device="meta")).shape == (2,)
+
+
 def test_a_tensors_own_to_is_used():
     class Packed(torch.Tensor):
         def to(self, device):

@@ -147,9 +147,6 @@ NAMES: dict[str, Any] = {
     **{f"{module}.{kind.__name__}": kind for kind in _PATHS for module in ("pathlib", "pathlib._local")},
     **{f"torch.{name}": getattr(torch, name) for name in ("per_tensor_affine", "per_channel_affine")},
     "torch.per_channel_affine_float_qparams": torch.per_channel_affine_float_qparams,
-    "builtins.xrange": range,
-    "builtins.long": int,
-    "builtins.unicode": str,
 }
 # Functions that a file may call.
 FUNCTIONS: dict[str, Callable[..., Any]] = {"_codecs.encode": _bytes(bytes), "torch.serialization._get_layout": _layout}
@@ -181,7 +178,8 @@ def shadows_method(target: Any, names: Iterable[str]) -> bool:
 
 
 def name_of(item: Any) -> str:
-    return f"{getattr(item, '__module__', None)}.{getattr(item, '__qualname__', None)}"
+    named = item if hasattr(item, "__qualname__") else type(item)
+    return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
 
 
 class AllowedNames:
@@ -195,7 +193,7 @@ class AllowedNames:
             self._given[item if isinstance(item, str) else name_of(item)] = item
 
     def __contains__(self, item: Any) -> bool:
-        return name_of(item) in self._given
+        return (item if isinstance(item, str) else name_of(item)) in self._given
 
     def find(self, module: str, name: str) -> Any:
         found = self._given.get(f"{module}.{name}")

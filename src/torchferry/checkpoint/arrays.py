@@ -85,6 +85,8 @@ class Arrays:
             return
         require(self._unfilled.pop(id(target), None) is target, "numpy array")
         *_, shape, dtype, is_fortran, data = state
+        if isinstance(dtype, Placeholder):
+            return
         require(
             isinstance(dtype, np.dtype) and len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape),
             "numpy array",

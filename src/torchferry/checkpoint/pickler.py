@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import io
 import pickle
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -117,6 +118,9 @@ class _Reference(tuple[Any, ...]):
     __slots__ = ()
 
 
+_STORAGE_KINDS = frozenset({_Reference, *_torch.TORCH._storage_classes})
+
+
 class _NoHooks:
     """Pickles as an empty OrderedDict, in less time than one does. Each tensor must get its own."""
 
@@ -139,9 +143,11 @@ class _Pickler(pickle.Pickler):
         data = self._file.getvalue()
         return data[:2] + _EMPTY_BYTES + data[2:] if spell_empty_bytes else data
 
-    @staticmethod
-    def persistent_id(obj: Any) -> tuple[Any, ...] | None:
-        return tuple(obj) if type(obj) is _Reference else None
+    def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+        """Called for every value, so it must be quick to say no."""
+        if type(obj) not in _STORAGE_KINDS:
+            return None
+        return tuple(obj if type(obj) is _Reference else self._resolved(obj, reductions.with_storages_marked))
 
     def reducer_override(self, obj: Any) -> Any:
         """Called once for everything but numbers, strings and the built-in containers."""
@@ -151,9 +157,8 @@ class _Pickler(pickle.Pickler):
         if kind is torch.Tensor and not obj.__dict__ and aliasing.is_dense(obj):
             return self._dense(obj)
         if isinstance(obj, torch.Tensor):
-            return self._other_tensor(obj)
-        if torch.is_storage(obj):
-            raise with_cure(UnsavableError, "it is a bare storage", "Store a tensor that views it")
+            self.may_be_refused |= kind not in _torch.PLAIN_TENSORS or bool(vars(obj))
+            return self._resolved(obj, lambda tensor: reductions.reduce_tensor(tensor, self._allowed))
         self.names_bytes |= obj is bytes
         self.may_be_refused = self.may_be_refused or not _always_loads(obj)
         return NotImplemented
@@ -166,7 +171,9 @@ class _Pickler(pickle.Pickler):
             return _utils._rebuild_tensor_v2, (*arguments, tensor.requires_grad, _NoHooks())
         return _utils._rebuild_tensor_v3, (*arguments, tensor.requires_grad, _NoHooks(), dtype)
 
-    def _other_tensor(self, tensor: torch.Tensor) -> Any:
+    def _resolved(self, obj: Any, reduce: Callable[[Any], Any]) -> Any:
+        """A reduction, with each storage in it given its place in the file."""
+
         def resolve(value: Any) -> Any:
             if type(value) is StorageOf:
                 return self._reference(self.storages.slot_of(value.whole).entry, value.dtype)
@@ -174,10 +181,9 @@ class _Pickler(pickle.Pickler):
                 return self._dense(value.tensor)[1]
             return tuple(map(resolve, value)) if type(value) is tuple else value
 
-        if id(tensor) not in self.reduced:
-            self.reduced[id(tensor)] = tensor, reductions.reduce_tensor(tensor, self._allowed)
-        self.may_be_refused |= type(tensor) not in _torch.PLAIN_TENSORS or bool(vars(tensor))
-        return resolve(self.reduced[id(tensor)][1])
+        if id(obj) not in self.reduced:
+            self.reduced[id(obj)] = obj, reduce(obj)
+        return resolve(self.reduced[id(obj)][1])
 
     def _reference(self, entry: int, dtype: torch.dtype) -> _Reference:
         kind, nbytes = _STORAGE_CLASSES.get(dtype), self.storages.entries[entry].nbytes

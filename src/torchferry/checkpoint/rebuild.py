@@ -212,8 +212,9 @@ class Builder:
         real = _real_part(dtype) if dtype in self.retype else None
         if real not in stored.placed:
             data = torch.empty(stored.nbytes, dtype=torch.uint8, device=CPU)
-            stays = real is None and self.device == CPU
-            if stays and self._unread is not None and stored.nbytes >= _THREADED_BYTES:
+            may_wait = stored.nbytes >= _THREADED_BYTES and real is None and self.device == CPU
+            # Under the redirect, even a move within the CPU can copy.
+            if may_wait and self._unread is not None and data.to(self.device) is data:
                 self._unread.append((stored, data))
             else:
                 self._read(stored, data)
@@ -222,7 +223,7 @@ class Builder:
                 if tensors.overflows(values):
                     self._overflowed.add(stored)
                 data = values.to(self.retype[real])
-            stored.placed[real] = _torch.untyped_storage(data if stays else data.to(self.device))
+            stored.placed[real] = _torch.untyped_storage(data.to(self.device))
         return stored.placed[real]
 
     def _read(self, stored: Stored, data: torch.Tensor) -> None:

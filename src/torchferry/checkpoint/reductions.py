@@ -42,7 +42,7 @@ def reduce_tensor(tensor: torch.Tensor, allowed: AllowedNames) -> Any:
             UnsavableError, "it is a DTensor", "Use torchferry.Checkpoints, or gather it with `.full_tensor()`"
         )
     if is_allowed and (is_special or _overrides(kind, "__reduce_ex__")):
-        return _with_storages_marked(tensor.__reduce_ex__(2))
+        return with_storages_marked(tensor.__reduce_ex__(2))
     if aliasing.is_lazy(tensor):
         raise with_cure(
             UnsavableError, "it belongs to a lazy module that has not run yet", "Run one forward pass first"
@@ -81,11 +81,11 @@ def _overrides(kind: type, method: str) -> bool:
     return any(method in vars(base) for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__)
 
 
-def _with_storages_marked(value: Any) -> Any:
+def with_storages_marked(value: Any) -> Any:
     if torch.is_storage(value):
         flat = torch.empty(0, dtype=getattr(value, "dtype", torch.uint8), device=value.device).set_(value)
         return StorageOf(flat, flat.dtype)
-    return tuple(map(_with_storages_marked, value)) if type(value) is tuple else value
+    return tuple(map(with_storages_marked, value)) if type(value) is tuple else value
 
 
 def _sparse_parts(tensor: torch.Tensor) -> Iterator[Any]:

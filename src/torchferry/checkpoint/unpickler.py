@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _compat_pickle
 import collections
 import functools
 import pickle
@@ -133,7 +134,9 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self.read(8)
 
     def find_class(self, module: str, name: str) -> Any:
-        module = "builtins" if module == "__builtin__" else module
+        if f"{module}.{name}" not in self._allowed:  # protocol 2 spells the standard library's names as Python 2 did
+            renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), name
+            module, name = _compat_pickle.NAME_MAPPING.get((module, name), renamed)
         dotted = f"{module}.{name}"
         self.names[dotted] = None
         if dotted in self._functions:
@@ -171,21 +174,23 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def _call(self, function: Any, args: Any) -> Any:
         require(type(args) is tuple, "call")
-        if type(function) is _Function:
-            return function.call(*args)
-        if isinstance(function, type) and function in allowlist.CONSTRUCTORS and id(function) not in self._trusted:
-            return self._construct(function, args)
-        if isinstance(function, Placeholder):
+        is_ours = type(function) is _Function or (
+            isinstance(function, type) and function in allowlist.CONSTRUCTORS and id(function) not in self._trusted
+        )
+        # A tensor's later arguments are its attributes, which it can do without.
+        if isinstance(function, Placeholder) or (
+            is_ours and self._trusted and any(isinstance(arg, Placeholder) for arg in args[:3])
+        ):
             return Placeholder(*args)
-        if id(function) not in self._trusted and id(getattr(function, "__self__", None)) not in self._trusted:
-            require(callable(function) and hasattr(function, "__qualname__"), "call")
+        if is_ours:
+            return function.call(*args) if type(function) is _Function else self._construct(function, args)
+        if self._trusted.keys().isdisjoint(map(id, (function, type(function), getattr(function, "__self__", None)))):
+            require(callable(function), "call")
             if function not in self._allowed:  # it was only mentioned, or an allowed function returned it
                 function = self._substitute(allowlist.name_of(function))
         return self._run_allowed(function, function, *args)
 
     def _construct(self, kind: type, args: tuple[Any, ...]) -> Any:
-        if args and any(isinstance(arg, Placeholder) for arg in args):
-            return Placeholder(*args)
         made = allowlist.CONSTRUCTORS[kind](*args)
         if kind is collections.deque:
             self._chains.link(made, (item for item in made if type(item) is kind))
@@ -258,8 +263,11 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self._set_attributes(parameter, state or {})
         return parameter
 
-    def _with_state(self, function: Any, kind: Any, args: Any, state: Any) -> torch.Tensor:
+    def _with_state(self, function: Any, kind: Any, args: Any, state: Any) -> Any:
         tensor = self._call(function, args)
+        if isinstance(tensor, Placeholder):  # a subclass that wraps other tensors
+            tensor.__setstate__(state)
+            return tensor
         require(
             isinstance(tensor, torch.Tensor)
             and (kind in (torch.Tensor, torch.nn.Parameter) or id(kind) in self._trusted),
@@ -273,8 +281,9 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             tensor.requires_grad_(state.pop("requires_grad"))
         if id(kind) in self._trusted and kind.__setstate__ is not torch.Tensor.__setstate__:
             self._run_allowed(kind, tensor.__setstate__, state)
-        elif id(kind) in self._trusted and type(state) is tuple:  # its dictionary and its slots
-            for name, value in {**(state[0] or {}), **state[1]}.items():
+        elif id(kind) in self._trusted:
+            own, slots = state if type(state) is tuple else (state, None)
+            for name, value in {**(own or {}), **(slots or {})}.items():
                 self._run_allowed(kind, setattr, tensor, name, value)
         else:
             self._set_attributes(tensor, state or {})

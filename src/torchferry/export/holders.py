@@ -35,7 +35,7 @@ def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
     if items is None:
         return attributes if attributes or any(_attribute_stores(node)) else None
     # A module's or a wrapper's attributes are mostly its items over again.
-    items = list(items)
+    items = [(Attribute(step) if isinstance(node, torch.nn.Module) else step, value) for step, value in items]
     listed = {id(value) for _, value in items} | set(map(id, _registries(node)))
     return [*items, *(item for item in attributes if id(item[1]) not in listed)]
 

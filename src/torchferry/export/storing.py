@@ -123,6 +123,8 @@ def load(
             try:
                 program = torch.export.load(file, extra_files=found, **options)
             except Exception as error:
+                if _torch.is_out_of_memory(error):
+                    raise
                 raise with_cure(
                     UnsupportedCheckpointError,
                     f"torch {torch.__version__} cannot read the program in it ({type(error).__name__}: {error})",
@@ -179,19 +181,29 @@ class _ErrorDeferringFile(io.RawIOBase):
 
 def _verify(file: IO[bytes]) -> None:
     """Verify the zip's checksums, which torch writes but never checks."""
+    start = file.read(9)
+    file.seek(-len(start), os.SEEK_CUR)
+    if start[:2] == b"\x80\x02" or start[4:] == b"\0\0\0\0{":  # torch's format before 1.6, or safetensors
+        raise _not_a_program()
     try:
         with zipfile.ZipFile(file) as archive:
             names = archive.namelist()
             has_checksums = any(info.CRC for info in archive.infolist())
             damaged = archive.testzip() if has_checksums else None
+    except MemoryError:
+        raise
     except Exception as error:  # each part of a zip has errors of its own
         raise DamagedCheckpointError(f"it is empty, cut short, or not an exported program ({error})") from None
     if damaged:
         raise DamagedCheckpointError(f"the checksum of its {damaged} is wrong")
     if not any(name.endswith(("archive_format", "serialized_exported_program.json")) for name in names):
-        raise with_cure(
-            UnsupportedCheckpointError, "it is not an exported program", "Open a checkpoint with torchferry.load"
-        )
+        raise _not_a_program()
+
+
+def _not_a_program() -> UnsupportedCheckpointError:
+    return with_cure(
+        UnsupportedCheckpointError, "it is not an exported program", "Open a checkpoint with torchferry.load"
+    )
 
 
 @contextlib.contextmanager

@@ -72,7 +72,7 @@ def export(
     found: dict[int, torch.Tensor] = {}
     for path, leaf in nests.leaves(mod, holders.contents):
         if isinstance(leaf, torch.Tensor):
-            names.setdefault(id(leaf), []).append(_as_written(mod, path))
+            names.setdefault(id(leaf), []).append(_as_written(path))
             found[id(leaf)] = leaf
     registered = {id(tensor): name for name, tensor in (*mod.named_buffers(), *mod.named_parameters())}
     constants = [tensor for key, tensor in found.items() if key not in registered]
@@ -100,14 +100,11 @@ def _view_key(tensor: torch.Tensor) -> Any:
     return aliasing.storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _as_written(root: Any, path: nests.Path) -> str:
+def _as_written(path: nests.Path) -> str:
     """A path as the model's author would name it: `blocks.0.gains[1]` or `table['key']`."""
-    text, node = "", root
-    for step in path:
-        is_attribute = isinstance(node, torch.nn.Module) or isinstance(step, nests.Attribute)
-        text += f".{step}" if is_attribute else f"[{step!r}]"
-        node = dict(holders.contents(node) or ())[step]
-    return text.removeprefix(".")
+    return "".join(f".{step}" if isinstance(step, nests.Attribute) else f"[{step!r}]" for step in path).removeprefix(
+        "."
+    )
 
 
 def _merge_registered(program: ExportedProgram, model: torch.nn.Module, registered: dict[int, str]) -> None:

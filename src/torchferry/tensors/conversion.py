@@ -159,6 +159,9 @@ def _convertible_together(group: Sequence[torch.Tensor], retype: Retype) -> Iter
 def restore_role(original: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
     """Make a detached twin a leaf of the original's class, with its attributes and `requires_grad`."""
     requires_grad = original.requires_grad and (twin.is_floating_point() or twin.is_complex())
+    if aliasing.is_lazy(original):
+        lazy: Any = type(original)
+        return lazy(requires_grad, device=twin.device, dtype=twin.dtype)
     if type(twin) is not type(original):
         twin = torch.Tensor._make_subclass(type(original), twin, requires_grad)
     if aliasing.is_dense(original):
