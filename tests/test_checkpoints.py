@@ -124,6 +124,18 @@ def test_an_empty_state_is_restored_but_a_disabled_scalers_is_not_needed(tmp_pat
     assert pending == {} and scaler.get_scale() == 8
 
 
+class Tally(nn.Module):
+    def __init__(self, **counts):
+        super().__init__()
+        self.counts = counts
+
+    def get_extra_state(self):
+        return self.counts
+
+    def set_extra_state(self, state):
+        self.counts.update(state)
+
+
 class Head(nn.Linear):
     vocabulary = "old"
 
@@ -137,16 +149,23 @@ class Head(nn.Linear):
 
 def test_a_module_that_rejects_its_state_leaves_everything_as_it_was(tmp_path):
     def parts(lazy):
-        return {"plain": nn.Linear(2, 2), "pending": Pending(), "model": nn.Sequential(lazy, Head(2, 2))}
+        return {
+            "plain": nn.Linear(2, 2),
+            "pending": Pending(),
+            "model": nn.Sequential(lazy, Head(2, 2)),
+            "tally": Tally(n=0),
+        }
 
     def weights():
         return [p.tolist() for module in (now["plain"], now["model"][1]) for p in module.parameters()]
 
     then, now = parts(nn.Linear(3, 2)), parts(nn.LazyLinear(2))
     then["pending"]["shard"], now["model"][1].vocabulary, before = 0, "new", weights()
+    then["tally"].counts["n"] = 5
     ferry.Checkpoints(tmp_path, **then).save(1)
     with pytest.raises(errors.CheckpointMismatchError, match="another vocabulary"):
-        ferry.Checkpoints(tmp_path, **now).restore()
+        ferry.Checkpoints(tmp_path, **dict(sorted(now.items(), reverse=True))).restore()  # the model comes last
+    assert now["tally"].counts == {"n": 0}
     assert weights() == before and now["pending"] == {} and now["model"][0].has_uninitialized_params()
 
 

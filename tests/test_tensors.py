@@ -128,6 +128,21 @@ class Delegating:
         return ferry.to(self, device)
 
 
+@dataclasses.dataclass
+class Typed:
+    tokens: torch.Tensor
+
+    def to(self, dtype=torch.int8, device=None):
+        return Typed(self.tokens.to(device, dtype))
+
+
+@dataclasses.dataclass
+class Demanding:
+    tokens: torch.Tensor
+
+    def to(self, device, dtype): ...
+
+
 class Metres(float):
     def to(self, unit):
         raise ValueError(f"no such unit: {unit}")
@@ -140,6 +155,8 @@ def test_an_objects_own_to_decides_what_moves():
     assert moved[0].nodes.is_meta and holder.graph.nodes.is_meta and moved[4] == 2
     assert moved[1].tokens.is_meta and not moved[1].lengths.is_meta and padded.tokens is tokens
     assert moved[1].tokens is moved[2].tokens is moved[3]
+    typed, demanding = (batch.tokens for batch in ferry.to([Typed(tokens), Demanding(tokens)], "meta"))
+    assert typed.is_meta and typed.dtype is torch.int8 and demanding.is_meta
 
 
 @pytest.mark.mps
@@ -171,7 +188,10 @@ class Offloaded(nn.Embedding):
 
 @pytest.mark.mps
 def test_a_modules_own_apply_decides_what_moves():
-    model = ferry.to(nn.Sequential(Cached(), Offloaded(2, 2)), "mps")
+    model = nn.Sequential(Cached(), Offloaded(2, 2))
+    optimizer = torch.optim.Adagrad(model.parameters())
+    ferry.to([model, optimizer], "mps")
+    assert [state["sum"].is_mps for state in optimizer.state.values()] == [True, True, False]
     model[0].weight.data.fill_(7)
     assert model[0].cache.row.is_mps and model[0].cache.row.tolist() == [7] and not model[1].weight.is_mps
 

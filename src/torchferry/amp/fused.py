@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _torch, devices
 
 
 def takes_scaler(optimizer: Any) -> bool:
@@ -15,16 +15,19 @@ def takes_scaler(optimizer: Any) -> bool:
     return "grad_scaler" in inspect.signature(optimizer.step).parameters
 
 
-def obeys_scaler(device: torch.device) -> bool:
+def uses_mps(optimizer: torch.optim.Optimizer) -> bool:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return bool(devices.BACKENDS["mps"].count()) and any(parameter.is_mps for parameter in parameters)
+
+
+def mps_obeys_scaler() -> bool:
     """MPS's kernels took `grad_scale` and `found_inf` but ignored them until pytorch/pytorch#186360.
 
     A version cannot tell whether a nightly build has that change, so newer releases are also tried.
     """
-    if device.type != "mps":
-        return True
     if _torch.VERSION < (2, 13):
         return False
-    skipped, stepped, gradient, one = (torch.ones(1, dtype=torch.float32, device=device) for _ in range(4))
+    skipped, stepped, gradient, one = (torch.ones(1, dtype=torch.float32, device="mps") for _ in range(4))
     options: dict[str, Any] = {"lr": 1.0, "weight_decay": 0.0, "maximize": False}
     sgd: dict[str, Any] = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
     adam: dict[str, Any] = {"beta1": 0.9, "beta2": 0.9, "eps": 1e-8, "amsgrad": False, "found_inf": one[0]}

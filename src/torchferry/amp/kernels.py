@@ -42,17 +42,18 @@ def unscale(
             "and let autocast run the forward pass in float16."
         )
     flags: dict[torch.device, torch.Tensor] = {}
-    meshes: dict[Any, torch.device] = {}
-    has_subclasses = _torch.is_distributed() and set(map(type, gradients)) != {torch.Tensor}
+    shards: list[Any] = []
+    if _torch.is_distributed() and set(map(type, gradients)) != {torch.Tensor}:
+        shards = [gradient for gradient in gradients if _torch.is_dtensor(gradient)]
     with torch.set_grad_enabled(False):
         for (device, dtype), group in groups.items():
             if device not in flags:
                 flags[device] = torch.zeros((), dtype=torch.float32, device=device)
-            if has_subclasses:
-                meshes.update((g.device_mesh, device) for g in group if _torch.is_dtensor(g))
+            if shards:
                 group = [g.to_local() if _torch.is_dtensor(g) else g for g in group]
             _unscale_group(group, dtype, flags[device], copy_to(inverse, device), device.type)
-    for mesh, device in meshes.items():  # each rank has seen only its own shards
+    # Each rank has seen only its own shards.
+    for mesh, device in {shard.device_mesh: shard.device for shard in shards}.items():
         for axis in range(mesh.ndim):
             torch.distributed.all_reduce(flags[device], torch.distributed.ReduceOp.MAX, mesh.get_group(axis))
     return flags
@@ -108,7 +109,7 @@ def _unscale_portably(gradients: list[torch.Tensor], flag: torch.Tensor, inverse
 
 
 def combine(flags: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor:
-    return functools.reduce(torch.maximum, (copy_to(flag, device) for flag in flags))
+    return functools.reduce(torch.maximum, [copy_to(flag, device) for flag in flags])
 
 
 def next_scale(

@@ -54,7 +54,7 @@ class GradScaler(TorchScaler):
         0.5
     """
 
-    _obeyed: tuple[str, bool] | None = None  # a type of device, and whether its fused optimizers obey a scaler
+    _mps_obeys: bool | None = None  # found out at the first fused step there
 
     def __init__(
         self,
@@ -224,7 +224,7 @@ class GradScaler(TorchScaler):
             raise RuntimeError("step() has already been called since the last update(). Call update() after each step.")
         has_kernels = kernels.has_fused(scale.device.type)
         is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
-        if is_fused and has_kernels and (fused.takes_scaler(optimizer) or self._obeyed_on(scale.device)):
+        if is_fused and has_kernels and (fused.takes_scaler(optimizer) or self._is_obeyed_by(optimizer)):
             result = self._let_optimizer_unscale(optimizer, state, scale, args, kwargs)
         else:
             # A fused optimizer may have float16 gradients, and a factor of the program's own to divide them by.
@@ -334,7 +334,7 @@ class GradScaler(TorchScaler):
             self._lazy_init_scale_growth_tracker(self._scale.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_mid_iteration": False, "_obeyed": None}
+        return {**super().__getstate__(), "_mid_iteration": False, "_mps_obeys": None}
 
     @property
     def _rule(self) -> tuple[float, float, int]:
@@ -404,10 +404,12 @@ class GradScaler(TorchScaler):
         finally:
             del optimizer.grad_scale, optimizer.found_inf
 
-    def _obeyed_on(self, device: torch.device) -> bool:
-        if self._obeyed is None or self._obeyed[0] != device.type:
-            self._obeyed = device.type, fused.obeys_scaler(device)
-        return self._obeyed[1]
+    def _is_obeyed_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        if self._mps_obeys or not fused.uses_mps(optimizer):
+            return True
+        if self._mps_obeys is None:
+            self._mps_obeys = fused.mps_obeys_scaler()
+        return self._mps_obeys
 
     @staticmethod
     def _flag_of(states: Iterable[dict[str, Any]], device: torch.device) -> torch.Tensor:

@@ -32,6 +32,7 @@ _FOLDER = "archive/"
 _PLAIN_FILE = 0o100644 << 16
 # The largest believable compression ratio. Real weights hardly compress, but zeros do by a thousand to one.
 _MAX_COMPRESSION_RATIO = 1100
+_ALWAYS_UNPACKED_BYTES = 1 << 24
 _TORCHS_FILES = re.compile(r"data\.pkl|data/[^/.]+|version|byteorder|\.\w+|\.data/(version|serialization_id)")
 _FINDERS_FILES = re.compile(r"^__MACOSX/|(^|/)\.DS_Store$")
 _MODEL_FILES = (*other_formats.CHECKPOINT_SUFFIXES, "archive_format", "extern_modules")
@@ -189,8 +190,11 @@ class Archive:
             length = _LOCAL.size + sum(struct.unpack_from("<HH", header, _LOCAL.size - 4))
             structure = crc32(header[:length], structure)
             self._starts[info], end = offset + length, offset + length + info.compress_size
-            ratio = _MAX_COMPRESSION_RATIO if info.compress_type == zipfile.ZIP_DEFLATED else _MAX_COMPRESSION_RATIO**2
-            room = info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else ratio)
+            room = info.compress_size * (1 if info.compress_type == zipfile.ZIP_STORED else _MAX_COMPRESSION_RATIO)
+            if info.compress_type in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):  # these can truly exceed the ratio
+                room += _ALWAYS_UNPACKED_BYTES
+                if info.file_size > room:
+                    raise other_formats.unsupported("compressed by more than a thousand to one", "Unpack it first")
             if info.file_size > room or end > self._source.size:
                 raise DamagedCheckpointError(f"its {name} claims {info.file_size} bytes, which the file cannot hold")
             # Two signs are needed, so that one damaged byte cannot pass for another tool's work.

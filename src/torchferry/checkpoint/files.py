@@ -87,7 +87,8 @@ def load(path: File, device: devices.DeviceLike = "cpu", *, allow: Allowed = ())
         {'weight': tensor([1., 1.]), 'ratio': Fraction(1, 3)}
     """
     contents = read(path, Builder(devices.resolve(device)), AllowedNames(allow))
-    if "checkpoints" in contents.marks and (contents.obj.get("shards") or contents.obj.get("lenders")):
+    own = contents.obj if "checkpoints" in contents.marks and isinstance(contents.obj, dict) else {}
+    if own.get("shards") or own.get("lenders"):
         problem = f"{name_of(path)} is one rank's part of a checkpoint, with notes in place of tensors in other files"
         callsite.warn(f"{problem}. Use Checkpoints(...).restore() for all of it.", TorchferryWarning)
     return contents.obj

@@ -193,7 +193,7 @@ class Checkpoints:
                         callsite.warn(f"{error} Resuming from step {saved.step} instead.", TorchferryWarning)
                     self._load(saved, contents)
                     return int(contents["step"])
-            except CheckpointError as error:
+            except Exception as error:
                 if any(ranks.gathered(not os.path.lexists(saved.path))):
                     return None
                 if not isinstance(error, DamagedCheckpointError):

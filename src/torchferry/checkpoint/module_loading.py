@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,9 @@ def backup(model: torch.nn.Module) -> Callable[[], object]:
     # Loading may also replace a tensor, resize it, or make a lazy one real.
     layouts = [(t, type(t), t.data) for store in stores for t in store.values() if t is not None and not _is_wrapper(t)]
     shapes = [data.shape for _, _, data in layouts]
-    state = tensors.map_tensors(model.state_dict(), _host_copy)
+    state = model.state_dict()
+    for key, value in list(state.items()):
+        state[key] = _host_copy(value) if isinstance(value, torch.Tensor) else copy.deepcopy(tensors.detach(value))
 
     def put_back() -> object:
         for store, before in zip(stores, members, strict=True):

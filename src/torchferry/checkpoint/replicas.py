@@ -43,7 +43,7 @@ def divide(live: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
         for index, tensor in enumerate(group)
     }
     return {
-        "state": tensors.map_tensors(states, lambda tensor: notes.get(id(tensor), tensor)),
+        "state": ranks.together(lambda: tensors.map_tensors(states, lambda tensor: notes.get(id(tensor), tensor))),
         "lends": {key: group for key, group in groups.items() if holders[key][0] == me and len(holders[key]) > 1},
         "lenders": sorted({note["rank"] for note in notes.values()}),
         "differs": _differences([summary for _, summary in everyone]),

@@ -56,6 +56,9 @@ class _Move:
             passed = own_moves.passed_by_apply(module)
             staying |= _left_behind(module, passed)
             named += [((type(module).__name__,), tensor) for key, tensor in passed.items() if key not in owned]
+        for optimizer in (owner for owner in self.owners.values() if isinstance(owner, torch.optim.Optimizer)):
+            left = [state for parameter, state in optimizer.state.items() if id(parameter) in staying]
+            staying |= {id(tensor) for _, tensor in named_tensors(left)}
         self.owned_leaves = {key: t for key, t in owned.items() if _is_trainable_leaf(t) and key not in staying}
         gradients = [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
         named = [(path, tensor) for path, tensor in named if id(tensor) not in staying]
@@ -64,6 +67,7 @@ class _Move:
             named = [(path, tensor) for path, tensor in named_tensors(obj) if id(tensor) not in staying]
             moving += _shared([tensor for _, tensor in named])
         warn_of_retyping(((path, t.dtype, overflows(t)) for path, t in named if t.dtype in self.retype), device)
+        self._originals = moving  # kept alive, since twins are found by their ids
         self.self_moved = {id(t): own_moves.call_to(t, device) for t in moving if own_moves.overrides(t, "to")}
         self.twins = convert((t for t in moving if id(t) not in self.self_moved), device, self.retype) | self.self_moved
         self.rebuild = nests.Rebuilder(

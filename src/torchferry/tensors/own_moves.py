@@ -7,7 +7,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
@@ -40,7 +40,9 @@ def overrides(obj: Any, method: str) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _overrides(kind: type, method: str) -> bool:
     owner = next(base for base in kind.__mro__ if method in vars(base))
-    return not owner.__module__.startswith(("torch.nn.", "torch._C", "torch.jit.")) and owner is not torch.Tensor
+    if owner.__module__.startswith(("torch.nn.", "torch._C", "torch.jit.")) or owner is torch.Tensor:
+        return False
+    return method != "to" or _form_of(getattr(kind, method)).is_callable
 
 
 def moves_itself(obj: Any) -> bool:
@@ -50,21 +52,39 @@ def moves_itself(obj: Any) -> bool:
         return False
     if id(obj) in _RUNNING.ids:
         return False
-    return _takes_device(method) or any(named_tensors([obj, getattr(obj, "__dict__", None)]))
+    form = _form_of(method)
+    return form.is_callable and (form.is_about_devices or any(named_tensors([obj, getattr(obj, "__dict__", None)])))
+
+
+class _Form(NamedTuple):
+    """What the signature of a `to` method says."""
+
+    is_callable: bool  # with a device alone
+    is_about_devices: bool
+    by_keyword: bool
 
 
 @functools.lru_cache(maxsize=1024)
-def _takes_device(method: Any) -> bool:
+def _form_of(method: Any) -> _Form:
     try:
         parameters = list(inspect.signature(method).parameters.values())[1:]
     except ValueError:  # a compiled method
-        return True
-    return any(p.name.startswith("dev") for p in parameters) or any(p.kind is p.VAR_POSITIONAL for p in parameters[:1])
+        return _Form(True, True, False)
+    if not parameters:
+        return _Form(False, False, False)
+    device = next((p for p in parameters if p.name == "device"), parameters[0])
+    variadic = (device.VAR_POSITIONAL, device.VAR_KEYWORD)
+    return _Form(
+        is_callable=all(p is device or p.default is not p.empty or p.kind in variadic for p in parameters),
+        is_about_devices=device.name.startswith("dev") or device.kind is device.VAR_POSITIONAL,
+        by_keyword=device is not parameters[0] or device.kind in (device.KEYWORD_ONLY, device.VAR_KEYWORD),
+    )
 
 
 def call_to(obj: Any, device: torch.device) -> Any:
+    form = _form_of(type(obj).to)
     with running(obj):
-        moved = obj.to(device)
+        moved = obj.to(device=device) if form.by_keyword else obj.to(device)
     return obj if moved is None else moved
 
 
