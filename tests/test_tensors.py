@@ -196,6 +196,29 @@ def test_a_modules_own_apply_decides_what_moves():
     assert model[0].cache.row.is_mps and model[0].cache.row.tolist() == [7] and not model[1].weight.is_mps
 
 
+class HeadOnly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head, self.calls = nn.Embedding(2, 2), nn.Linear(2, 2, dtype=torch.float64), 0
+        self.head.row = self.head.weight.detach()[1]
+
+    def to(self, device):
+        self.head.to(device)
+        self.calls, self.home = self.calls + 1, self.head.weight.device
+        return self
+
+
+@pytest.mark.mps
+def test_a_modules_own_to_decides_what_moves():
+    optimizer = torch.optim.Adagrad((model := HeadOnly()).parameters())
+    with pytest.warns(TorchferryWarning, match="head.weight"):
+        ferry.to([optimizer, model], "mps")
+    model.head.weight.data.fill_(7)
+    assert (model.calls, model.home.type, model.head.row.tolist()) == (1, "mps", [7, 7])
+    assert [(p.is_mps, state["sum"].is_mps) for p, state in optimizer.state.items()] == [(n > 0,) * 2 for n in range(3)]
+    assert not any("_apply" in vars(module) for module in model.modules())
+
+
 def test_a_lightning_module_knows_its_device():
     lightning = pytest.importorskip("lightning")
     outer = nn.Sequential(lightning.LightningModule())

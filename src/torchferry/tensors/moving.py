@@ -50,26 +50,25 @@ class _Move:
         named = [(path, leaf) for path, leaf in nests.leaves(obj, self._enter) if isinstance(leaf, torch.Tensor)]
         owned = {id(tensor): tensor for _, tensor in named_tensors(list(self.owners.values()))}
         self.modules = [owner for owner in self.owners.values() if isinstance(owner, torch.nn.Module)]
-        staying = {id(step) for owner in self.owners.values() for step in _host_side_steps(owner)}
+        self.optimizers = [owner for owner in self.owners.values() if isinstance(owner, torch.optim.Optimizer)]
+        staying = {id(step) for optimizer in self.optimizers for step in _host_side_steps(optimizer)}
         self.appliers = own_moves.outermost(self.modules, "_apply")
         for module in self.appliers:
             passed = own_moves.passed_by_apply(module)
-            staying |= _left_behind(module, passed)
+            staying |= own_moves.left_behind(module, passed)
             named += [((type(module).__name__,), tensor) for key, tensor in passed.items() if key not in owned]
-        for optimizer in (owner for owner in self.owners.values() if isinstance(owner, torch.optim.Optimizer)):
-            left = [state for parameter, state in optimizer.state.items() if id(parameter) in staying]
-            staying |= {id(tensor) for _, tensor in named_tensors(left)}
         self.owned_leaves = {key: t for key, t in owned.items() if _is_trainable_leaf(t) and key not in staying}
-        gradients = [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
         named = [(path, tensor) for path, tensor in named if id(tensor) not in staying]
-        moving = [*(tensor for _, tensor in named), *gradients]
+        # Kept alive, since their twins are found by their ids.
+        self._originals = [tensor for _, tensor in named]
+        self._originals += [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
         if self.movers:  # they move their own tensors, but we retype those and keep their aliases
             named = [(path, tensor) for path, tensor in named_tensors(obj) if id(tensor) not in staying]
-            moving += _shared([tensor for _, tensor in named])
+            self._originals += _shared([tensor for _, tensor in named])
         warn_of_retyping(((path, t.dtype, overflows(t)) for path, t in named if t.dtype in self.retype), device)
-        self._originals = moving  # kept alive, since twins are found by their ids
-        self.self_moved = {id(t): own_moves.call_to(t, device) for t in moving if own_moves.overrides(t, "to")}
-        self.twins = convert((t for t in moving if id(t) not in self.self_moved), device, self.retype) | self.self_moved
+        self.self_moved = {id(t): own_moves.call_to(t, device) for t in self._originals if own_moves.overrides(t, "to")}
+        self.twins = convert((t for t in self._originals if id(t) not in self.self_moved), device, self.retype)
+        self.twins.update(self.self_moved)
         self.rebuild = nests.Rebuilder(
             self._replace, lambda node: None if id(node) in self.movers else nests.children(node)
         )
@@ -116,43 +115,41 @@ class _Move:
             return _LinkToOriginal.apply(leaf, [twin])
         return restore_role(leaf, twin)
 
-    def update_owners(self) -> None:
-        for owner in self.owners.values():
-            if isinstance(owner, torch.optim.Optimizer):
-                for group in owner.param_groups:
-                    group.update(self.rebuild(group))
-                state = {self.rebuild(key): self.rebuild(value) for key, value in owner.state.items()}
-                owner.state.clear()
-                owner.state.update(state)
-            else:
-                replace_attributes(owner, self.rebuild)
-        for module in self.modules:
+    def update_modules(self) -> None:
+        deciding = own_moves.outermost(self.modules, "to")
+        theirs = {id(child) for module in deciding for child in module.modules()}
+        for module in self.modules if self.twins or self.movers else ():
+            if id(module) not in theirs:
+                replace_attributes(module, self.rebuild)
+        for module in deciding:
+            # Its own `to` chooses the submodules, and each gets its twins just before torch would move it.
+            with own_moves.before_each_apply(module, lambda child: replace_attributes(child, self.rebuild)):
+                own_moves.call_to(module, self.device)
+        for module in deciding:
+            for _, tensor in named_tensors(module):
+                self.twins.pop(id(tensor), None)  # it has moved by now, or is meant to stay
+        for module in self.appliers:
+            if id(module) not in theirs:
+                with own_moves.running(module):
+                    module._apply(self._moved)
+        for module in self.modules if self.twins else ():
             if isinstance(module, torch.nn.RNNBase):
                 module.flatten_parameters()
 
-    def finish_modules(self) -> None:
-        """Let modules move what only they know of, and note their device, as a LightningModule does."""
+    def update_optimizers(self) -> None:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group.update(self.rebuild(group))
+            state = {self.rebuild(key): value for key, value in optimizer.state.items()}
+            optimizer.state.clear()
+            for key, value in state.items():
+                has_stayed = isinstance(key, torch.Tensor) and key.device != self.device
+                optimizer.state[key] = value if has_stayed else self.rebuild(value)
 
-        def moved(tensor: torch.Tensor) -> torch.Tensor:
-            known = self.rebuild(tensor)
-            return known.to(self.retype.get(known.dtype, known.dtype)).to(self.device)
-
-        for module in self.appliers:
-            with own_moves.running(module):
-                module._apply(moved)
-        for module in own_moves.outermost(self.modules, "to"):
-            own_moves.call_to(module, self.device)
-
-
-def _left_behind(module: torch.nn.Module, passed: dict[int, torch.Tensor]) -> set[int]:
-    """The ids of all tensors in the submodules that an `_apply` passes over, such as an offloaded table."""
-    left = set()
-    for child in module.modules():
-        registered = {id(tensor) for tensor in (*child.parameters(), *child.buffers())}
-        left |= registered - passed.keys()
-        if registered and registered.isdisjoint(passed):
-            left |= {id(tensor) for _, tensor in named_tensors(child)} - passed.keys()
-    return left
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a module's own `_apply`, which may also pass tensors that it has just made."""
+        known = self.rebuild(tensor)
+        return known.to(self.retype.get(known.dtype, known.dtype)).to(self.device)
 
 
 def _shared(found: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -171,12 +168,12 @@ def _is_trainable_leaf(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
-def _host_side_steps(owner: Any) -> Iterator[torch.Tensor]:
+def _host_side_steps(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     """torch's optimizers count steps on the CPU unless they are fused or capturable."""
-    for group in owner.param_groups if isinstance(owner, torch.optim.Optimizer) else ():
+    for group in optimizer.param_groups:
         if not (group.get("fused") or group.get("capturable")):
             for parameter in group["params"]:
-                step = owner.state.get(parameter, {}).get("step")
+                step = optimizer.state.get(parameter, {}).get("step")
                 if isinstance(step, torch.Tensor) and step.device.type == "cpu":
                     yield step
 
@@ -184,8 +181,7 @@ def _host_side_steps(owner: Any) -> Iterator[torch.Tensor]:
 def move(obj: T, device: torch.device) -> T:
     """Move a nest. Modules and optimizers change in place; containers are rebuilt."""
     job = _Move(obj, device)
-    if job.twins or job.movers:
-        job.update_owners()
-        obj = job.rebuild(obj)
-    job.finish_modules()
-    return obj
+    has_changes = bool(job.twins or job.movers)
+    job.update_modules()
+    job.update_optimizers()
+    return job.rebuild(obj) if has_changes else obj

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -101,3 +101,33 @@ def passed_by_apply(module: torch.nn.Module) -> dict[int, torch.Tensor]:
     with running(module):
         module._apply(lambda tensor: seen.setdefault(id(tensor), tensor))
     return seen
+
+
+def left_behind(module: torch.nn.Module, passed: dict[int, torch.Tensor]) -> set[int]:
+    """The ids of all tensors in the submodules that an `_apply` passes over, such as an offloaded table."""
+    left = set()
+    for child in module.modules():
+        registered = {id(tensor) for tensor in (*child.parameters(), *child.buffers())}
+        left |= registered - passed.keys()
+        if registered and registered.isdisjoint(passed):
+            left |= {id(tensor) for _, tensor in named_tensors(child)} - passed.keys()
+    return left
+
+
+@contextlib.contextmanager
+def before_each_apply(model: torch.nn.Module, prepare: Callable[[torch.nn.Module], None]) -> Iterator[None]:
+    """Call `prepare` with each module of a model, just before its first `_apply`."""
+
+    def apply(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        del vars(module)["_apply"]
+        prepare(module)
+        return module._apply(*args, **kwargs)
+
+    hooked = [module for module in model.modules() if "_apply" not in vars(module)]
+    for module in hooked:
+        vars(module)["_apply"] = functools.partial(apply, module)
+    try:
+        yield
+    finally:
+        for module in hooked:
+            vars(module).pop("_apply", None)
