@@ -1,3 +1,4 @@
+import io
 import os
 import random
 import re
@@ -6,10 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import aliased_nests
 from torch import nn
 
 import torchferry as ferry
 from torchferry import errors
+from torchferry.checkpoint.fingerprints import Fingerprints
 
 
 class Run:
@@ -256,6 +261,24 @@ def test_a_checkpoint_that_torch_saved_again_restores_and_a_foreign_file_is_not_
     path.unlink()
     with pytest.raises(errors.UnsupportedCheckpointError, match="not written by"):
         ferry.Checkpoints(tmp_path).restore()
+
+
+@given(nest=aliased_nests(), data=st.data())
+def test_ranks_compare_by_digests_that_follow_the_values(nest, data):
+    state = [nest, {"b", "a"}, np.ones(2), torch.eye(2).to_sparse(), Path("runs")]
+    ferry.save(state, file := io.BytesIO())
+    twin = ferry.load(io.BytesIO(file.getvalue()))
+    assert Fingerprints()(twin) == Fingerprints()(state)
+    position = data.draw(st.integers(0, 4))
+    changed = [
+        {**nest, "all": [torch.cat([tensor.flatten(), tensor.new_ones(1)]) for tensor in nest["all"]]},
+        {"a"},
+        np.zeros(2),
+        twin[3] * 2,
+        Path("run"),
+    ]
+    twin[position] = changed[position]
+    assert Fingerprints()(twin) != Fingerprints()(state)
 
 
 @pytest.mark.torch_from(2, 6)

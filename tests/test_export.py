@@ -244,6 +244,7 @@ HOLDERS = {
     "set": (lambda total: {total}, lambda holder: next(iter(holder))),
     "deque": (lambda total: collections.deque([total], 2), lambda holder: holder[0]),
     "helper in a deque": (lambda total: collections.deque([(Helper(total),)]), lambda holder: holder[0][0]()),
+    "helper in a set": (lambda total: {Helper(total)}, lambda holder: next(iter(holder))()),
     "user dict": (lambda total: collections.UserDict(a=total), lambda holder: holder["a"]),
     "closure": (lambda total: lambda: total, lambda holder: holder()),
     "default": (lambda total: lambda kept=total: kept, lambda holder: holder()),
@@ -260,6 +261,17 @@ def test_a_tensor_is_left_as_it_was_wherever_the_model_keeps_it(kind):
     run = ferry.export.export(model, (X,)).module()
     assert [run(X).tolist() for _ in range(2)] == [[1, 2], [2, 4]]
     assert get(model.holder) is total and total.tolist() == [0, 0]
+
+
+@needs_export
+@pytest.mark.parametrize("kind", ["callable", "set", "deque", "closure"])
+def test_a_buffer_that_is_written_through_a_holder_is_left_as_it_was(kind):
+    (hold, get), total = HOLDERS[kind], torch.zeros(2)
+    model = model_of(lambda self, x: get(self.holder).add_(1) * x + self.total, holder=hold(total))
+    model.register_buffer("total", total)
+    run = ferry.export.export(model, (X,)).module()
+    assert total.tolist() == [0, 0] and [run(X).tolist() for _ in range(2)] == [[2, 3], [4, 6]]
+    assert get(model.holder) is model.total is total and total.tolist() == [0, 0]
 
 
 @needs_export

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -78,7 +80,12 @@ def export(
     constants = [tensor for key, tensor in found.items() if key not in registered]
     # Non-strict export runs in-place operators on the real constants.
     scratch = tensors.convert(constants, None, {}, copy=True, whole=True)
-    with holders.using(mod, scratch):
+    # torch stands in for a Parameter or buffer only under its registered names.
+    proper = {
+        name for name, _ in (*mod.named_buffers(remove_duplicate=False), *mod.named_parameters(remove_duplicate=False))
+    }
+    exposed = [found[key] for key in registered if key in found and not proper.issuperset(names[key])]
+    with holders.using(mod, scratch), _keeping_values(exposed):
         program = torch.export.export(mod, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict, **options)
     # torch lifts a Parameter that it finds in a container as its `.data`, so match those by their memory.
     # The user's own aliases of a Parameter cannot match, since they were replaced by scratch copies.
@@ -92,6 +99,17 @@ def export(
     programs.recompile(program)
     program.validate()
     return programs.keep_aliasing_in_copies(program)
+
+
+@contextlib.contextmanager
+def _keeping_values(exposed: list[torch.Tensor]) -> Iterator[None]:
+    before = [(tensor.data, tensor.detach().clone()) for tensor in exposed if aliasing.is_dense(tensor)]
+    try:
+        yield
+    finally:
+        for data, values in before:
+            if not torch.equal(data, values):
+                aliasing.write_through(data, values)
 
 
 def _view_key(tensor: torch.Tensor) -> Any:
