@@ -1,5 +1,6 @@
 """Saving and loading beside torch and a raw write. Every save ends with fsync; loads read the cache."""
 
+import ctypes
 import os
 import random
 import sys
@@ -11,6 +12,12 @@ from measuring import compare, finish, python, report, seconds
 
 import torchferry as ferry
 from torchferry.tensors import named_tensors
+
+# A load's time depends on whether its memory is fresh from the system, as in a new process, or reused. Left to itself,
+# glibc gives each peer either by chance. So it is told to keep what is freed, and both cases are measured.
+LIBC, M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = ctypes.CDLL(None), -1, -3
+LIBC.mallopt(M_TRIM_THRESHOLD, -1)
+LIBC.mallopt(M_MMAP_THRESHOLD, 32 << 20)  # its highest: larger tensors always get fresh memory
 
 
 def gpt2():
@@ -34,7 +41,7 @@ def history():
     return {"log": [{"step": n, "loss": draw(), "lr": draw(), "norm": draw()} for n in range(100_000)]}
 
 
-MODEL_SHAPED = {"save / raw write": 1.15, "verified load / torch.load": 0.8}
+MODEL_SHAPED = {"save / raw write": 1.15, "verified load / torch.load": 0.8, "the same into reused memory": 0.8}
 SHAPES = {
     "GPT-2 with AdamW": (gpt2, MODEL_SHAPED),
     "320 tensors of 1.5 MB": (lambda: layers(320, 390_625), MODEL_SHAPED),
@@ -82,10 +89,12 @@ def save_timer(write, state, path):
     return sample
 
 
-def load_timer(load, path):
+def load_timer(load, path, is_fresh):
     held = []  # so that freeing the result is not timed
 
     def sample():
+        if is_fresh:
+            LIBC.malloc_trim(0)
         taken = seconds(lambda: held.append(load(path)))
         held.clear()
         return taken
@@ -96,8 +105,12 @@ def load_timer(load, path):
 def measure(folder, state, rounds, **more_writers):
     writers = {"torchferry": ferry.save, "torch": torch.save, **more_writers}
     saves = compare(rounds, **{name: save_timer(write, state, folder / name) for name, write in writers.items()})
+    return saves, measure_loads(folder, rounds, is_fresh=True)
+
+
+def measure_loads(folder, rounds, is_fresh):
     loaders = {"torchferry": ferry.load, "torch": torch.load}
-    return saves, compare(rounds, **{name: load_timer(load, folder / name) for name, load in loaders.items()})
+    return compare(rounds, **{name: load_timer(load, folder / name, is_fresh) for name, load in loaders.items()})
 
 
 def report_shape(folder, label, state, targets):
@@ -107,6 +120,9 @@ def report_shape(folder, label, state, targets):
     if is_large:
         ratios["save / raw write"] = saves["torchferry"] / saves["raw"]
     ratios["verified load / torch.load"] = loads["torchferry"] / loads["torch"]
+    if is_large:
+        loads = measure_loads(folder, 11, is_fresh=False)
+        ratios["the same into reused memory"] = loads["torchferry"] / loads["torch"]
     for what, ratio in ratios.items():
         report(f"{label}, {what}", ratio, targets.get(what))
     for library in ("torchferry", "torch"):

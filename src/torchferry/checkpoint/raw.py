@@ -6,29 +6,22 @@ import contextlib
 import ctypes
 import functools
 import io
-import mmap
 import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import torch
 
-from torchferry.checkpoint import threads
+from torchferry.checkpoint import pages, threads
 from torchferry.checkpoint.checksums import crc32, crc32_combine
 from torchferry.errors import DamagedCheckpointError
 
 Progress = Callable[[int], object]  # called with the number of bytes done since the last call
 
-_CACHED_BYTES = 1 << 20  # checksum this much at a time, while it is still in the processor's cache
-_HUGE_PAGE_BYTES = 1 << 21
+_BUFFERED_BYTES = 1 << 20  # smaller writes are joined
+_CACHED_BYTES = 1 << 21  # checksum this much at a time, while it is still in the processor's cache
 _WRITTEN_AT_ONCE = 1 << 23
 _FLUSHED_AT_ONCE = 1 << 25
-_LIBC: Any = ctypes.CDLL(None) if os.name == "posix" else None
-_IS_LINUX = hasattr(mmap, "MADV_HUGEPAGE")
-# The page faults of fresh memory take longer than the read itself. Huge pages make them fewer, as in numpy, and
-# asking for all pages at once makes them cheaper.
-_USE_HUGE_PAGES, _FAULT_IN_NOW = 14, 23
-_FAULTED_AT_ONCE_BYTES = 1 << 16
 _SPLIT_BYTES = 1 << 25  # a read of this size is shared between threads
 
 
@@ -44,21 +37,6 @@ def memory_of(host: Any) -> memoryview:
     )
 
 
-def _advise(memory: memoryview, advice: int) -> None:
-    """Advise Linux of the whole pages in `memory`. A kernel that does not know the advice ignores it."""
-    if _IS_LINUX:
-        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        skipped = -start % mmap.PAGESIZE
-        length = (len(memory) - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        _LIBC.madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(length), advice)
-
-
-def release_freed_memory(freed_bytes: int) -> None:
-    """Return freed memory to the system. glibc does not reuse a freed aligned block, so copies would pile up."""
-    if freed_bytes >= _HUGE_PAGE_BYTES and hasattr(_LIBC, "malloc_trim"):
-        _LIBC.malloc_trim(0)
-
-
 def resolved(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's values, in order, on the CPU."""
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
@@ -70,7 +48,7 @@ def with_bytes(tensor: torch.Tensor, use: Callable[[memoryview], Any]) -> Any:
     count, is_copy = values.numel() * values.element_size(), values.data_ptr() != tensor.data_ptr()
     result = use(memory_at(values.data_ptr(), count))
     del values
-    release_freed_memory(count * is_copy)
+    pages.release_freed(count * is_copy)
     return result
 
 
@@ -86,7 +64,7 @@ class Sink:
 
     def write(self, data: bytes | memoryview) -> None:
         self.position += len(data)
-        if len(data) < _CACHED_BYTES:
+        if len(data) < _BUFFERED_BYTES:
             self._pending += data
             if len(self._pending) >= _WRITTEN_AT_ONCE:
                 self.flush()
@@ -164,7 +142,7 @@ class Source(io.RawIOBase):
 
     def read_at(self, offset: int, count: int) -> bytes:
         self.require(offset, count)
-        if self._descriptor is not None and count < _HUGE_PAGE_BYTES:
+        if self._descriptor is not None and count < _CACHED_BYTES:
             return os.pread(self._descriptor, count, offset)
         buffer = bytearray(count)
         self._fill(offset, memoryview(buffer))
@@ -181,8 +159,7 @@ class Source(io.RawIOBase):
     def read_into(self, offset: int, memory: memoryview) -> int:
         """Fill `memory`, and return its CRC-32."""
         self.require(offset, len(memory))
-        if len(memory) >= _HUGE_PAGE_BYTES:
-            _advise(memory, _USE_HUGE_PAGES)
+        pages.prefer_huge(memory)
         if len(memory) >= _SPLIT_BYTES and self.is_thread_safe:
             checksum = self._fill_in_parallel(offset, memory)
         else:
@@ -203,8 +180,7 @@ class Source(io.RawIOBase):
         checksum = done = 0
         while done < len(memory):
             part = memory[done : done + _CACHED_BYTES]
-            if len(part) >= _FAULTED_AT_ONCE_BYTES:
-                _advise(part, _FAULT_IN_NOW)
+            pages.fault_in(part)
             if self._descriptor is not None:
                 count = os.preadv(self._descriptor, [part], offset + done)
             else:

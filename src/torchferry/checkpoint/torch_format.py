@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchferry.checkpoint import archive, other_formats, raw, rebuild
+from torchferry.checkpoint import archive, other_formats, pages, raw, rebuild
 from torchferry.checkpoint.allowlist import AllowedNames, require
 from torchferry.checkpoint.pickler import Pickled
 from torchferry.checkpoint.placeholders import PlaceholderNames
@@ -60,7 +60,7 @@ def _entries(pickled: Pickled) -> Iterator[tuple[str, bytes | memoryview, bytes]
         is_copy = host is not gathered or isinstance(host, torch.Tensor)
         yield f"data/{number}", entry.padded(raw.memory_of(host)), entry.comment
         del gathered, host
-        raw.release_freed_memory(entry.nbytes * is_copy)
+        pages.release_freed(entry.nbytes * is_copy)
     yield "version", b"3\n", b""
 
 
