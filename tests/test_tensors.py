@@ -102,6 +102,147 @@ def test_packed_sequences_keep_their_sizes_on_the_cpu():
     assert moved.data.is_mps and moved.batch_sizes.device.type == "cpu"
 
 
+class Graph:
+    def __init__(self):
+        self.nodes = torch.ones(1)
+
+    def to(self, device):
+        self.nodes = self.nodes.to(device)  # in place, and with no result
+
+
+@dataclasses.dataclass
+class Padded:
+    tokens: torch.Tensor
+    lengths: torch.Tensor
+
+    def to(self, where):
+        self.tokens = self.tokens.to(where)
+        return self
+
+
+@dataclasses.dataclass
+class Delegating:
+    tokens: torch.Tensor
+
+    def to(self, device):
+        return ferry.to(self, device)
+
+
+@dataclasses.dataclass
+class Typed:
+    tokens: torch.Tensor
+
+    def to(self, dtype=torch.int8, device=None):
+        return Typed(self.tokens.to(device, dtype))
+
+
+@dataclasses.dataclass
+class Demanding:
+    tokens: torch.Tensor
+
+    def to(self, device, dtype): ...
+
+
+class Metres(float):
+    def to(self, unit):
+        raise ValueError(f"no such unit: {unit}")
+
+
+def test_an_objects_own_to_decides_what_moves():
+    tokens, holder = torch.ones(2), nn.Module()
+    holder.graph, padded = Graph(), Padded(tokens, torch.ones(1))
+    moved = ferry.to([Graph(), padded, Delegating(tokens), tokens, Metres(2), holder], "meta")
+    assert moved[0].nodes.is_meta and holder.graph.nodes.is_meta and moved[4] == 2
+    assert moved[1].tokens.is_meta and not moved[1].lengths.is_meta and padded.tokens is tokens
+    assert moved[1].tokens is moved[2].tokens is moved[3]
+    typed, demanding = (batch.tokens for batch in ferry.to([Typed(tokens), Demanding(tokens)], "meta"))
+    assert typed.is_meta and typed.dtype is torch.int8 and demanding.is_meta
+
+
+@pytest.mark.mps
+def test_a_container_that_moves_itself_is_still_narrowed():
+    transformers = pytest.importorskip("transformers")
+    ids = torch.arange(4)
+    batch = transformers.BatchEncoding({"ids": ids, "tail": ids[2:], "weights": torch.ones(1, dtype=torch.float64)})
+    with pytest.warns(TorchferryWarning, match="weights"):
+        moved = ferry.to(batch, "mps")
+    moved["ids"].zero_()
+    assert moved["weights"].is_mps and moved["tail"].tolist() == [0, 0] and not batch["ids"].is_mps
+
+
+class Cached(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.cache = type("Opaque", (), {})()
+        self.cache.row = self.weight.detach()[0]
+
+    def _apply(self, function):
+        self.cache.row = function(self.cache.row)
+        return super()._apply(function)
+
+
+class Offloaded(nn.Embedding):
+    def _apply(self, function):
+        return self
+
+
+@pytest.mark.mps
+def test_a_modules_own_apply_decides_what_moves():
+    model = nn.Sequential(Cached(), Offloaded(2, 2))
+    optimizer = torch.optim.Adagrad(model.parameters())
+    ferry.to([model, optimizer], "mps")
+    assert [state["sum"].is_mps for state in optimizer.state.values()] == [True, True, False]
+    model[0].weight.data.fill_(7)
+    assert model[0].cache.row.is_mps and model[0].cache.row.tolist() == [7] and not model[1].weight.is_mps
+
+
+class HeadOnly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head, self.calls = nn.Embedding(2, 2), nn.Linear(2, 2, dtype=torch.float64), 0
+        self.head.row = self.head.weight.detach()[1]
+
+    def to(self, device):
+        self.head.to(device)
+        self.calls, self.home = self.calls + 1, self.head.weight.device
+        return self
+
+
+@pytest.mark.mps
+def test_a_modules_own_to_decides_what_moves():
+    optimizer = torch.optim.Adagrad((model := HeadOnly()).parameters())
+    with pytest.warns(TorchferryWarning, match="head.weight"):
+        ferry.to([optimizer, model], "mps")
+    model.head.weight.data.fill_(7)
+    assert (model.calls, model.home.type, model.head.row.tolist()) == (1, "mps", [7, 7])
+    assert [(p.is_mps, state["sum"].is_mps) for p, state in optimizer.state.items()] == [(n > 0,) * 2 for n in range(3)]
+    assert not any("_apply" in vars(module) for module in model.modules())
+
+
+def test_a_lightning_module_knows_its_device():
+    lightning = pytest.importorskip("lightning")
+    outer = nn.Sequential(lightning.LightningModule())
+    outer[0].table = torch.ones(1)
+    assert ferry.to(outer, "meta")[0].device.type == outer[0].table.device.type == "meta"
+    assert ferry.to(lightning.LightningModule(), "meta").device.type == "meta"
+
+
+def test_a_lazy_module_moves_and_stays_lazy():
+    assert ferry.to(nn.LazyLinear(2), "meta")(torch.ones(3, device="meta")).shape == (2,)
+
+
+def test_a_tensors_own_to_is_used():
+    class Packed(torch.Tensor):
+        def to(self, device):
+            moved = super().to(device)
+            moved.scale = self.scale.to(device)
+            return moved
+
+    packed = torch.ones(1).as_subclass(Packed)
+    packed.scale = torch.ones(1)
+    assert ferry.to([packed], "meta")[0].scale.is_meta
+
+
 def test_detach_shares_memory_and_keeps_identity():
     weight = torch.ones(2, requires_grad=True)
     result = ferry.detach({"a": weight, "b": Batch(weight)})
