@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
+import torchferry as ferry
+
 pytestmark = pytest.mark.two_gpus
 
 
@@ -282,3 +284,23 @@ def test_libraries_choose_the_gpu(tmp_path):
     transformers.Trainer(second := Model(), arguments, train_dataset=rows).train()
     assert first.seen == {("cuda", torch.float16)} and {device for device, _ in second.seen} == {"cuda"}
     assert accelerate.Accelerator().device.type == "cuda"
+
+
+def test_our_scaler_follows_a_model_from_the_cpu_to_two_gpus():
+    layers, scaler = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(2)), ferry.GradScaler(init_scale=8.0)
+    optimizer = torch.optim.SGD([nn.init.ones_(layer.weight) for layer in layers], lr=0.25)
+    for devices, last in [(("cpu", "cpu"), 1.0), ((1, 1), 1.0), ((0, 1), 1.0), ((0, 1), float("inf"))]:
+        optimizer.zero_grad()
+        first, second = (layer.to(device).weight.sum() for layer, device in zip(layers, devices, strict=True))
+        scaler.scale(first + (second * last).to(first.device)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert [layer.weight.item() for layer in layers] == [0.25, 0.25] and scaler.get_scale() == 4
+
+
+def test_checkpoints_restore_every_gpus_generator(tmp_path):
+    checkpoints = ferry.Checkpoints(tmp_path, model=nn.Linear(1, 1).cuda())
+    checkpoints.save(1)
+    drawn = [torch.rand(2, device=index) for index in (0, 1)]
+    checkpoints.restore()
+    assert_close([torch.rand(2, device=index) for index in (0, 1)], drawn)

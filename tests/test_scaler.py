@@ -314,8 +314,10 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(shell):
     shell.python(*shell.torchrun(2), script)
 
 
-def test_thinc_trains_through_the_adapter(torchferry_device):
+def test_thinc_trains_through_the_adapter(torchferry_device, monkeypatch):
     api = pytest.importorskip("thinc.api")
+    # Thinc reads a GPU's tensors with CuPy, which needs the hardware.
+    monkeypatch.setattr("thinc.util.cupy_from_dlpack", lambda capsule: torch.from_dlpack(capsule).cpu().numpy())
     seen = []
 
     class Net(nn.Linear):

@@ -11,9 +11,11 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.testing import assert_close
 
+import torchferry
+
 rank = int(os.environ["LOCAL_RANK"])
 dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
-device = torch.device("cuda", rank)  # TEMP
+device = torchferry.device()
 assert device == torch.device("cuda", rank) and dist.get_backend() == "nccl"
 
 with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):

@@ -14,13 +14,15 @@ from torchferry.findings import callsite
 
 
 def _device_generators(in_use_only: bool) -> dict[str, torch.Generator]:
+    """The current device's is named by its type alone, so a run may resume on another. The others have an index."""
     generators = {}
     for backend in devices.BACKENDS.values():
         # Asking for CUDA's generator would start CUDA in a run that never used it.
         if backend.count() and (not in_use_only or getattr(backend.module, "is_initialized", lambda: True)()):
-            index = backend.module.current_device() if backend.type in ("cuda", "xpu") else 0
-            if (generator := backend.generator(torch.device(backend.type, index))) is not None:
-                generators[backend.type] = generator
+            current = backend.module.current_device() if backend.type in ("cuda", "xpu") else 0
+            for index in range(backend.count()):
+                if (generator := backend.generator(device := torch.device(backend.type, index))) is not None:
+                    generators[backend.type if index == current else str(device)] = generator
     return generators
 
 

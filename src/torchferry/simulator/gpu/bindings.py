@@ -26,7 +26,8 @@ _C: Any = torch._C
 _IDLE = """_cuda_synchronize _cuda_sleep _cuda_ipc_collect _cuda_clearCublasWorkspaces _host_emptyCache
     _accelerator_emptyHostCache _cuda_resetPeakHostMemoryStats _cuda_resetAccumulatedHostMemoryStats
     _cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_isHistoryEnabled _cuda_tunableop_enable
-    _cuda_tunableop_is_enabled _cuda_cudaCachingAllocator_enable _cuda_attach_out_of_memory_observer"""
+    _cuda_tunableop_is_enabled _cuda_cudaCachingAllocator_enable _cuda_attach_out_of_memory_observer
+    _set_cached_tensors_enabled"""
 _REFUSED = {
     "_cuda_memorySnapshot _cuda_allocationTraceback": "take a snapshot of the allocator",
     "_cuda_cudaCachingAllocator_raw_alloc _cuda_customAllocator _cuda_getAllocator": "expose its allocator",
@@ -60,6 +61,7 @@ def install(core: Core, gpus: Gpus) -> tuple[Patches, Driver, Allocator]:
         **dict.fromkeys(_IDLE.split(), _nothing),
         **{name: _refusing(what) for names, what in _REFUSED.items() for name in names.split()},
         "_CUDAGraph": type("_CUDAGraph", (), {"__new__": _refusing("capture CUDA graphs")}),
+        "_cuda_CUDAAllocator_AllocatorState": type("_cuda_CUDAAllocator_AllocatorState", (), {}),
         "_MemPool": type("_MemPool", (), {"__new__": _refusing("make memory pools")}),
     }
     for getter, setter, default in _STORED:
