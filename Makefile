@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 EXTRAS := $(abspath $(VENV))/cuda-packages
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
 REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves device_tests seeds cuda_autocast half_kernels files_that_name_cuda)
+GPU_TESTS := $(patsubst %,tests/test_%.py,gpu_training gpu_failures autocast checkpoints devices export scaler tensors)
 
 .PHONY: demo test test-cuda-packages lint matrix benchmarks
 
@@ -12,10 +13,12 @@ demo: $(VENV)/.runtime
 
 # The simulator runs on Linux. On a Mac the same flag uses the real device.
 # The redirect's tests then run again without it, because an MPS device can hide faults of a machine that has none.
+# The library's tests also run on two simulated GPUs, for which a Mac has no simulator.
 test: $(VENV)/.development
 	@$(BIN)/python -m compileall -q src  # hundreds of tests start a Python, which may be set to cache nothing
 	$(BIN)/pytest --simulate-mps -n 2
 	$(BIN)/pytest -n 2 $(REDIRECT_TESTS)
+	[ "$$(uname)" != Linux ] || $(BIN)/pytest --simulate-cuda --gpus 2 -n 2 -k "cuda or gpu" $(GPU_TESTS)
 
 test-cuda-packages: $(VENV)/.cuda-packages
 	PYTHONPATH="$(EXTRAS)" PATH="$(EXTRAS)/bin:$$PATH" \
