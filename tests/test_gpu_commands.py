@@ -100,7 +100,7 @@ def test_check_lists_every_forgotten_move_and_shares_the_macs_baseline(shell):
         x = torch.ones(2, 2, device="cuda")
         assert (x + torch.arange(2)).tolist() == [[1, 2], [1, 2]]
         assert np.asarray(x).sum() == 4
-        nn.Linear(2, 2)(x).sum().backward()
+        (norm := nn.BatchNorm1d(2))(nn.Linear(2, 2)(x)).sum().backward(); assert norm.running_mean.all()
         assert (x * x.to(1)).is_cuda
         nn.utils.rnn.pack_padded_sequence(x, x[0].long())
         assert (x.long() @ x.long()).is_cuda
@@ -131,7 +131,7 @@ def test_check_lists_every_forgotten_move_and_shares_the_macs_baseline(shell):
     text = shell.ferry(*check, "--update-baseline", "script.py", status=1).stdout
     assert "on a GPU: torch.AcceleratorError" in text and "1 finding on the simulated GPU" in text
     known = json.loads((shell.folder / "known.json").read_text())["known"]
-    assert sorted(row["device"] for row in known) == ["cuda"] * 8 + ["mps"]
+    assert sorted(row["device"] for row in known) == ["cuda"] * 9 + ["mps"]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +145,12 @@ def test_check_lists_every_forgotten_move_and_shares_the_macs_baseline(shell):
 def test_checks_verdict(shell, code, status, words):
     done = shell.ferry("check", "--device=cuda", shell.write(f"import torch\n{code}"), status=status)
     assert words in done.stdout + done.stderr
+
+
+def test_a_test_that_needs_the_hardware_is_no_finding(shell):
+    shell.write("import torch\ndef test_graph():\n    torch.cuda.CUDAGraph()", "test_suite.py")
+    done = shell.ferry("check", "--device=cuda", "-m", "pytest", "-p", "no:cacheprovider", status=2)
+    assert "cannot capture CUDA graphs" in done.stderr
 
 
 def test_check_has_no_edits_for_a_gpu(shell):

@@ -52,6 +52,15 @@ REFUSED = {
     "torch.histogram(gpu)": (NotImplementedError, "with arguments from the 'CUDA' backend"),
     "torch.autocast('cuda')(F.binary_cross_entropy)(gpu, gpu)": "are unsafe to autocast",
     "nn.GRU(2, 2).cuda().eval()(gpu)[0].sum().backward()": "cudnn RNN backward can only be called in training mode",
+    "F.scaled_dot_product_attention(*[gpu.new_ones(1, 1, 2, 4)] * 3, cpu)": GOT + "attn_bias is on cpu",
+    "second_derivative(nn.LSTM(2, 2).cuda(), gpu)": "Double backwards is not supported for CuDNN RNNs",
+    "torch._amp_foreach_non_finite_check_and_unscale_([gpu.bfloat16()], *gpu[0])": "not implemented for 'BFloat16'",
+    "torch.linalg.lstsq(gpu, gpu, driver='gelsd')": "`driver` other than `gels` is not supported on CUDA",
+    "torch._int_mm(gpu.char(), gpu.char())": "self.size(0) needs to be greater than 16",
+    "gpu.untyped_storage().resize_(0), gpu + 1": (
+        "AcceleratorError",
+        "illegal memory access",
+    ),
     "flash_only(F.scaled_dot_product_attention)(*[gpu[None, None]] * 3)": "No available kernel. Aborting execution.",
 }
 ALLOWED = {
@@ -65,6 +74,7 @@ ALLOWED = {
     "gpu.copy_(other * 2)": 8,
     "cpu.fill_(gpu.sum()).cuda()": 16,
     "torch._foreach_mul([gpu, other, cpu], 2)[0]": 8,
+    "torch.backends.cudnn.flags(enabled=False)(second_derivative)(nn.LSTM(2, 2).cuda(), gpu)": 4,
     "gpu.double() @ gpu.double()": 8,
     "torch.fft.rfft(gpu.half()).real": 4,
     "F.avg_pool3d(gpu.half()[None, None], 1)": 4,
@@ -75,10 +85,16 @@ ALLOWED = {
 }
 
 
+def second_derivative(layer, x):
+    (gradient,) = torch.autograd.grad(layer(x.requires_grad_())[0].square().sum(), x, create_graph=True)
+    gradient.sum().backward()
+    return x
+
+
 def evaluate(code):
     tensors = {name: torch.ones(2, 2, device=on) for name, on in {"cpu": "cpu", "gpu": 0, "other": 1}.items()}
     flash_only = nn.attention.sdpa_kernel(nn.attention.SDPBackend.FLASH_ATTENTION)
-    return eval(code, {"torch": torch, "nn": nn, "F": F, "flash_only": flash_only, **tensors})
+    return eval(code, {**globals(), "F": F, "flash_only": flash_only, **tensors})
 
 
 @pytest.mark.parametrize("code", REFUSED)

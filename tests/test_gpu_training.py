@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torchferry as ferry
 
@@ -304,3 +305,24 @@ def test_checkpoints_restore_every_gpus_generator(tmp_path):
     drawn = [torch.rand(2, device=index) for index in (0, 1)]
     checkpoints.restore()
     assert_close([torch.rand(2, device=index) for index in (0, 1)], drawn)
+
+
+def test_our_scaler_takes_bfloat16_gradients_which_cudas_kernel_lacks():
+    weight = nn.Parameter(torch.ones(1, device="cuda", dtype=torch.bfloat16))
+    scaler = ferry.GradScaler()
+    scaler.scale(weight.sum()).backward()
+    scaler.step(torch.optim.SGD([weight], lr=0.25))
+    assert weight.item() == 0.75
+
+
+def test_compiled_checkpoints_drop_the_same_values_again():
+    x = torch.ones(64, device="cuda", requires_grad=True)
+    output = torch.compile(lambda x: checkpoint(lambda x: F.dropout(x).square(), x, use_reentrant=False))(x)
+    output.sum().backward()
+    torch.compiler.cudagraph_mark_step_begin()
+    assert 0 < output.count_nonzero() < 64 and torch.equal(x.grad, 2 * output)
+
+
+def test_torchscript_runs_more_than_once():
+    function, x = torch.jit.trace(lambda x: x * (1 + x.erf()), torch.ones(2).cuda()), torch.zeros(2).cuda()
+    assert [function(x).tolist() for _ in range(3)] == [[0, 0]] * 3

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.testing import assert_close
 
@@ -40,6 +41,15 @@ dist.all_gather_object(ranks := [None, None], rank)
 dist.all_reduce(mine, group=dist.new_group(backend="gloo"))
 assert (part.tolist(), ranks, mine.tolist()) == ([2 - rank] * 2, [0, 1], [3, 3])
 dist.barrier()
+dist.all_gather(uneven := [mine.new_empty(1), mine.new_empty(2)], mine[: rank + 1])
+dist.all_gather(narrow := list(mine.new_empty(2, 2, dtype=torch.float8_e5m2)), mine.to(torch.float8_e5m2))
+assert [each.tolist() for each in (*uneven, narrow[1 - rank].float())] == [[3], [3, 3], [3, 3]]
+with pytest.raises(ValueError, match="Cannot use ReduceOp.BOR with NCCL"):
+    dist.all_reduce(mine.int(), dist.ReduceOp.BOR)
+mesh = init_device_mesh("cuda", (2, 1))
+for axis in range(2):
+    dist.all_reduce(mine, group=mesh.get_group(axis))
+assert mine.tolist() == [6, 6]
 
 
 def trained(model, batch):

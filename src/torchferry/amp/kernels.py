@@ -77,7 +77,8 @@ def _unscale_group(
     kernel: Any = torch._amp_foreach_non_finite_check_and_unscale_
     # MPS's kernel zeroed 16-bit gradients until pytorch/pytorch#184286.
     is_faulty = device_type == "mps" and dtype in (torch.float16, torch.bfloat16) and _torch.VERSION < (2, 13)
-    if is_faulty or not has_fused(device_type):
+    is_lacking = device_type == "cuda" and dtype is torch.bfloat16
+    if is_faulty or is_lacking or not has_fused(device_type):
         kernel = _unscale_portably
     elif device_type in ("cpu", "cuda") and not dtype.is_complex:
         # Looking for sparse gradients would add a tenth. The dispatcher refuses one before anything has changed.

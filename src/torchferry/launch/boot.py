@@ -168,8 +168,7 @@ def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
 
     log = _log_of(scopes)
     if checks := [scope for scope in scopes if scope.job.checking]:
-        if checks[-1].job.device == "cuda" and crashes.needs_a_real_gpu(error):
-            checks[-1].note_fact(beyond_the_simulator=f"{type(error).__name__}: {error}")
+        if crashes.is_beyond_the_simulator(error):
             return
         crashes.record(error, log)
         if not crashes.is_about_the_setup(error):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 import sys
 import traceback
@@ -13,6 +14,7 @@ from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
 from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
 from torchferry.launch import cures, summary
+from torchferry.launch import job as jobs
 from torchferry.stand_ins import PACKAGES, finder
 
 CRASH = Rule(
@@ -65,9 +67,13 @@ def is_about_the_setup(error: BaseException) -> bool:
     return isinstance(error, SyntaxError | ImportError) and not cuda_only(error)
 
 
-def needs_a_real_gpu(error: BaseException) -> bool:
-    """A CUDA package, kernel or feature that the simulated GPU lacks says nothing about the program."""
-    return isinstance(error, UnsupportedError) or bool(cuda_only(error) and cures.of(error) is not cures.MOVE_THEM)
+def is_beyond_the_simulator(error: BaseException) -> bool:
+    """A package, kernel or feature of CUDA's that is not here says nothing about the program. `check` is told of it."""
+    checks = [job for job in jobs.inherited() if job.checking and job.device == "cuda"]
+    is_beyond = isinstance(error, UnsupportedError) or (cuda_only(error) and cures.of(error) is not cures.MOVE_THEM)
+    for job in checks if is_beyond else ():
+        job.journal.append(f"beyond-{os.getpid()}", [{"beyond_the_simulator": f"{type(error).__name__}: {error}"}])
+    return bool(checks and is_beyond)
 
 
 def record(error: BaseException, log: Log) -> None:
@@ -77,11 +83,13 @@ def record(error: BaseException, log: Log) -> None:
 
 
 def record_unseen(error: BaseException, log: Log) -> None:
-    if not isinstance(error, UnsupportedError):
+    if not (is_beyond_the_simulator(error) or isinstance(error, UnsupportedError)):
         _record(UNSEEN_ERROR, error, log, sites.of_error(error, outside=sys._getframe()))
 
 
 def record_failed_test(error: BaseException, log: Log, definition: sites.Site) -> None:
+    if is_beyond_the_simulator(error):
+        return
     site = sites.of_error(error)
     _record(FAILED_TEST, error, log, site if site.line and callsite.is_own_file(site.file) else definition)
 

@@ -86,12 +86,14 @@ class _Mender(_Mode):  # type: ignore[misc]
         elif cure is cures.KEEP_ON_CPU and len(args) > 1:
             home, call = None, lambda first, second, *rest, **more: func(first, second.cpu(), *rest, **more)
         elif cure is cures.GPU_FOR_NCCL and torch.cuda.is_available():
-            home, call = None, functools.partial(_on_the_gpu_and_back, func)
+            home, call = None, functools.partial(_there_and_back, func, torch.device("cuda"))
         elif cure is cures.ANOTHER_TYPE and {place.type for place in places} == {"cuda"} and not is_in_place:
             rule, home = CUDA_LACKS_TYPE, _CPU
         elif len(set(places)) > 1 and name not in ("backward", "grad"):
             first = kwargs["out"].device if isinstance(kwargs.get("out"), torch.Tensor) else places[0]
             home, cure = first if is_in_place else devices[0], None
+            if name in ("batch_norm", "instance_norm"):
+                home, call = None, functools.partial(_there_and_back, func, home)
         else:
             return []
         try:
@@ -103,22 +105,21 @@ class _Mender(_Mode):  # type: ignore[misc]
         return [_all_moved(devices[0], result) if rule is CUDA_LACKS_TYPE else result]
 
 
-def _on_the_gpu_and_back(collective: Any, *args: Any, **kwargs: Any) -> Any:
-    """A collective writes its results into its arguments."""
+def _there_and_back(function: Any, home: torch.device, *args: Any, **kwargs: Any) -> Any:
+    """For a call that writes into its arguments: a collective, or a norm that keeps running statistics."""
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def lend(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and not value.is_cuda:
-            pairs.append((value, value.detach().cuda()))
-            return pairs[-1][1]
-        return value
+        if (lent := _moved(home, value)) is not value:
+            pairs.append((value, lent))
+        return lent
 
-    work = collective(*map_items(args, lend), **{key: map_items(value, lend) for key, value in kwargs.items()})
-    if hasattr(work, "wait"):
-        work.wait()
+    result = function(*map_items(args, lend), **{key: map_items(value, lend) for key, value in kwargs.items()})
+    if hasattr(result, "wait") and not isinstance(result, torch.Tensor):
+        result.wait()
     for original, lent in pairs:
-        original.detach().copy_(lent)
-    return work
+        original.data.copy_(lent.data)
+    return result
 
 
 def _all_moved(home: torch.device | None, values: Any) -> Any:

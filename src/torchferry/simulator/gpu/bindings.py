@@ -25,8 +25,8 @@ _C: Any = torch._C
 # With no real work to wait for, tune or trace, these have nothing to do.
 _IDLE = """_cuda_synchronize _cuda_sleep _cuda_ipc_collect _cuda_clearCublasWorkspaces _host_emptyCache
     _accelerator_emptyHostCache _cuda_resetPeakHostMemoryStats _cuda_resetAccumulatedHostMemoryStats
-    _cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_isHistoryEnabled _cuda_tunableop_enable
-    _cuda_tunableop_is_enabled _cuda_cudaCachingAllocator_enable _cuda_attach_out_of_memory_observer
+    _cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_isHistoryEnabled
+    _cuda_cudaCachingAllocator_enable _cuda_attach_out_of_memory_observer
     _set_cached_tensors_enabled"""
 _REFUSED = {
     "_cuda_memorySnapshot _cuda_allocationTraceback": "take a snapshot of the allocator",
@@ -36,6 +36,8 @@ _REFUSED = {
     ),
     "_nccl_all_gather _nccl_reduce_scatter _nccl_init_rank _nccl_unique_id": "call NCCL directly",
     "_graph_pool_handle": "capture CUDA graphs",
+    "_cuda_getCublasWorkspaceSize _cuda_setCublasWorkspaceSize": "size the workspace of cuBLAS",
+    "_cuda_getCublasLtWorkspaceSize _cuda_setCublasLtWorkspaceSize": "size the workspace of cuBLAS",
 }
 # Settings that are only stored: the getter, the setter and the default.
 _STORED = (
@@ -77,6 +79,7 @@ def install(core: Core, gpus: Gpus) -> tuple[Patches, Driver, Allocator]:
     version: Any = importlib.import_module("torch.version")
     patches.set(version, "cuda", version.cuda or "13.0")
     os.environ["TORCH_DISABLE_NATIVE_JIT"] = "1"  # where Triton is installed, torch would run some operators with it
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # transformers would download CUDA kernels
     # It warns of a GPU without Triton, which nothing here needs.
     logging.getLogger("torch.utils.flop_counter").addFilter(lambda record: "triton not found" not in str(record.msg))
     patches.when_imported("torch.cuda", functools.partial(_answer_for_nvml, patches, driver))
@@ -145,6 +148,8 @@ def _answer_for_nvml(patches: Patches, driver: Driver, cuda: Any) -> None:
     patches.set(cuda, "_raw_device_count_nvml", lambda: driver.gpus.installed)
     patches.set(cuda, "_raw_device_uuid_nvml", driver.uuids)
     patches.set(cuda, "_get_device_properties", driver.properties)
+    for name in cuda.tunable.__all__:
+        patches.set(cuda.tunable, name, _nothing)
     for sensor in ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate"):
         patches.set(cuda, sensor, lambda device=None: 0)
 

@@ -12,6 +12,7 @@ from torchferry import _torch
 from torchferry.simulator.gpu.driver import Driver
 
 _MESSAGES = ("c10d::send", "c10d::recv_", "c10d::recv_any_source_")
+_BITWISE = {5: "BAND", 6: "BOR", 7: "BXOR"}
 _NEED_CONTIGUOUS = tuple(
     f"c10d::{name}_" for name in ("allreduce", "broadcast", "reduce", "_allgather_base", "_reduce_scatter_base")
 )
@@ -41,6 +42,8 @@ class NcclRules:
         )
         if group.name() != "nccl":
             return
+        if (reduction := named.get("reduce_op")) is not None and (name := _BITWISE.get(reduction.op())):
+            raise ValueError(f"Cannot use ReduceOp.{name} with NCCL")
         for tensor in tensors:
             if not tensor.is_cuda:
                 raise ValueError("Tensors must be CUDA and dense")

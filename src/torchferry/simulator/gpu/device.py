@@ -52,6 +52,8 @@ def install(core: Core, bound: tuple[Patches, Driver, Allocator]) -> None:
     for operator in collectives.operators():
         core.register(operator, "CUDA", Mode.COLLECTIVE)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _make_cpu_profile)
+    patches.wrap(torch.autograd.profiler.emit_nvtx, "__init__", lambda init: lambda *args, **_: init(args[0], False))
+    _torch.C._jit_override_can_fuse_on_gpu(False)  # TorchScript would compile kernels
     patches.wrap(_torch.C, "_is_flash_attention_available", lambda _: lambda: True)
 
 

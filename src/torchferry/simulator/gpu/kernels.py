@@ -10,8 +10,9 @@ import torch
 from torchferry import _torch
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
-from torchferry.simulator import common
-from torchferry.simulator.gpu import attention, batch_norm
+from torchferry.simulator import common, kernel_table
+from torchferry.simulator.consulting import schema_of
+from torchferry.simulator.gpu import attention, batch_norm, mixing
 
 
 def install(patches: Patches) -> None:
@@ -33,7 +34,7 @@ def install(patches: Patches) -> None:
         "record_stream": lambda tensor, stream: None,
         "set_": lambda tensor: tensor.set_(tensor.new_empty(0)),
     }
-    register_kernels(patches, "CUDA", {f"aten::{name}": kernel for name, kernel in plain.items()})
+    register_kernels(patches, "CUDA", {f"aten::{name}": _checked(name, kernel) for name, kernel in plain.items()})
     wrappers: dict[str, Any] = {
         **dict.fromkeys(("aten::_softmax", "aten::_log_softmax"), _softmax),
         **dict.fromkeys(("aten::_softmax_backward_data", "aten::_log_softmax_backward_data"), _softmax_backward),
@@ -41,6 +42,17 @@ def install(patches: Patches) -> None:
     wrapped = {name: functools.partial(kernel, _torch.kernel_of(name, "CUDA")) for name, kernel in wrappers.items()}
     register_kernels(patches, "CUDA", wrapped, with_keyset=True)
     common.library("torchferry_simulator").impl("choose_attention", attention.choose, "CPU")
+
+
+def _checked(name: str, kernel: Any) -> Any:
+    """With the comparison of devices that the core makes for its own kernels."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if len({value.device for value in args if isinstance(value, torch.Tensor)}) > 1:
+            mixing.check(f"aten::{name}", [*args, *[None] * (len(schema_of(f"aten::{name}")) - len(args))])
+        return kernel(*args, **kwargs)
+
+    return call if kernel_table.entries()[name].checks_devices else kernel
 
 
 def _product(name: str, *args: Any, **options: Any) -> torch.Tensor:

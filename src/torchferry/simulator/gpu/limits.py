@@ -69,6 +69,20 @@ def _sizes_are_powers_of_two(call: Call) -> None:
         )
 
 
+def _fits_tensor_cores(call: Call) -> None:
+    (rows, inner), columns = call["self"].shape, call["mat2"].shape[1]
+    if rows <= 16:
+        raise RuntimeError(f"self.size(0) needs to be greater than 16, but got {rows}")
+    for name, size in (("self.size(1)", inner), ("mat2.size(1)", columns)):
+        if size % 8 or not size:
+            raise RuntimeError(f"{name} needs to be greater than 0 and a multiple of 8, but got {size}")
+
+
+def _uses_gels(call: Call) -> None:
+    if (call["driver"] or "gels").lower() != "gels":
+        raise RuntimeError("torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA")
+
+
 # A name stands for each of its overloads, in place or not.
 _CHECKS = [
     ("mm addmm addbmm _addmm_activation", _lacks("addmm_cuda", INTEGERS)),
@@ -86,6 +100,12 @@ _CHECKS = [
     ("igammac", _lacks("igammac_cuda", SIXTEEN_BIT)),
     ("angle", _lacks("angle_cuda", SIXTEEN_BIT)),
     ("histc", _lacks("histc", SIXTEEN_BIT)),
+    (
+        "_amp_foreach_non_finite_check_and_unscale",
+        _lacks("_amp_foreach_non_finite_check_and_unscale_cuda", ("BFloat16",)),
+    ),
+    ("linalg_lstsq", Check(("Float", "Double", *_COMPLEX), _uses_gels)),
+    ("_int_mm", Check(("Char",), _fits_tensor_cores)),
     ("renorm", _lacks("renorm_scale_factor_cuda", ("ComplexHalf",))),
     (
         "scatter_reduce",

@@ -31,7 +31,23 @@ class ProcessGroupNCCL(_C10D.ProcessGroupGloo):  # type: ignore[misc]
 def install(patches: Patches) -> None:
     patches.set(_C10D, "ProcessGroupNCCL", ProcessGroupNCCL)
     patches.set(_C10D, "_DEFAULT_PG_NCCL_TIMEOUT", _TIMEOUT)
+    # `split_group` copies its parent's options, which only NCCL's allow.
+    patches.set(_C10D.ProcessGroupGloo._Options, "__deepcopy__", lambda options, memo: None)
+    patches.wrap(_C10D.ProcessGroup, "allgather", _make_uneven_gather)
     # NCCL makes a new group by splitting the first. gloo connects it afresh.
     patches.when_imported(
         "torch.distributed.distributed_c10d", lambda module: patches.set(module, "_get_split_source", lambda _: None)
     )
+
+
+def _make_uneven_gather(original: Any) -> Any:
+    """NCCL gathers tensors of different sizes by broadcasting each."""
+
+    def allgather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        is_nested = isinstance(inputs, list) and group.name() == "nccl"
+        if not is_nested or len({output.shape for output in outputs[0]}) < 2:
+            return original(group, outputs, inputs, *args, **kwargs)
+        outputs[0][group.rank()].detach().copy_(inputs[0].detach())
+        return [group.broadcast(output, rank) for rank, output in enumerate(outputs[0])][-1]
+
+    return allgather

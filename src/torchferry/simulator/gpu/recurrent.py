@@ -71,8 +71,32 @@ def _layer(operator: str, *args: Any) -> Any:
                 f"Input and {kind} tensors are not at the same device, found input tensor at {args[0].device} and "
                 f"{kind} tensor at {tensor.device}"
             )
-    results = _torch.find_operator(operator).decompose(*args)
-    if not named["train"] and torch.backends.cudnn.enabled and not _torch.is_compiling():
-        for node in filter(None, (result.grad_fn for result in results)):
-            node.register_prehook(refuse)
+    is_traced = _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
+    if is_traced or not (torch.backends.cudnn.enabled and torch.is_grad_enabled()):
+        return _torch.find_operator(operator).decompose(*args)
+    results = _torch.find_operator(operator).decompose(*map(_without_second_derivative, args))
+    for node in () if named["train"] else filter(None, (result.grad_fn for result in results)):
+        node.register_prehook(refuse)
     return results
+
+
+def _without_second_derivative(value: Any) -> Any:
+    def refuse(gradients: Any) -> None:
+        raise NotImplementedError(
+            "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not supported for CuDNN "
+            "RNNs due to limitations in the CuDNN API. To run double backwards, please disable the CuDNN backend "
+            "temporarily while running the forward pass of your RNN."
+        )
+
+    def guard(gradient: _Tensor | None) -> _Tensor | None:
+        if gradient is not None and gradient.requires_grad and torch.is_grad_enabled():
+            guarded: Any = gradient.clone()
+            guarded.grad_fn.register_prehook(refuse)
+            return guarded
+        return gradient
+
+    if isinstance(value, list):
+        return list(map(_without_second_derivative, value))
+    if isinstance(value, _Tensor) and value.requires_grad:
+        (value := value.view_as(value)).register_hook(guard)
+    return value

@@ -29,6 +29,9 @@ class Refusals(Consultant):
         torch.cuda.init()  # which says so if there is no GPU at all
         raise cuda_error("invalid device ordinal", 101, "GPU device may be out of range, do you have enough GPUs?\n")
 
+    def _on_freed(self, _: str, arguments: list[Any]) -> None:
+        raise cuda_error("an illegal memory access was encountered", 700, "The tensor's storage has no bytes.\n")
+
     def _on_memory(self, _: str, arguments: list[Any]) -> None:
         raise self._allocator.out_of_memory(*arguments)
 

@@ -9,7 +9,7 @@ from torchferry.simulator.limit import INTEGERS, SIXTEEN_BIT
 # cuSOLVER has no 16-bit types, and these other kernels dispatch on float and double alone.
 _WITHOUT_16_BITS = re.compile(
     r"_*(linalg_(?!cross|vector_norm)|cholesky|triangular_solve|geqrf|ormqr|lu_|[cp]dist|histc|bincount|special_|polar"
-    r"|complex|ctc_loss|sparse_|coalesce|torchvision::(nms|box))"
+    r"|complex|ctc_loss|sparse_|coalesce)"
 )
 # Complex kernels that CUDA compiles at run time, where it has ComplexHalf too.
 _WITH_COMPLEX_HALF = re.compile(

@@ -67,6 +67,9 @@ class Refusals(Consultant):
     def _on_buffer(self, _: str, arguments: list[Any]) -> None:
         self._allocator.check_buffer(arguments[0])
 
+    def _on_freed(self, _: str, arguments: list[Any]) -> None:
+        raise RuntimeError("Placeholder storage has not been allocated on MPS device!")
+
     def _on_memory(self, _: str, arguments: list[Any]) -> None:
         raise self._allocator.out_of_memory(arguments[0])
 

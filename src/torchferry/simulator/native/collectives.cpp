@@ -33,7 +33,9 @@ struct Collective final : c10::OperatorKernel {
       replace_tensors((*stack)[i], [&](const Tensor& tensor) {
         if (!is_on_device(tensor)) return tensor;
         TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == kStrided, "The simulated GPU's collectives carry no sparse tensors.");
-        return is_flat && tensor.is_contiguous() ? on_host(tensor).view(-1) : on_host(tensor);
+        const bool is_only_copied = name.find("reduce") == std::string::npos;
+        Tensor host = is_only_copied && isFloat8Type(tensor.scalar_type()) ? on_host(tensor).view(kByte) : on_host(tensor);
+        return is_flat && host.is_contiguous() ? host.view(-1) : host;
       });
     original.callBoxed(handle, keys, stack);
     if (name == "c10d::send" || name.starts_with("c10d::recv")) return;  // two ranks may each receive before they send

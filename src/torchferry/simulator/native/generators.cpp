@@ -35,40 +35,51 @@ struct GpuGenerator final : DeviceGenerator {
   Generator for_one_kernel() override {
     std::lock_guard<std::mutex> lock(mutex_);
     // The CPU's engine takes 32 bits. Adding the count last keeps one seed's kernels from ever sharing a stream.
-    const uint32_t mixed = (words.seed + 1) * 0x9E3779B97F4A7C15ull >> 32;
-    return at::detail::createCPUGenerator(mixed + static_cast<uint32_t>((words.offset += 4) / 4) * 0x85EBCA6Bu);
+    const uint32_t mixed = (words->seed + 1) * 0x9E3779B97F4A7C15ull >> 32;
+    return at::detail::createCPUGenerator(mixed + static_cast<uint32_t>((words->offset += 4) / 4) * 0x85EBCA6Bu);
   }
-  void set_current_seed(uint64_t seed) override { words = {seed, 0}; }
-  uint64_t current_seed() const override { return words.seed; }
+  void set_current_seed(uint64_t seed) override { *words = {seed, 0}; }
+  uint64_t current_seed() const override { return words->seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom(true));
-    return words.seed;
+    return words->seed;
   }
   void set_offset(uint64_t offset) override {
     TORCH_CHECK(offset % 4 == 0, "offset must be a multiple of 4");
-    words.offset = offset;
+    words->offset = offset;
   }
-  uint64_t get_offset() const override { return words.offset; }
+  uint64_t get_offset() const override { return words->offset; }
   void set_state(const TensorImpl& from) override {
     at::detail::check_rng_state(from);
-    TORCH_CHECK(from.numel() == sizeof(words) || from.numel() == sizeof(words.seed), "RNG state is wrong size");
-    words.offset = 0;
-    memcpy(&words, from.data(), from.numel());
+    TORCH_CHECK(from.numel() == sizeof(Words) || from.numel() == sizeof(words->seed), "RNG state is wrong size");
+    words->offset = 0;
+    memcpy(words.get(), from.data(), from.numel());
   }
   c10::intrusive_ptr<TensorImpl> get_state() const override {
-    auto bytes = at::detail::empty_cpu({sizeof(words)}, kByte);
-    memcpy(bytes.data_ptr(), &words, sizeof(words));
+    auto bytes = at::detail::empty_cpu({sizeof(Words)}, kByte);
+    memcpy(bytes.data_ptr(), words.get(), sizeof(Words));
     return bytes.getIntrusivePtr();
   }
   GeneratorImpl* clone_impl() const override {
     auto* copy = new GpuGenerator(device().index());
-    copy->words = words;
+    *copy->words = *words;
     return copy;
   }
+  // The generators that these two exchange share one state.
+  c10::intrusive_ptr<GeneratorImpl> graphsafe_get_state() const override {
+    auto twin = c10::make_intrusive<GpuGenerator>(device().index());
+    twin->words = words;
+    return twin;
+  }
+  void graphsafe_set_state(const c10::intrusive_ptr<GeneratorImpl>& from) override {
+    TORCH_CHECK(from->device().is_cuda(), "Expected a CUDA Generator");
+    words = static_cast<GpuGenerator*>(from.get())->words;
+  }
 
-  struct {
+  struct Words {
     uint64_t seed, offset;
-  } words = {c10::default_rng_seed_val, 0};
+  };
+  std::shared_ptr<Words> words = std::make_shared<Words>(Words{c10::default_rng_seed_val, 0});
 };
 
 Generator new_generator(DeviceIndex index) {

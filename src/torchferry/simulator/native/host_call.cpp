@@ -80,6 +80,8 @@ class HostCall {
     if (!is_on_device(tensor)) return tensor;
     for (const auto& known : recent(tensors_))
       if (known.device.is_same(tensor) && known.is_written >= is_written) return known.host;
+    if (tensor.has_storage() && !tensor.storage().nbytes() && tensor.numel() && !tensor._is_zerotensor())
+      consult("freed", "", {});
     Tensor host = tensor.layout() == kStrided ? same_view_on(host_storage(tensor.storage()), DispatchKey::CPU, tensor)
                                               : tensor.cpu();
     tensors_.push_back({tensor, host, is_written});
