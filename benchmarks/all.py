@@ -8,16 +8,6 @@ NAMES = "runner attention graphs simulator simulator_cuda scaler checkpoints fid
 
 failed = False
 for name in NAMES.split():
-    "runner",
-    "attention",
-    "graphs",
-    "simulator",
-    "simulator_cuda",
-    "scaler",
-    "checkpoints",
-    "fidelity",
-    "fidelity_cuda",
-]:
     print(f"\n{name}", flush=True)
     failed |= subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")]).returncode != 0
 sys.exit(failed)
