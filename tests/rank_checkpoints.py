@@ -124,6 +124,8 @@ def stored_version_1(rank):
     model, noise = filled(0, 2, 1), torch.Generator()
     ferry.Checkpoints(STORED / "v1-ranks", model=model, noise=noise).restore()
     assert (model.weight == 3).all() and noise.initial_seed() == rank
+    with pytest.warns(errors.TorchferryWarning, match="saved only rank 0's 'model'"):
+        ferry.Checkpoints(STORED / "v1-ranks", model=filled(rank, 2, 1), noise=noise).restore()
 
 
 def stored_version_2(rank):

@@ -21,6 +21,11 @@ assert device == torch.device("cuda", rank) and dist.get_backend() == "nccl"
 
 with pytest.raises(dist.DistBackendError, match="Duplicate GPU detected"):
     dist.all_reduce(torch.ones(1, device="cuda:0"), group=dist.new_group())
+stage = nn.Linear(1, 1, device=device)
+checkpoints, bias = torchferry.Checkpoints("stages", stage=stage), nn.init.constant_(stage.bias, rank)
+checkpoints.save(1)  # before set_device, which the objects that it exchanges would need
+nn.init.constant_(bias, 9)
+assert (checkpoints.restore(), bias.item(), torch.cuda.current_device()) == (1, rank, 0)
 torch.cuda.set_device(rank)
 with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
     dist.all_reduce(torch.ones(1))

@@ -109,26 +109,8 @@ class Checkpoints:
         if isinstance(step, bool) or (step := operator.index(step)) < 0:
             raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
         self.wait()
-        states = ranks.together(lambda: {name: restoring.state_of(obj) for name, obj in self._stateful.items()})
-        states, shards = sharded.take_out(states)
-        about = {name: restoring.describe(obj) for name, obj in self._stateful.items()}
-        contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
-        if shards or ranks.rank_and_size()[1] > 1:
-            return self._save_distributed(step, contents, shards)
-        path = folder.file_for(self._folder, step)
-        with explaining("save", path):
-            pickled = pickler.pickle_object(contents, self._allowed)
-        if background:
-            # Not a daemon, so Python waits for it before it exits.
-            self._writer = threading.Thread(
-                target=self._write_in_background, args=(torch_format.snapshot(pickled), path, step), daemon=False
-            )
-            self._writer.start()
-            atexit.register(self._report_at_exit)
-        else:
-            self._write(pickled, path)
-            self._prune(path, step)
-        return path
+        with ranks.on_own_gpu(self._stateful.values()):
+            return self._save(step, background)
 
     def wait(self) -> None:
         """Wait for the background save to finish, if there is one.
@@ -175,12 +157,35 @@ class Checkpoints:
             500
         """
         self.wait()
-        for _ in range(_ATTEMPTS):
-            if (step := self._restore_newest()) is not None:
-                return step
+        with ranks.on_own_gpu(self._stateful.values()):
+            for _ in range(_ATTEMPTS):
+                if (step := self._restore_newest()) is not None:
+                    return step
         cure = "Give the process that saves there a larger `keep`"
         problem = f"cannot load {self._folder}: its checkpoints are removed before they can be read"
         raise CheckpointNotFoundError(f"{problem}. {cure}.", path=str(self._folder), cure=cure)
+
+    def _save(self, step: int, background: bool) -> Path:
+        states = ranks.together(lambda: {name: restoring.state_of(obj) for name, obj in self._stateful.items()})
+        states, shards = sharded.take_out(states)
+        about = {name: restoring.describe(obj) for name, obj in self._stateful.items()}
+        contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
+        if shards or ranks.rank_and_size()[1] > 1:
+            return self._save_distributed(step, contents, shards)
+        path = folder.file_for(self._folder, step)
+        with explaining("save", path):
+            pickled = pickler.pickle_object(contents, self._allowed)
+        if background:
+            # Not a daemon, so Python waits for it before it exits.
+            self._writer = threading.Thread(
+                target=self._write_in_background, args=(torch_format.snapshot(pickled), path, step), daemon=False
+            )
+            self._writer.start()
+            atexit.register(self._report_at_exit)
+        else:
+            self._write(pickled, path)
+            self._prune(path, step)
+        return path
 
     def _restore_newest(self) -> int | None:
         """The step, or None if a checkpoint was pruned meanwhile and the folder must be listed again."""
@@ -269,6 +274,8 @@ class Checkpoints:
         return final
 
     def _load(self, saved: Saved, contents: dict[str, Any]) -> None:
+        if "differs" not in contents and contents.get("ranks", 1) > 1:
+            resuming.warn_of_lost_ranks(saved, self._stateful)
         random_before, placer = randomness.capture(), sharded.Placer()
         states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from torchferry import _torch, errors
@@ -15,6 +17,16 @@ T = TypeVar("T")
 
 def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if _torch.is_distributed() else (0, 1)
+
+
+def on_own_gpu(objects: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """NCCL exchanges objects through the current GPU, which is the first on every rank unless the program set it."""
+    if rank_and_size()[1] > 1 and torch.cuda.is_initialized():
+        modules = [obj for obj in objects if isinstance(obj, torch.nn.Module)]
+        used = {parameter.device.index for module in modules for parameter in module.parameters() if parameter.is_cuda}
+        if used and torch.cuda.current_device() not in used:
+            return torch.cuda.device(min(used))
+    return contextlib.nullcontext()
 
 
 def gathered(value: T) -> list[T]:

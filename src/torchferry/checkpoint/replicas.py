@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import tensors
+from torchferry import _torch, tensors
 from torchferry.checkpoint import ranks, restoring
 from torchferry.checkpoint.fingerprints import Fingerprints, digest
 from torchferry.tensors import aliasing, nests
@@ -53,6 +53,18 @@ def divide(live: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
 def borrow(states: Any, lent_by: Callable[[int], dict[str, list[torch.Tensor]]]) -> Any:
     """Replace the notes that `divide` left with the tensors that they stand for."""
     return nests.replace_marked(states, _MARK, lambda note: lent_by(note["rank"])[note[_MARK]][note["index"]])
+
+
+def modules_that_differ(live: dict[str, Any]) -> list[str]:
+    """The names of those whose parameters are not the same on every rank. DTensors are stored apart."""
+    fingerprint = Fingerprints()
+    mine = {
+        name: fingerprint([parameter for parameter in obj.parameters() if not _torch.is_dtensor(parameter)])
+        for name, obj in live.items()
+        if isinstance(obj, torch.nn.Module)
+    }
+    everyone = ranks.gathered(mine)
+    return [name for name in mine if any(theirs.get(name, mine[name]) != mine[name] for theirs in everyone)]
 
 
 def _groups(states: Any, fingerprint: Fingerprints) -> dict[str, list[torch.Tensor]]:

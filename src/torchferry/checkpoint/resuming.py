@@ -51,6 +51,13 @@ def read(saved: Saved, live: dict[str, Any], allowed: AllowedNames) -> dict[str,
     return own
 
 
+def warn_of_lost_ranks(saved: Saved, live: dict[str, Any]) -> None:
+    """Version 1 holds only rank 0's modules. That is all there is to restore, but a pipeline's user must hear of it."""
+    if names := replicas.modules_that_differ(live):
+        problem = f"{saved.path} is from a torchferry that saved only rank 0's {', '.join(map(repr, names))}"
+        callsite.warn(f"{problem}. Every rank gets that, though the ranks' weights differ now", TorchferryWarning)
+
+
 def _read_file(path: Path, allowed: AllowedNames) -> dict[str, Any] | None:
     with explaining("load", path):
         if not path.exists():

@@ -93,7 +93,7 @@ class _Mender(_Mode):  # type: ignore[misc]
             first = kwargs["out"].device if isinstance(kwargs.get("out"), torch.Tensor) else places[0]
             home, cure = first if is_in_place else devices[0], None
             if name in ("batch_norm", "instance_norm"):
-                home, call = None, functools.partial(_there_and_back, func, home)
+                call, home = functools.partial(_there_and_back, func, first if is_in_place else devices[0]), None
         else:
             return []
         try:

@@ -33,7 +33,7 @@ def _flat(value: Any) -> list[torch.Tensor]:
 class NcclRules:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._connected: set[str] = set()
+        self._connected: set[tuple[str, int]] = set()
 
     def check(self, operator: str, named: dict[str, Any]) -> None:
         group, tensors = (
@@ -52,12 +52,12 @@ class NcclRules:
             layout = _torch.TORCH._prims_common.suggest_memory_format(tensor)
             if operator in _NEED_CONTIGUOUS and not tensor.is_contiguous(memory_format=layout):
                 raise ValueError("Tensors must be contiguous")
-        if operator not in _MESSAGES and group.group_name not in self._connected:
-            self._connect(group, tensors[0].get_device())
-            self._connected.add(group.group_name)
+        if operator not in _MESSAGES and (group.group_name, index := tensors[0].get_device()) not in self._connected:
+            self._connect(group, index)
+            self._connected.add((group.group_name, index))
 
     def _connect(self, group: Any, index: int) -> None:
-        """Each rank needs a GPU of its own."""
+        """Each rank needs a GPU of its own. One that turns to another rank's later would make NCCL hang."""
         store, rank = group.get_group_store(), group.rank()
         mine = f"{socket.gethostname()} {self._driver.visible()[index]}"
         store.set(f"torchferry/gpu/{rank}", mine)
