@@ -13,6 +13,7 @@ import torch.distributed.checkpoint
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import torchferry as ferry
 from torchferry import errors
@@ -120,6 +121,50 @@ def replicas_resume_on_any_number(rank):
     assert (model.weight == 5).all()
 
 
+def zero(kind=ZeroRedundancyOptimizer):
+    """The state of three parameters is divided among the ranks."""
+    model = nn.ModuleList(filled(0, 1, 300) for _ in range(3))
+    optimizer = kind(model.parameters(), *[torch.optim.SGD] * (kind is ZeroRedundancyOptimizer), lr=1, momentum=0.5)
+    return {"model": model, "optimizer": optimizer, "rate": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)}
+
+
+def step_zero(model, optimizer, rate):
+    for number, parameter in enumerate(model.parameters(), 1):
+        parameter.grad = torch.full_like(parameter, number)
+    optimizer.step()
+    rate.step()
+    return [-parameter[0].item() for parameter in model.parameters()]
+
+
+def save_a_partitioned_optimizer(rank):
+    step_zero(**(parts := zero()))
+    ferry.Checkpoints("zero", **parts).save(1)
+    with pytest.raises(errors.CheckpointMismatchError, match="divided among the ranks"):
+        ferry.Checkpoints("zero", **zero(torch.optim.SGD)).restore()
+
+
+def a_partitioned_optimizer_resumes(rank):
+    ferry.Checkpoints("zero", **(parts := zero())).restore()
+    assert step_zero(**parts) == [1.75, 3.5, 5.25]
+
+
+def ranks_that_disagree_are_told(rank):
+    with pytest.raises(errors.CheckpointError, match="cannot see the file that rank 1 wrote.*same folder"):
+        ferry.Checkpoints(f"disk of {rank}", model=filled(0)).save(1)
+    checkpoints = ferry.Checkpoints("steps", model=filled(0))
+    with pytest.raises(ValueError if rank else errors.CheckpointError, match="not -1"):
+        checkpoints.save(-rank)
+    with pytest.warns(errors.TorchferryWarning, match=r"\[5, 6\]; all will resume from 5"):
+        checkpoints.save(5 + rank)
+    assert checkpoints.restore() == 5
+
+
+def a_new_rank_shares_only_the_generators_that_it_shares_now(rank):
+    own, shared = torch.Generator().manual_seed(rank), torch.Generator()
+    ferry.Checkpoints("alone", own=own, shared=shared).restore()
+    assert (own.initial_seed(), shared.initial_seed()) == (rank or 7, 7)
+
+
 def stored_version_1(rank):
     model, noise = filled(0, 2, 1), torch.Generator()
     ferry.Checkpoints(STORED / "v1-ranks", model=model, noise=noise).restore()
@@ -165,6 +210,15 @@ launch(
     one_ranks_refusal_changes_no_rank,
     a_lost_lender_is_damage,
     save_for_fewer_ranks,
+    save_a_partitioned_optimizer,
+    a_partitioned_optimizer_resumes,
 )
-launch(3, what_cannot_be_divided_again_is_refused, replicas_resume_on_any_number)
-launch(2, stored_version_1, stored_version_2)
+launch(3, what_cannot_be_divided_again_is_refused, replicas_resume_on_any_number, a_partitioned_optimizer_resumes)
+ferry.Checkpoints("alone", **dict.fromkeys(("own", "shared"), torch.Generator().manual_seed(7))).save(1)
+launch(
+    2,
+    stored_version_1,
+    stored_version_2,
+    ranks_that_disagree_are_told,
+    a_new_rank_shares_only_the_generators_that_it_shares_now,
+)

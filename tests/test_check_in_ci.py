@@ -74,18 +74,18 @@ def test_a_comment_accepts_its_call_on_any_of_its_lines_and_a_string_does_not(sh
 
 def test_a_baseline_survives_moves_and_reformatting_and_counts_copies(shell):
     file, root = shell.folder / shell.write("y = x.double('a')\n"), str(shell.folder)
-    known = baseline.entries_of([finding(file, 1), finding(file, 1, rule="crash")], root)
+    known = baseline.entries_of([finding(file, 1), finding(file, 1, rule="crash")], root, "mps")
     shell.write(
         '# moved\ndef f():\n    y = x.double(\n        "a",\n    )\n    y = x.double("a")\n    z = x.double()\n'
     )
-    new, gone = baseline.sift([finding(file, line) for line in (3, 6, 7)], known, root)
-    assert [each.line for each in new] == [6, 7] and gone == 0 and baseline.sift([], known, root) == ([], 1)
+    new, gone = baseline.sift([finding(file, line) for line in (3, 6, 7)], known, root, "mps")
+    assert [each.line for each in new] == [6, 7] and gone == 0 and baseline.sift([], known, root, "mps") == ([], 1)
 
 
 def test_version_1_of_the_baseline_opens(shell):
     file = shell.folder / shell.write("wide = x.double()\n", "train.py")
     known = baseline.read(str(ROOT / "tests/stored/v1-baseline.json"))
-    assert baseline.sift([finding(file, 1)], known, str(shell.folder)) == ([], 0)
+    assert baseline.sift([finding(file, 1)], known, str(shell.folder), "mps") == ([], 0)
 
 
 def test_a_file_that_is_no_baseline_is_not_overwritten(shell):

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import subprocess
+import zipfile
 
 import numpy as np
 import pytest
@@ -93,6 +94,17 @@ def test_inspect_warns_of_exactly_what_torch_load_refuses(command):
             assert "torch.load refuses it by default" in command("inspect", "x.pt").out, value
         else:
             assert json.loads(command("inspect", "--json", "x.pt").out)["torch_load_problems"] == [], value
+
+
+@pytest.mark.parametrize("folder, method", [("", zipfile.ZIP_STORED), ("archive/", zipfile.ZIP_BZIP2)])
+def test_inspect_warns_of_a_zip_that_torch_cannot_open(command, folder, method):
+    ferry.save(torch.ones(1), "x.pt")
+    with zipfile.ZipFile("x.pt") as old, zipfile.ZipFile("y.pt", "w", method) as new:
+        for name in old.namelist():
+            new.writestr(name.replace("archive/", folder), old.read(name))
+    with pytest.raises(RuntimeError):
+        torch.load("y.pt")
+    assert "its zip has" in json.loads(command("inspect", "--json", "y.pt").out)["torch_load_problems"][0]
 
 
 @pytest.mark.parametrize("width", [40, 80, 100])

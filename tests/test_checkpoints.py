@@ -285,7 +285,7 @@ def test_ranks_compare_by_digests_that_follow_the_values(nest, data):
 def test_ranks_get_their_own_state_back(shell):
     """`rank_checkpoints.py` makes the checks, on four ranks, then three, then two."""
     tests = Path(__file__).parent
-    assert shell.python(tests / "rank_checkpoints.py", tests / "stored").stdout.count("passed") == 9
+    assert shell.python(tests / "rank_checkpoints.py", tests / "stored").stdout.count("passed") == 14
 
 
 def test_a_damaged_newest_falls_back_and_is_never_counted_as_kept(tmp_path):
@@ -396,3 +396,39 @@ def test_fsdp2_resumes_on_any_number_of_ranks(shell):
     last = shell.python(*shell.torchrun(2), script, "two", 8)
     assert len(unbroken) == 8 and pieces + losses(last) == unbroken and "Resuming from step 6" in last.stderr
     assert sorted(os.listdir(shell.folder / "two")) == ["step-00000007.1", "step-00000008"]
+
+
+def named_layers(order, groups):
+    model = nn.ModuleDict({name: nn.Linear(1, "qkv".index(name) // 2 + 1, bias=False) for name in order})
+    optimizer = torch.optim.SGD([{"params": [model[name].weight for name in g]} for g in groups], lr=0, momentum=0.9)
+    return {"model": model, "optimizer": optimizer}
+
+
+def test_an_optimizers_state_follows_its_parameters_when_their_order_changes(tmp_path):
+    saved, reordered = named_layers("qkv", ["qkv"]), named_layers("vkq", ["vkq"])
+    for number, parameter in enumerate(saved["model"].parameters()):
+        parameter.grad = torch.full_like(parameter, number)
+    saved["optimizer"].step()
+    ferry.Checkpoints(tmp_path, **saved).save(1)
+    ferry.Checkpoints(tmp_path, **reordered).restore()
+    state = reordered["optimizer"].state
+    assert [state[reordered["model"][name].weight]["momentum_buffer"][0].item() for name in "qkv"] == [0, 1, 2]
+    ferry.Checkpoints(tmp_path, **named_layers("qkv", ["q", "k"])).save(2)
+    with pytest.raises(errors.CheckpointMismatchError, match=r"model.k.weight, model.q.weight in another group"):
+        ferry.Checkpoints(tmp_path, **named_layers("qkv", ["k", "q"])).restore()
+
+
+def test_a_model_that_cannot_hold_the_state_is_refused(tmp_path):
+    def layers(device="cpu"):
+        return nn.Sequential(*(nn.Linear(2, 2, device=device) for _ in range(2)))
+
+    ferry.Checkpoints(tmp_path, model=(saved := layers())).save(1)
+    with pytest.raises(errors.CheckpointMismatchError, match="on meta; call to_empty"):
+        ferry.Checkpoints(tmp_path, model=layers("meta")).restore()
+    tied = layers()
+    tied[1].weight = tied[0].weight
+    with pytest.raises(errors.CheckpointMismatchError, match="0.weight, 1.weight are now tied"):
+        ferry.Checkpoints(tmp_path, model=tied).restore()
+    saved[1].weight.data.copy_(saved[0].weight)
+    ferry.Checkpoints(tmp_path, model=saved).save(2)
+    assert ferry.Checkpoints(tmp_path, model=tied).restore() == 2 and torch.equal(tied[1].weight, saved[0].weight)

@@ -25,6 +25,8 @@ def test_a_pages_examples_run(shell, page):
     script = shell.write(source, "test_page.py")
     if "def test_" in source:
         shell.python("-m", "pytest", script)
+    elif 'device="cuda", gpus' in source:
+        shell.python(script)
     else:
         shell.ferry("simulate", script)
 

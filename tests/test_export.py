@@ -250,6 +250,7 @@ HOLDERS = {
     "default": (lambda total: lambda kept=total: kept, lambda holder: holder()),
     "partial": (lambda total: functools.partial(lambda kept: kept, total), lambda holder: holder()),
     "class": (lambda total: type("Shared", (), {"total": total})(), lambda holder: holder.total),
+    "class's dict": (lambda total: type("Shared", (), {"all": {"a": total}})(), lambda holder: holder.all["a"]),
 }
 
 
@@ -285,6 +286,20 @@ def test_what_forward_adds_to_a_helper_a_set_or_a_deque_is_taken_out_again():
     model = model_of(forward, recent=collections.deque([1], 1), sizes=set(), helper=Helper(None))
     ferry.export.export(model, (X,))
     assert (list(model.recent), model.sizes, model.helper.total) == ([1], set(), None)
+
+
+@needs_export
+def test_a_cache_on_the_class_keeps_no_fake_tensor():
+    class Masked(torch.nn.Module):
+        mask = None
+
+        def forward(self, x):
+            if Masked.mask is None:
+                Masked.mask = Masked.latest = torch.arange(2.0) * 2
+            return x + Masked.mask
+
+    run = ferry.export.export(model := Masked(), (X,)).module()
+    assert not hasattr(Masked, "latest") and model(X).tolist() == run(X).tolist() == [1, 4]
 
 
 @needs_export

@@ -446,3 +446,34 @@ def test_reading_goes_on_when_no_thread_can_start(monkeypatch):
     monkeypatch.setattr("threading.Thread.start", refuse)
     monkeypatch.setattr(threads, "COUNT", 4)
     assert threads.run_all([lambda n=n: n for n in range(5)]) == [0, 1, 2, 3, 4]
+
+
+def test_what_lies_below_a_folder_or_after_a_zip_is_not_passed_over(tmp_path):
+    (tmp_path / "dense").mkdir()
+    ferry.save({"w": torch.ones(1)}, tmp_path / "last.ckpt")
+    with open(tmp_path / "dense/two.pt", "wb") as file:
+        torch.save({"v": torch.ones(1)}, file)
+        pickle.dump({"options": 1}, file)
+    with pytest.warns(errors.TorchferryWarning, match="only last.ckpt.*also holds dense/two.pt"):
+        assert list(ferry.load(tmp_path)) == ["w"]
+    with pytest.warns(errors.TorchferryWarning, match="goes on after"):
+        assert list(ferry.load(tmp_path / "dense/two.pt")) == ["v"]
+    (tmp_path / "model_index.json").write_text("{}")
+    with pytest.raises(errors.UnsupportedCheckpointError, match="diffusers pipeline"):
+        ferry.load(tmp_path)
+
+
+def test_unpacked_checkpoints_old_pickles_and_long_names_in_tars_are_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ferry.save({"w": torch.ones(1)}, "a.pt")
+    with zipfile.ZipFile("a.pt") as packed, tarfile.open("long.tar", "w") as tar:
+        packed.extractall()
+        tar.add("a.pt", "x" * 100 + ".pt")
+    torch.save({}, "old.pt", pickle_protocol=1, _use_new_zipfile_serialization=False)
+    named = {"archive": "unpacked", "archive/data.pkl": "unpacked", "long.tar": "tar archive", "old.pt": "torch.load"}
+    for protocol in range(3):
+        (tmp_path / f"{protocol}.pkl").write_bytes(pickle.dumps({}, protocol))
+        named[f"{protocol}.pkl"] = "plain pickle"
+    for name, description in named.items():
+        with pytest.raises(errors.UnsupportedCheckpointError, match=description):
+            ferry.load(name)

@@ -208,7 +208,7 @@ def test_the_fix_replaces_torchs_scaler_wherever_fused_optimizers_ignore_it():
     assert scope["weight"].tolist() == pytest.approx([0.9, 0.9])
 
 
-@pytest.mark.parametrize("scale", [1024, 1024.0, np.int64(128), np.float32(2), torch.tensor(1024.0), True])
+@pytest.mark.parametrize("scale", [1024, "1024", 1024.0, np.int64(128), np.float32(2), torch.tensor(1024.0), True])
 def test_a_scale_in_the_devices_place_is_refused(scale):
     with pytest.raises(ValueError, match="init_scale="):
         ferry.GradScaler(scale)

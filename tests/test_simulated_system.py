@@ -69,7 +69,7 @@ def test_pytest_takes_the_options_of_simulate(shell):
         import platform, sys
         from torchferry.simulator import startup
         def test_mac():
-            print("seen:", sys.platform, platform.mac_ver()[0], startup._mac.memory)
+            print("seen:", sys.platform, platform.mac_ver()[0], startup._simulated.memory)
         """
     pytest_with = "-m", "pytest", "-s", "-p", "no:cacheprovider", shell.write(suite, "test_suite.py")
     options = "--simulate-macos=26.1", "--simulate-memory", "1KB"

@@ -17,10 +17,11 @@ def require(condition: bool, rule: str, given: object) -> None:
 
 def check_device(device: object) -> None:
     """`torch.cuda.amp.GradScaler` takes the scale first, so a number here is one unless it can be a device's index."""
-    if device is not None and not isinstance(device, str | torch.device):
+    is_name = isinstance(device, torch.device) or (isinstance(device, str) and not device[:1].isdecimal())
+    if device is not None and not is_name:
         ranks = torch.distributed.get_world_size() if _torch.is_distributed() else 1
         count = max(ranks, *(backend.count() for backend in devices.BACKENDS.values()))
-        is_index = isinstance(device, numbers.Integral) and not isinstance(device, bool) and 0 <= int(device) < count
+        is_index = str(device).isdecimal() and int(str(device)) < count
         require(is_index, "the first argument is the device; pass the scale as init_scale=", device)
 
 

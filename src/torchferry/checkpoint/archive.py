@@ -105,6 +105,10 @@ class Archive:
         )
         if not is_torchs or any(name.endswith(_MODEL_FILES) for name in self.other_files):
             raise other_formats.error_for_zip(list(listed))
+        end = source.read_at(source.size - len(self._zip.comment) - _END.size, 4)
+        self.has_more_after_it = source.is_whole_file and end != b"PK\x05\x06"
+        methods = {info.compress_type for info in self._entries.values()}
+        self.torch_can_open = bool(root) and methods <= {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}
         # torch.serialization.set_crc32_options(False) writes zeros.
         self.has_checksums = bool(self.marks) or self._entries["data.pkl"].CRC != 0
         if "byteorder" in self._entries and self.read("byteorder") != b"little":

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchferry._files import atomic
+from torchferry._files.explaining import with_cure
 from torchferry.checkpoint import archive, files
 from torchferry.errors import CheckpointError
 
@@ -53,7 +54,10 @@ def clear_unfinished(folder: Path) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def commit(unfinished: Path, final: Path) -> None:
+def commit(unfinished: Path, final: Path, ranks: int) -> None:
+    if absent := [rank for rank in range(ranks) if not (unfinished / f"rank-{rank}.pt").exists()]:
+        problem = f"rank 0 cannot see the file that rank {absent[0]} wrote"
+        raise with_cure(CheckpointError, problem, "Give every rank the same folder, on a disk that they share")
     for written, _, _ in os.walk(unfinished):
         atomic.sync_folder(written)
     unfinished.rename(final)

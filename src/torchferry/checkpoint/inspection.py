@@ -109,6 +109,8 @@ def _torch_load_problems(contents: Contents, unknown: dict[str, type]) -> list[s
     problems = [f"it names {nests.name_some(refused, most=4)}"] if refused else []
     if contents.has_rare_instructions:
         problems.append("it uses pickle instructions that torch.load lacks, as another pickle_protocol does")
+    if contents.is_unusual_zip:
+        problems.append("its zip has no top-level folder, or a compression method that torch.load lacks")
     if len(contents.files) > 1:
         problems.append("it is an index of shards")
     elif contents.format == "safetensors" and not files.selects_safetensors(*contents.files):

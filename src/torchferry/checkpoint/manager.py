@@ -41,6 +41,12 @@ from torchferry.findings import callsite
 _ATTEMPTS = 20
 
 
+def _checked_step(step: int) -> int:
+    if isinstance(step, bool) or (step := operator.index(step)) < 0:
+        raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
+    return step
+
+
 class Checkpoints:
     """Numbered checkpoints of a training run, in a folder.
 
@@ -106,11 +112,12 @@ class Checkpoints:
             >>> checkpoints.save(500).name
             'step-00000500.pt'
         """
-        if isinstance(step, bool) or (step := operator.index(step)) < 0:
-            raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
-        self.wait()
         with ranks.on_own_gpu(self._stateful.values()):
-            return self._save(step, background)
+            steps = ranks.gathered(ranks.together(lambda: _checked_step(step)))
+            if len(set(steps)) > 1:
+                callsite.warn(f"the ranks gave the steps {steps}; all will resume from {steps[0]}", TorchferryWarning)
+            self.wait()
+            return self._save(steps[0], background)
 
     def wait(self) -> None:
         """Wait for the background save to finish, if there is one.
@@ -168,7 +175,7 @@ class Checkpoints:
     def _save(self, step: int, background: bool) -> Path:
         states = ranks.together(lambda: {name: restoring.state_of(obj) for name, obj in self._stateful.items()})
         states, shards = sharded.take_out(states)
-        about = {name: restoring.describe(obj) for name, obj in self._stateful.items()}
+        about = {name: restoring.describe(obj, self._stateful) for name, obj in self._stateful.items()}
         contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
         if shards or ranks.rank_and_size()[1] > 1:
             return self._save_distributed(step, contents, shards)
@@ -262,7 +269,7 @@ class Checkpoints:
         def commit() -> None:
             if rank == 0:
                 with explaining("save", final):
-                    folder.commit(unfinished, final)
+                    folder.commit(unfinished, final, size)
                 self._prune(final, step)
 
         final = self._folder / ranks.gathered(ranks.together(prepare).name)[0]
@@ -274,8 +281,7 @@ class Checkpoints:
         return final
 
     def _load(self, saved: Saved, contents: dict[str, Any]) -> None:
-        if "differs" not in contents and contents.get("ranks", 1) > 1:
-            resuming.warn_of_lost_ranks(saved, self._stateful)
+        contents = resuming.with_own_generators(saved, contents, self._stateful)
         random_before, placer = randomness.capture(), sharded.Placer()
         states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
 

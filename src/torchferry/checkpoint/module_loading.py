@@ -1,7 +1,8 @@
-"""Modules that take part in loading their own state, and so may accept other shapes or fail half way."""
+"""How a module loads its state. One that takes part in that may accept other shapes, or fail half way."""
 
 from __future__ import annotations
 
+import collections
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,27 @@ import torch
 
 from torchferry import tensors
 from torchferry.tensors import aliasing
+
+_WRAPPER_NAMES = ("module", "_orig_mod")
+
+
+def unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)
+
+
+def tied_only_in(model: torch.nn.Module, saved: dict[str, Any]) -> list[str]:
+    """The keys of parameters that are one in the model and differ in the state. Loading would keep only the last."""
+    keys = collections.defaultdict(list)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        value = saved.get(key)
+        if isinstance(tensor, torch.nn.Parameter) and isinstance(value, torch.Tensor) and aliasing.is_dense(value):
+            keys[id(tensor)].append(key)
+    untied = (group for group in keys.values() if not all(_are_equal(saved[group[0]], saved[key]) for key in group))
+    return [key for group in untied for key in group]
+
+
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.data_ptr() == second.data_ptr() or torch.equal(first, second)
 
 
 def may_adapt(model: torch.nn.Module) -> bool:

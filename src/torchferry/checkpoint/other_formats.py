@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from torchferry._files.explaining import with_cure
 from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedCheckpointError
@@ -15,6 +16,8 @@ DISTRIBUTED = (
     "Load the folder with torch.distributed.checkpoint.load, or join it with "
     "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER OUT.pt`"
 )
+REPACK = "Name the file that it was unpacked from, or zip the folder again"
+_PICKLE = re.compile(rb"\x80[\x02-\x05]|\([dl]p[01]\n|[]}]q[\x00\x01]|c(copy_reg|collections)\n")
 _BY_MAGIC = {
     b"\x1f\x8b": ("a gzip archive", _UNPACK),
     b"BZh": ("a bzip2 archive", _UNPACK),
@@ -26,6 +29,7 @@ _BY_MAGIC = {
     b"PK\x05\x06": ("a zip archive with nothing in it", "Name a checkpoint"),
     b"\x93NUMPY": ("a numpy array", "Open it with numpy.load"),
     b"\x89HDF\r\n": ("an HDF5 file", "Open it with h5py or Keras"),
+    b"L119547037146038801333356L": ("a torch checkpoint in an old pickle protocol", "Open it with torch.load"),
     b"GGUF": ("a GGUF model", "Open it with llama.cpp or the gguf package"),
 }
 # Formats that have no magic number.
@@ -51,7 +55,7 @@ def refuse_part_of_distributed(name: str) -> None:
 
 
 def is_tar(start: bytes) -> bool:
-    return start[257:263] in (b"ustar\x00", b"ustar ") and start[99:100] == b"\x00"
+    return start[257:263] in (b"ustar\x00", b"ustar ")
 
 
 def error_for(start: bytes, name: str) -> CheckpointError:
@@ -72,7 +76,9 @@ def error_for(start: bytes, name: str) -> CheckpointError:
     suffix = os.path.splitext(name)[1].lower()
     if suffix in _BY_SUFFIX:
         return unsupported(*_BY_SUFFIX[suffix])
-    if start[:1] == b"\x80" and start[1:2] in b"\x02\x03\x04\x05" and len(start) > 16:
+    if os.path.basename(name) == "data.pkl" and os.path.isdir(name.removesuffix(".pkl")):
+        return unsupported("one file of an unpacked torch checkpoint", REPACK)
+    if _PICKLE.match(start) and (len(start) > 16 or start.endswith(b".")):
         return unsupported("a plain pickle, not a torch checkpoint", "If you trust it, open it with pickle.load")
     # Under a checkpoint's name, text is what a server sent in its place.
     if (

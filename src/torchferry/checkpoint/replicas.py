@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from torchferry import _torch, tensors
-from torchferry.checkpoint import ranks, restoring
+from torchferry.checkpoint import ranks
 from torchferry.checkpoint.fingerprints import Fingerprints, digest
+from torchferry.checkpoint.module_loading import unwrapped
 from torchferry.tensors import aliasing, nests
 
 _MARK = "torchferry.replica"
@@ -55,14 +56,15 @@ def borrow(states: Any, lent_by: Callable[[int], dict[str, list[torch.Tensor]]])
     return nests.replace_marked(states, _MARK, lambda note: lent_by(note["rank"])[note[_MARK]][note["index"]])
 
 
-def modules_that_differ(live: dict[str, Any]) -> list[str]:
-    """The names of those whose parameters are not the same on every rank. DTensors are stored apart."""
-    fingerprint = Fingerprints()
-    mine = {
-        name: fingerprint([parameter for parameter in obj.parameters() if not _torch.is_dtensor(parameter)])
-        for name, obj in live.items()
-        if isinstance(obj, torch.nn.Module)
-    }
+def differing(live: dict[str, Any], kind: type) -> list[str]:
+    """The names of the modules, or of the generators, that are not the same on every rank now."""
+
+    def values_of(obj: Any) -> Any:
+        if isinstance(obj, torch.Generator):
+            return obj.get_state()
+        return [parameter for parameter in obj.parameters() if not (_torch.is_dtensor(parameter) or parameter.is_meta)]
+
+    mine = {name: Fingerprints()(values_of(obj)) for name, obj in live.items() if isinstance(obj, kind)}
     everyone = ranks.gathered(mine)
     return [name for name in mine if any(theirs.get(name, mine[name]) != mine[name] for theirs in everyone)]
 
@@ -86,7 +88,7 @@ def _learned(obj: Any, state: Any) -> Any:
     """The part of a state whose loss would lose training, unlike a position in the data or a count."""
     if isinstance(obj, torch.nn.Module) and isinstance(state, dict):
         estimates = _estimates(obj)
-        return {key: value for key, value in state.items() if restoring.unwrapped(key) not in estimates}
+        return {key: value for key, value in state.items() if unwrapped(key) not in estimates}
     if isinstance(obj, torch.optim.Optimizer):
         return state
     return [leaf for _, leaf in nests.leaves(state) if _is_floating(leaf)]
@@ -100,7 +102,7 @@ def _estimates(model: torch.nn.Module) -> set[str]:
         if is_broadcast or isinstance(module, torch.nn.modules.batchnorm._NormBase):
             ignored = getattr(module, "parameters_to_ignore", ())
             own = (name for name, _ in module.named_buffers() if name.removeprefix("module.") not in ignored)
-            names.update(restoring.unwrapped(f"{prefix}.{name}".lstrip(".")) for name in own)
+            names.update(unwrapped(f"{prefix}.{name}".lstrip(".")) for name in own)
     return names
 
 

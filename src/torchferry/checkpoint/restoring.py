@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from torchferry import _torch, tensors
-from torchferry.checkpoint import module_loading, randomness, ranks
+from torchferry.checkpoint import module_loading, optimizer_state, randomness, ranks
+from torchferry.checkpoint.module_loading import unwrapped
 from torchferry.errors import CheckpointMismatchError, TorchferryWarning
 from torchferry.findings import callsite
 from torchferry.tensors import aliasing, nests
@@ -19,23 +20,25 @@ from torchferry.tensors import aliasing, nests
 # Given a saved tensor, or the stand-in for a sharded one, and the live tensor whose layout it should have.
 Place = Callable[[Any, torch.Tensor | None], Any]
 
-_WRAPPER_NAMES = ("module", "_orig_mod")
 # How an optimizer runs depends on the device, so these stay as the live one has them.
 _DEVICE_OPTIONS = ("fused", "foreach", "capturable")
 
 
 def state_of(obj: Any) -> Any:
+    if optimizer_state.is_partitioned(obj):
+        return optimizer_state.own_partition(obj)
     return obj.get_state() if isinstance(obj, torch.Generator) else obj.state_dict()
 
 
-def describe(obj: Any) -> dict[str, Any]:
-    """What is needed to detect a mismatch but is not in a state dict: the class, and an optimizer's shapes."""
+def describe(obj: Any, live: dict[str, Any]) -> dict[str, Any]:
+    """What is needed to detect a mismatch but is not in a state dict: the class, and an optimizer's parameters."""
     about: dict[str, Any] = {"class": type(obj).__name__}
     if isinstance(obj, torch.optim.Optimizer):
         about["shapes"] = [
             [None if aliasing.is_lazy(parameter) else list(parameter.shape) for parameter in group["params"]]
             for group in obj.param_groups
         ]
+        about.update(names=optimizer_state.names_of(obj, live), partitioned=optimizer_state.is_partitioned(obj))
     return about
 
 
@@ -125,15 +128,21 @@ class Restoration:
             self._adapting.add(name)  # it is compared once it has had the chance
         else:
             self._compare(name, live, state)
+        if untied := module_loading.tied_only_in(module, {as_live(key): value for key, value in saved.items()}):
+            problem = f"in {name!r}, {nests.name_some(untied)} are now tied, but were saved with different values"
+            self._mismatch(problem, *(f"{name}.{key}" for key in untied))
         return state
 
     def _compare(self, name: str, live: dict[str, Any], saved: dict[str, Any]) -> None:
         self._report(name, *_differences(live, saved))
+        if empty := [key for key in live if _is_meta(live[key]) and key in saved and not _is_meta(saved[key])]:
+            problem = f"in {name!r}, {nests.name_some(empty)} cannot hold values on meta; call to_empty(device=...)"
+            self._mismatch(problem, *(f"{name}.{key}" for key in empty))
 
     def _optimizer(self, name: str, optimizer: torch.optim.Optimizer, saved: Any, about: dict[str, Any]) -> Any:
-        live = optimizer.state_dict()
-        self._undo[name] = functools.partial(optimizer.load_state_dict, live)
-        shapes = describe(optimizer)["shapes"]
+        live, now = state_of(optimizer), describe(optimizer, self._live)
+        self._undo[name] = functools.partial(_load, name, optimizer, live)
+        shapes = now["shapes"]
         if "shapes" not in about or (
             about["class"] != type(optimizer).__name__
             and saved["param_groups"][0].keys() != live["param_groups"][0].keys()
@@ -142,15 +151,22 @@ class Restoration:
         counts = [[len(group) for group in groups] for groups in (about["shapes"], shapes)]
         if counts[0] != counts[1]:
             return self._mismatch(f"{name!r} had groups of {counts[0]} parameters, and now has {counts[1]}", name)
+        names = about.get("names", now["names"])
+        if moved := optimizer_state.misplaced(names, now["names"]):
+            return self._mismatch(f"{name!r} had {nests.name_some(moved)} in another group or place", name)
+        orders = list(map(optimizer_state.saved_positions, names, now["names"]))
+        if about.get("partitioned") and not (now["partitioned"] and all(order == sorted(order) for order in orders)):
+            return self._mismatch(f"{name!r} was divided among the ranks, and is not divided in that way now", name)
         reshaped = {
             f"param_groups[{number}][{index}]": (old, new)
-            for number, groups in enumerate(zip(about["shapes"], shapes, strict=True))
-            for index, (old, new) in enumerate(zip(*groups, strict=True))
-            if old != new and None not in (old, new)
+            for number, order in enumerate(orders)
+            for index, position in enumerate(order)
+            if (old := about["shapes"][number][position]) != (new := shapes[number][index]) and None not in (old, new)
         }
         self._report(name, [], [], reshaped)
         parameters: dict[Any, torch.Tensor] = {}
         groups = []
+        saved = optimizer_state.reordered(saved, orders)
         for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             parameters.update(zip(old["params"], new["params"], strict=True))
             groups.append(
@@ -222,15 +238,17 @@ def _differences(live: dict[str, Any], saved: dict[str, Any]) -> tuple[list[str]
     return [key for key in live if key not in saved], sorted(saved.keys() - live.keys()), reshaped
 
 
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
 def _load(name: str, obj: Any, state: Any) -> None:
     if isinstance(obj, torch.Generator):
         randomness.set_generator(obj, state, name)
     else:
+        if optimizer_state.is_partitioned(obj):
+            obj.optim.state.clear()  # its loader only adds to this
         obj.load_state_dict(state)
         if isinstance(obj, torch.utils.data.DataLoader):
             # torchdata's loader draws a seed when it makes its iterator. Have it do so before the RNG is restored.
             obj.state_dict()  # type: ignore[attr-defined]
-
-
-def unwrapped(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part not in _WRAPPER_NAMES)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from torchferry._files.explaining import explaining, with_cure
-from torchferry.checkpoint import files, folder, ranks, replicas, sharded
+from torchferry.checkpoint import files, folder, optimizer_state, ranks, replicas, sharded
 from torchferry.checkpoint.allowlist import AllowedNames
 from torchferry.checkpoint.folder import Saved
 from torchferry.checkpoint.rebuild import CPU, Builder
@@ -38,24 +39,33 @@ def read(saved: Saved, live: dict[str, Any], allowed: AllowedNames) -> dict[str,
                 raise DamagedCheckpointError("it is not a rank's part of this checkpoint")
         return found
 
+    def whole_part(number: int) -> dict[str, Any]:
+        if not (found := part(number)).get("lenders"):
+            return found
+        return {**found, "state": replicas.borrow(found["state"], lambda lender: part(lender)["lends"])}
+
     sharded.verify(saved.path / "shards", first.get("shards", {}))
     saved_size = first.get("ranks", 1)
-    own = part(rank) if rank < saved_size else None
-    if own is not None and own.get("lenders"):
-        own = {**own, "state": replicas.borrow(own["state"], lambda number: part(number)["lends"])}
+    own = whole_part(rank) if rank < saved_size else None
     if own is None or size != saved_size:
+        joined = _with_partitions_joined(part(0), whole_part)
         with explaining("restore", saved.path):
-            return _for_another_size(part(0), own, live)
+            return _for_another_size(joined, own, live)
     if "differs" not in own:  # in version 1, only rank 0 stored modules and optimizers
         return {**part(0), "random": own["random"], "state": {**part(0)["state"], **own["state"]}}
     return own
 
 
-def warn_of_lost_ranks(saved: Saved, live: dict[str, Any]) -> None:
-    """Version 1 holds only rank 0's modules. That is all there is to restore, but a pipeline's user must hear of it."""
-    if names := replicas.modules_that_differ(live):
+def with_own_generators(saved: Saved, contents: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """For a checkpoint that does not record what differs by rank: one of version 1, or of a single process."""
+    (rank, size), then = ranks.rank_and_size(), contents.get("ranks", 1)
+    if "differs" in contents or size == 1:
+        return contents
+    if then > 1 and (names := replicas.differing(live, torch.nn.Module)):
         problem = f"{saved.path} is from a torchferry that saved only rank 0's {', '.join(map(repr, names))}"
         callsite.warn(f"{problem}. Every rank gets that, though the ranks' weights differ now", TorchferryWarning)
+    kept = {name: live[name].get_state() for name in replicas.differing(live, torch.Generator) if rank >= then}
+    return {**contents, "state": {**contents["state"], **kept}}
 
 
 def _read_file(path: Path, allowed: AllowedNames) -> dict[str, Any] | None:
@@ -68,6 +78,17 @@ def _read_file(path: Path, allowed: AllowedNames) -> dict[str, Any] | None:
             raise with_cure(UnsupportedCheckpointError, "a newer torchferry wrote it", "Upgrade torchferry")
     # Judged by its keys, since a tool that re-packs or edits the file drops the mark.
     return found.obj if isinstance(found.obj, dict) and found.obj.keys() >= _KEYS else None
+
+
+def _with_partitions_joined(first: dict[str, Any], part_of: Callable[[int], dict[str, Any]]) -> dict[str, Any]:
+    """Rank 0's contents, with all of each optimizer that was divided among the ranks."""
+    for name in [name for name, about in first["about"].items() if about.get("partitioned")]:
+        states = [part_of(number)["state"] for number in range(first.get("ranks", 1))]
+        if whole := optimizer_state.joined(state[name] for state in states if name in state):
+            changes = {"state": whole, "about": {**first["about"][name], "partitioned": False}}
+            first = {**first, **{key: {**first[key], name: value} for key, value in changes.items()}}
+            first["differs"] = {key: value for key, value in first.get("differs", {}).items() if key != name}
+    return first
 
 
 def _for_another_size(first: dict[str, Any], own: dict[str, Any] | None, live: dict[str, Any]) -> dict[str, Any]:

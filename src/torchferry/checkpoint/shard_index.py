@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import re
@@ -72,18 +73,27 @@ def model_in(folder: str) -> str:
         raise unsupported("a distributed checkpoint", other_formats.DISTRIBUTED)
     if any(re.fullmatch(r"rank-0\.pt|step-\d{8,}(\.pt)?", name) for name in everything):
         raise unsupported("a folder that torchferry.Checkpoints wrote", "Open the run with Checkpoints(...).restore()")
+    if {"data.pkl", "data"} <= set(everything):
+        raise unsupported("an unpacked torch checkpoint", other_formats.REPACK)
+    if "model_index.json" in everything:
+        raise unsupported("a diffusers pipeline", "Name the folder of one of its models, such as `unet`")
     visible = [name for name in everything if not name.startswith(".")]  # macOS copies leave `._name` files
     whole = [name for name in visible if name.endswith(other_formats.CHECKPOINT_SUFFIXES) and not _SHARD.search(name)]
     indexes = list(filter(_INDEX.fullmatch, visible))
-    models = [name for name in (*indexes, *whole) if ".safetensors" in name] or indexes + [
-        name for name in whole if name.endswith("_model.bin")
-    ]
+    models = (
+        [name for name in (*indexes, *whole) if ".safetensors" in name]
+        or indexes + [name for name in whole if name.endswith("_model.bin")]
+        or [name for name in whole if len(whole) == 1 and not any(map(_SHARD.search, visible))]
+    )
     if len(models) != 1:
         found = nests.name_some(models or visible) or "nothing"
         if not models and any(map(_SHARD.search, visible)):
             raise unsupported("a folder of shards without their index", "Copy the `.index.json` file there too")
         raise unsupported(f"a folder with {len(models) or 'no'} models: it holds {found}", "Name the file to load")
-    if others := [name for name in (*indexes, *whole) if name != models[0]]:
+    below = [
+        name for name in sorted(glob.glob("*/*", root_dir=folder)) if name.endswith(other_formats.CHECKPOINT_SUFFIXES)
+    ]
+    if others := [name for name in (*indexes, *whole, *below) if name != models[0]]:
         message = f"only {models[0]} was read from {folder}, which also holds {nests.name_some(others)}"
         callsite.warn(message, TorchferryWarning)
     return os.path.join(folder, models[0])

@@ -35,6 +35,7 @@ class Contents(NamedTuple):
     has_rare_instructions: bool = False  # that torch's weights_only loader lacks
     metadata: Mapping[str, str] = MappingProxyType({})  # what other programs keep in a safetensors header
     files: Collection[str] = ()  # the index and its shards
+    is_unusual_zip: bool = False  # packed in a way that torch.load cannot open
 
 
 def write(sink: raw.Sink, pickled: Pickled, marks: dict[str, Any]) -> None:
@@ -91,15 +92,16 @@ def read_zip(source: raw.Source, builder: Builder, allowed: AllowedNames, verify
     if zipped.other_files:
         message = f"the checkpoint's zip also holds {nests.name_some(zipped.other_files)}, which was not read"
         callsite.warn(message, TorchferryWarning)
+    if zipped.has_more_after_it:
+        callsite.warn("the file goes on after the checkpoint's zip, and that part was not read", TorchferryWarning)
     for name in zipped.names() if verify else ():
         stored = found.get(name)
         if name != "data.pkl" and not (stored and stored.placed) and not zipped.is_sound(name):
             if stored is None or stored.view_of:
                 raise DamagedCheckpointError(f"the checksum of its {name} is wrong")
             builder.damaged.add(stored)
-    return Contents(
-        obj, "torch zip", zipped.marks, zipped.has_checksums, unpickler.names, unpickler.has_rare_instructions
-    )
+    facts = zipped.marks, zipped.has_checksums, unpickler.names, unpickler.has_rare_instructions
+    return Contents(obj, "torch zip", *facts, is_unusual_zip=not zipped.torch_can_open)
 
 
 def read_old(source: raw.Source, builder: Builder, allowed: AllowedNames, verify: bool) -> Contents:

@@ -15,8 +15,9 @@ from torchferry.findings.reports import plain
 
 def show(text: str, stream: TextIO) -> None:
     """What the terminal cannot show is escaped. A reader that has gone, as `head` does, changes no exit status."""
+    encoding = stream.encoding or "utf-8"
     try:
-        print(text.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except BrokenPipeError:
         _discard_the_rest(stream)
 

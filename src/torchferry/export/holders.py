@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 
 from torchferry import tensors
+from torchferry.findings import callsite
 from torchferry.tensors import nests
 from torchferry.tensors.nests import Attribute
 
@@ -30,8 +32,7 @@ def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
     items = tensors.contents(node)
     attributes = [item for read, _ in _attribute_stores(node) for item in read()]
     attributes += [(Attribute(name), getattr(node, name)) for name in _LINKS.get(type(node), ())]
-    if _class_state(type(node)):
-        attributes.append((Attribute("__class__"), type(node)))
+    attributes += [(Attribute("__class__"), base) for base in type(node).__mro__ if _may_hold_state(base)]
     if items is None:
         return attributes if attributes or any(_attribute_stores(node)) else None
     # A module's or a wrapper's attributes are mostly its items over again.
@@ -59,14 +60,23 @@ def _slot_names(kind: type) -> list[str]:
     return [name for base in slotted for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType]
 
 
+def _is_own(kind: type) -> bool:
+    filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return callsite.is_own_file(filename) if filename else kind.__module__ == "__main__"
+
+
+def _may_hold_state(kind: type) -> bool:
+    return _package_of(kind) not in ("torch", "builtins") and (_is_own(kind) or bool(_class_state(kind)))
+
+
 def _class_state(kind: type) -> Items:
-    """Tensors that are class attributes."""
+    """Its tensors and, unless it is a library's, its other data. An import may fill a library's tables meanwhile."""
+    is_own = _is_own(kind)
     return [
         (Attribute(name), value)
-        for base in kind.__mro__[:-1]
-        if _package_of(base) not in ("torch", "builtins")
-        for name, value in vars(base).items()
+        for name, value in vars(kind).items()
         if issubclass(type(value), torch.Tensor)
+        or (is_own and not name.startswith("__") and not callable(value) and not hasattr(type(value), "__get__"))
     ]
 
 
@@ -119,8 +129,11 @@ def _write_partial(node: Any, items: Items) -> None:
 
 
 def _write_class(kind: type, items: Items) -> None:
-    for name, value in reversed(items):
-        setattr(next(base for base in kind.__mro__ if name in vars(base)), name, value)
+    for name in dict(_class_state(kind)).keys() - dict(items).keys():
+        delattr(kind, name)
+    for name, value in items:
+        if name not in vars(kind) or vars(kind)[name] is not value:
+            setattr(kind, name, value)
 
 
 @contextlib.contextmanager
