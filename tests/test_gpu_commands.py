@@ -41,8 +41,7 @@ def test_it_steps_aside_for_a_gpu_that_torch_can_use(tmp_path, monkeypatch, buil
     assert (startup.prepare(Gpus()) == children.REAL_GPU) is steps_aside
 
 
-def test_visible_devices_memory_forks_and_sharing(shell, monkeypatch):
-    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # an earlier import of Lightning sets it
+def test_visible_devices_memory_forks_and_sharing(shell):
     script = """
         import os, subprocess
         import pytest, torch, torch.multiprocessing as mp

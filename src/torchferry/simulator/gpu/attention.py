@@ -44,7 +44,13 @@ def choose(
 
 def _on_host(tensor: _Tensor) -> _Tensor:
     """A CPU tensor on the same memory."""
-    return torch.ops.torchferry_simulator.on_host(tensor)
+    return torch.ops.torchferry_simulator.on_host.default(tensor)
+
+
+def _filled(empty: _Tensor, result: _Tensor) -> _Tensor:
+    """A copy between devices would be checked in Python, which takes longer than a small one itself."""
+    _on_host(empty).copy_(result)
+    return empty
 
 
 class _Call:
@@ -114,7 +120,7 @@ def _as_laid_out_by_cuda(results: Any, models: Any) -> tuple[Any, ...]:
 
     def place(result: _Tensor, model: _Tensor) -> _Tensor:
         batch, heads, length, width = result.shape
-        return model.new_empty(batch, length, heads, width).transpose(1, 2).copy_(result)
+        return _filled(model.new_empty(batch, length, heads, width).transpose(1, 2), result)
 
     return tuple(map(place, results, models))
 
@@ -130,9 +136,10 @@ def _efficient(
     *,
     scale: float | None = None,
 ) -> Any:
-    seed = _draw_seed(query, dropout_p).cpu()
+    seed = _on_host(_draw_seed(query, dropout_p)).clone()
     output, logsumexp = _Call((query, key, value), bias, dropout_p, is_causal, scale).forward(int(seed))
-    padded = torch.nn.functional.pad(logsumexp, (0, -query.shape[2] % 32)).to(query.device)
+    padded = torch.nn.functional.pad(logsumexp, (0, -query.shape[2] % 32))
+    padded = _filled(query.new_empty(padded.shape, dtype=padded.dtype), padded)
     return *_as_laid_out_by_cuda([output], [query]), padded, seed, torch.zeros_like(seed)
 
 
@@ -155,7 +162,7 @@ def _flash(
 ) -> Any:
     seed = _draw_seed(query, dropout_p)
     output, logsumexp = _Call((query, key, value), None, dropout_p, is_causal, scale).forward(int(seed))
-    results = torch.empty_like(query).copy_(output), logsumexp.contiguous().to(query.device)
+    results = _filled(torch.empty_like(query), output), logsumexp.contiguous().to(query.device)
     state = seed.repeat(2).view(torch.uint64)
     return *results, None, None, query.shape[2], key.shape[2], state, state.new_empty(()), query.new_empty(0)
 
@@ -164,7 +171,7 @@ def _flash_backward(gradient: _Tensor, *args: Any, scale: float | None = None) -
     query, key, value, output, logsumexp, *_, dropout_p, is_causal, state, _ = args
     call = _Call((query, key, value), None, dropout_p, is_causal, scale)
     gradients = call.backward(gradient, output, logsumexp, int(state.view(torch.int64)[0]), of_bias=False)
-    return tuple(torch.empty_like(model).copy_(each) for each, model in zip(gradients, args[:3], strict=False))
+    return tuple(_filled(torch.empty_like(model), each) for each, model in zip(gradients, args[:3], strict=False))
 
 
 def _choice(query: _Tensor, key: _Tensor, value: _Tensor, *args: Any, enable_gqa: bool = False, **_: Any) -> int:
