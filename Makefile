@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 EXTRAS := $(abspath $(VENV))/cuda-packages
+WORKERS := -n 2 --dist worksteal
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
 REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves device_tests seeds cuda_autocast half_kernels files_that_name_cuda)
 GPU_TESTS := $(patsubst %,tests/test_%.py,gpu_training gpu_failures autocast checkpoints devices export scaler tensors)
@@ -16,13 +17,13 @@ demo: $(VENV)/.runtime
 # The library's tests also run on two simulated GPUs, for which a Mac has no simulator.
 test: $(VENV)/.development
 	@$(BIN)/python -m compileall -q src  # hundreds of tests start a Python, which may be set to cache nothing
-	$(BIN)/pytest --simulate-mps -n 2
-	$(BIN)/pytest -n 2 $(REDIRECT_TESTS)
-	[ "$$(uname)" != Linux ] || $(BIN)/pytest --simulate-cuda --gpus 2 -n 2 -k "cuda or gpu" $(GPU_TESTS)
+	$(BIN)/pytest --simulate-mps $(WORKERS)
+	$(BIN)/pytest $(WORKERS) $(REDIRECT_TESTS)
+	[ "$$(uname)" != Linux ] || $(BIN)/pytest --simulate-cuda --gpus 2 $(WORKERS) -k "cuda or gpu" $(GPU_TESTS)
 
 test-cuda-packages: $(VENV)/.cuda-packages
 	PYTHONPATH="$(EXTRAS)" PATH="$(EXTRAS)/bin:$$PATH" \
-		$(BIN)/pytest --simulate-mps -n 2 tests/test_triton.py tests/test_quantized_and_zero.py
+		$(BIN)/pytest --simulate-mps $(WORKERS) tests/test_triton.py tests/test_quantized_and_zero.py
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

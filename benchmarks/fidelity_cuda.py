@@ -15,6 +15,7 @@ from torchferry import simulator
 simulator.enable(device="cuda", gpus=2)
 
 import torch  # noqa: E402
+from torch.testing._internal.common_device_type import onlyCPU  # noqa: E402
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
@@ -97,6 +98,7 @@ def fault_in_values(op, most):
 def report_values(operators, most, verbose):
     """In float32, forward and backward, against the CPU."""
     operators = [op for op in operators if torch.float32 in op.supported_dtypes("cuda") & op.supported_dtypes("cpu")]
+    operators = [op for op in operators if onlyCPU not in op.decorators]
     faults = {op.full_name: fault for op in operators if (fault := fault_in_values(op, most))}
     print(f"values: {len(faults)} of {len(operators)} operators fail or differ from the CPU: {', '.join(faults)}")
     for name, fault in faults.items() if verbose else ():
