@@ -27,6 +27,8 @@ _NOT_INHERITED = (
 
 def pytest_configure(config):
     gc.set_threshold(100_000)  # fewer collections save minutes
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # the workers already fill the cores, and torch's idle threads spin
     config.addinivalue_line("markers", "torch_from(major, minor): needs this torch or a newer one")
     config.addinivalue_line("markers", "simulator: needs the simulated Mac itself, not just any mps device")
     config.addinivalue_line("markers", "two_gpus: needs two CUDA devices, real or simulated")

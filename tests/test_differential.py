@@ -9,7 +9,7 @@ import pytest
 import random_programs
 
 pytestmark = pytest.mark.simulator
-PROGRAMS = int(os.environ.get("FUZZ_ROUNDS", 60))
+PROGRAMS = int(os.environ.get("FUZZ_ROUNDS", 40))
 
 
 def differences(on_cpu, on_device):

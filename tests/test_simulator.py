@@ -1,6 +1,7 @@
 """Starting, describing and building the simulated Mac."""
 
 import os
+import shlex
 import signal
 import subprocess
 import time
@@ -123,6 +124,8 @@ def test_the_build_survives_a_kill_a_race_and_a_damaged_file(shell):
     (shell.folder / "cache").mkdir()
     code = whole.read_bytes()
     (shell.folder / "cache" / whole.name).write_bytes(code[:5000] + bytes(50_000) + code[55_000:])
+    # The real compiler built `whole`, and would take half a minute more.
+    shell.env["CXX"] = f"""sh -c 'sleep 2; for last; do :; done; cp "$0" "$last"' {shlex.quote(str(whole))}"""
     killed = shell.start("-m", "torchferry", "simulate", script, stderr=subprocess.PIPE, start_new_session=True)
     assert "building" in killed.stderr.readline()
     time.sleep(0.5)
