@@ -73,6 +73,9 @@ def test_a_cuda_script_then_runs_without_torchferry_and_a_second_fix_changes_not
     assert "torchferry" not in fixed and "# the comment stays" in fixed and "torch.cuda.amp" not in fixed
     *on_the_cpu, cpu_loss = shell.python(script).stdout.split()
     *on_a_mac, mac_loss = shell.ferry("simulate", script).stdout.split()
+    *on_a_gpu, gpu_loss = shell.ferry("simulate", "--device=cuda", script).stdout.split()
+    assert on_a_gpu == ["cuda", "torch.float64", "torch.int64", "True"]
+    assert float(gpu_loss) == pytest.approx(loss_of_a_port(), rel=1e-2)
     assert on_the_cpu == ["cpu", "torch.float64", "torch.int64", "True"]
     assert on_a_mac == ["mps", "torch.float32", "torch.int64", "True"]
     assert float(cpu_loss) == pytest.approx(loss_of_a_port(), rel=1e-5)
