@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import contextlib
+import io
 import json
 import os
 import pickle
@@ -29,6 +31,13 @@ def command(tmp_path, monkeypatch, capsys):
         return capsys.readouterr()
 
     return run
+
+
+def test_a_report_can_be_captured_in_a_string(tmp_path):
+    ferry.save({"größe": torch.ones(2)}, tmp_path / "x.pt")
+    with contextlib.redirect_stdout(io.StringIO()) as captured:
+        assert cli.main(["inspect", str(tmp_path / "x.pt")]) == 0
+    assert "größe" in captured.getvalue()
 
 
 def test_convert_keeps_safetensors_metadata_or_says_that_it_cannot(command):

@@ -227,6 +227,30 @@ def test_a_quantization_aware_model_of_another_width_is_still_refused(tmp_path):
     assert caught.value.keys == ("model.0.weight", "model.0.bias") and repr(wider.state_dict()) == before
 
 
+def dynamically_quantized(width):
+    return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, width)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "build",
+    [
+        nn.LazyLinear,
+        lambda width: nn.LazyConv1d(width, 3, groups=2),
+        lambda width: nn.LazyConv1d(2, width),
+        lambda width: nn.LazyConvTranspose1d(width, 3, groups=2),
+        dynamically_quantized,
+    ],
+)
+def test_a_layer_that_would_take_any_shape_keeps_the_size_it_was_built_with(tmp_path, build):
+    batch = torch.randn(1, 6, 4)
+    expected = (model := build(2))(batch)
+    ferry.Checkpoints(tmp_path, model=model).save(1)
+    with pytest.raises(errors.CheckpointMismatchError, match="the shape differs"):
+        ferry.Checkpoints(tmp_path, model=build(4)).restore()
+    assert ferry.Checkpoints(tmp_path, model=(same := build(2))).restore() == 1 and torch.equal(same(batch), expected)
+
+
 def test_a_failed_allocation_does_not_send_a_run_back(tmp_path, monkeypatch):
     checkpoints = ferry.Checkpoints(tmp_path, replay=(replay := Pending()))
     checkpoints.save(1)

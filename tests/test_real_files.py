@@ -303,6 +303,12 @@ def tar_of(file, content):
         archive.addfile(member, io.BytesIO(content))
 
 
+def without_magic(tar):
+    """As `tar --format=v7` writes it: only the header's checksum shows that it is a tar."""
+    header = tar[:148] + b" " * 8 + tar[156:257] + bytes(255)
+    return header[:148] + b"%06o\0 " % sum(header) + header[156:] + tar[512:]
+
+
 ONE = by_torch({"w": torch.ones(1)})
 OLD = by_torch({"w": torch.ones(1)}, _use_new_zipfile_serialization=False)
 UNPACKED = entries_of(ONE)[0]
@@ -314,6 +320,7 @@ OTHER_FILES = {
     "appended.pt": (ONE + ONE, "several checkpoints"),
     "appended.pth": (OLD + OLD, "several checkpoints"),
     "x.tar": (written(tar_of, ONE), "tar archive. Unpack"),
+    "v7.tar": (without_magic(written(tar_of, ONE)), "tar archive. Unpack"),
     "x.pt.gz": (gzip.compress(ONE), "gzip"),
     "x.pt.bz2": (bz2.compress(ONE), "bzip2"),
     "x.pt.xz": (lzma.compress(ONE), "xz"),

@@ -34,6 +34,34 @@ def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.data_ptr() == second.data_ptr() or torch.equal(first, second)
 
 
+def resized_by(model: torch.nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
+    """torch's lazy and quantized layers take a weight of any shape. Gives each misfit's saved and built shapes."""
+    misfits = {}
+    for prefix, layer in model.named_modules():
+        if not (built := _built_shape(layer)):
+            continue
+        for name in ("weight", "_packed_params._packed_params"):
+            value = saved.get(key := f"{prefix}.{name}".lstrip("."))
+            weight = value[0] if isinstance(value, tuple) else value
+            if isinstance(weight, torch.Tensor) and not aliasing.is_lazy(weight):
+                shape = tuple(size or old for size, old in zip(built, (*weight.shape, *built), strict=False))
+                if shape != weight.shape:
+                    misfits[key] = weight.shape, shape
+    return misfits
+
+
+def _built_shape(layer: Any) -> tuple[int, ...]:
+    """The shape of a lazy or quantized layer's weight, with 0 for a size that is not known yet."""
+    if type(layer).__module__.startswith("torch.") and callable(getattr(type(layer), "weight", None)):
+        return tuple(layer.weight().shape)  # quantized layers unpack it on demand
+    if isinstance(layer, torch.nn.LazyLinear):
+        return layer.out_features, layer.in_features
+    if isinstance(layer, torch.nn.modules.conv._LazyConvXdMixin):
+        first, second = (layer.out_channels, layer.in_channels)[:: -1 if layer.transposed else 1]
+        return first, second // layer.groups, *layer.kernel_size
+    return ()
+
+
 def may_adapt(model: torch.nn.Module) -> bool:
     """Whether it may resize or create tensors to fit the state, as a quantization observer does."""
     return _is_custom(type(model).load_state_dict) or any(

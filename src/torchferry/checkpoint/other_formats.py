@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import tarfile
 
 from torchferry._files.explaining import with_cure
 from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedCheckpointError
@@ -54,8 +55,12 @@ def refuse_part_of_distributed(name: str) -> None:
         raise unsupported("one file of a distributed checkpoint", DISTRIBUTED)
 
 
-def is_tar(start: bytes) -> bool:
-    return start[257:263] in (b"ustar\x00", b"ustar ")
+def _is_tar(start: bytes) -> bool:
+    try:
+        tarfile.TarInfo.frombuf(start, "utf-8", "replace")
+    except tarfile.HeaderError:
+        return False
+    return True
 
 
 def error_for(start: bytes, name: str) -> CheckpointError:
@@ -65,7 +70,7 @@ def error_for(start: bytes, name: str) -> CheckpointError:
         return DamagedCheckpointError("it is empty")
     if text.startswith(b"version https://git-lfs"):
         return with_cure(DamagedCheckpointError, "it is a Git LFS pointer, not the file itself", "Run `git lfs pull`")
-    if is_tar(start):
+    if _is_tar(start):
         return unsupported("a tar archive", _UNPACK)
     if text.startswith(b"<"):
         problem = "it is an HTML page, as a failed download saves"

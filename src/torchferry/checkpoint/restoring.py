@@ -128,6 +128,7 @@ class Restoration:
             self._adapting.add(name)  # it is compared once it has had the chance
         else:
             self._compare(name, live, state)
+        self._report(name, [], [], module_loading.resized_by(module, state))
         if untied := module_loading.tied_only_in(module, {as_live(key): value for key, value in saved.items()}):
             problem = f"in {name!r}, {nests.name_some(untied)} are now tied, but were saved with different values"
             self._mismatch(problem, *(f"{name}.{key}" for key in untied))
