@@ -94,6 +94,7 @@ def test_a_score_mod_need_not_be_finite_where_it_is_masked(real):
     assert_same_with_gradients(got, plain_attention(*inputs, allowed, lambda scores: scores * roots)[0], inputs)
 
 
+@pytest.mark.torch_from(2, 13)  # 2.9 refuses mixed types on any device
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_rounds_the_inputs_and_keeps_the_scores_in_float32(torchferry_device, dtype):
     with ferry.activate(torchferry_device, precision="keep", quiet=True):
@@ -116,6 +117,7 @@ def test_compiling_the_functions_themselves_builds_nothing(real):
     assert_same_with_gradients(got, plain_attention(*inputs, torch.ones(10, 10).tril().bool())[0], inputs)
 
 
+@pytest.mark.torch_from(2, 13)  # 2.9 cannot trace its own create_block_mask on a nested function
 def test_a_whole_graph_with_its_mask_and_a_learned_bias_compiles(real):
     *inputs, bias = leaves(*[(1, 2, 10, 8)] * 3, (2, 10))
     documents = torch.tensor([0] * 4 + [1] * 6, device="cuda")
@@ -133,6 +135,7 @@ def test_a_whole_graph_with_its_mask_and_a_learned_bias_compiles(real):
     assert_same_with_gradients(layer(*inputs), want, [*inputs, bias])
 
 
+@pytest.mark.torch_from(2, 13)  # 2.9 does not refuse a backward on the CPU
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
 def test_a_name_that_was_imported_earlier_follows_and_undo_restores_it():
     attention, x = flex.flex_attention, torch.ones(1, 1, 2, 4, requires_grad=True)

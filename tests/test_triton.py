@@ -17,7 +17,8 @@ if IS_INSTALLED:
     from triton.language.extra import libdevice
     from triton.language.extra.libdevice import tanh
 
-installed = pytest.mark.skipif(not IS_INSTALLED, reason="needs Triton")
+IS_OLD = IS_INSTALLED and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 5)
+installed = pytest.mark.skipif(not IS_INSTALLED or IS_OLD, reason="needs Triton 3.5 or newer")
 absent = pytest.mark.skipif(IS_INSTALLED, reason="needs Triton to be absent")
 pytestmark = [pytest.mark.torch_from(2, 5), pytest.mark.filterwarnings("ignore:Triton kernels")]
 SIZE = 256
@@ -348,6 +349,12 @@ print(x.item())
 @pytest.mark.parametrize("interpret", ["0", "1"])
 def test_triton_may_be_imported_first_and_already_be_interpreting(shell, interpret):
     assert shell.run(KERNEL, env={"TRITON_INTERPRET": interpret}).stdout == "3.0\n"
+
+
+@pytest.mark.skipif(not IS_OLD, reason="needs a Triton older than 3.5")
+def test_an_old_triton_is_refused_and_its_own_interpreter_is_warned_of(shell):
+    assert "Install Triton 3.5 or newer" in shell.run(KERNEL, status=1).stderr
+    assert "own interpreter can give wrong results" in shell.run(KERNEL, env={"TRITON_INTERPRET": "1"}).stderr
 
 
 @pytest.mark.simulator

@@ -32,6 +32,7 @@ TRITON_KERNEL = Rule(
     problem="ModuleNotFoundError: No module named 'triton'. Triton has no build for macOS.",
 )
 OLDEST = (3, 5)
+_UPGRADE = "Install Triton {}.{} or newer.".format(*OLDEST)
 _IS_A_TRIAL = "_torchferry_is_a_trial"  # a keyword, since Triton's decorators pass those on
 _BREAKS_THE_GRAPH = "torchferry runs Triton kernels in an interpreter, outside the graph. Drop `fullgraph=True`."
 
@@ -63,11 +64,14 @@ def _patch(patches: Patches, log: Log, triton: Any) -> None:
             patches.wrap(kind, "run", functools.partial(_outside_graphs, dynamo))
         patches.wrap(triton.KernelInterface, "__getitem__", functools.partial(_outside_graphs, dynamo))
 
+    def patch_interpreter(module: Any) -> None:
+        patches.set(module.InterpretedFunction, "run", interpret)
+        if _is_too_old(triton.__version__) and hasattr(module, "GridExecutor"):
+            patches.wrap(module.GridExecutor, "__call__", functools.partial(_with_a_warning, triton.__version__))
+
     patches.set(triton.KernelInterface, "__getitem__", _with_grid)
     patches.set(triton.JITFunction, "run", run)
-    patches.when_imported(
-        "triton.runtime.interpreter", lambda module: patches.set(module.InterpretedFunction, "run", interpret)
-    )
+    patches.when_imported("triton.runtime.interpreter", patch_interpreter)
     patches.set(autotuner.Autotuner, "_bench", bench)
     patches.wrap(autotuner.Autotuner, "check_disk_cache", lambda _: skip_the_disk)
     patches.when_imported("torch._dynamo", keep_out_of_graphs)
@@ -77,6 +81,20 @@ def _patch(patches: Patches, log: Log, triton: Any) -> None:
     )
     _patch_driver(patches, triton)
     _allow_graph_breaks(patches, log, triton)
+
+
+def _is_too_old(version: str) -> bool:
+    return tuple(int(part) for part in version.split(".")[:2]) < OLDEST
+
+
+def _with_a_warning(version: str, launch: Function) -> Function:
+    """Under `TRITON_INTERPRET=1`, an old Triton runs kernels by itself. 3.1 with numpy 2.4 then writes nothing."""
+
+    def warn_and_launch(*args: Any, **kwargs: Any) -> Any:
+        callsite.warn(f"Triton {version}'s own interpreter can give wrong results. {_UPGRADE}", TorchferryWarning)
+        return launch(*args, **kwargs)
+
+    return warn_and_launch
 
 
 def _with_grid(kernel: Any, grid: Any) -> Function:
@@ -170,9 +188,8 @@ class _Launcher:
         return launching.Compiled(kernel, kwargs)
 
     def _launching(self, kernel: Any) -> Any:
-        if tuple(int(part) for part in self._version.split(".")[:2]) < OLDEST:
-            advice = "Install Triton {}.{} or newer.".format(*OLDEST)
-            raise refusal(kernel.fn.__name__, f"A kernel of Triton {self._version}", advice)
+        if _is_too_old(self._version):
+            raise refusal(kernel.fn.__name__, f"A kernel of Triton {self._version}", _UPGRADE)
         from torchferry.stand_ins.kernels.interpreter import launching
 
         return launching
