@@ -61,6 +61,10 @@ def types_on_cuda(operator):
     try:
         with FakeTensorMode(), sdpa_kernel(SDPBackend.MATH):  # choosing another kernel would ask cuDNN
             return [operator(*(torch.empty(4, 4, device="cuda", dtype=t) for t in pair)).dtype for pair in TYPES]
+    except RuntimeError as error:
+        if "Cannot query cuDNN version" not in str(error):
+            raise
+        pytest.skip("a CUDA build asks cuDNN even so, and the simulated Mac hides it")
     finally:
         torch.set_autocast_enabled("cuda", False)
 

@@ -76,6 +76,14 @@ def test_every_16_bit_type_that_opinfo_gives_only_to_cuda_runs(shell):
     assert len(shell.run(script).stdout.split()) > 15
 
 
+@SIXTEEN_BIT
+@pytest.mark.torch_from(2, 14)
+def test_a_sampled_product(on_cpu, dtype):
+    pattern, x = torch.eye(4, device="cuda").to(dtype), torch.rand(4, 4, device="cuda").to(dtype)
+    got = torch.sparse.sampled_addmm(pattern.to_sparse_csr(), x, x)
+    torch.testing.assert_close(got.to_dense(), (pattern + x.float() @ x.float() * pattern).to(dtype))
+
+
 def test_a_float16_convolution_by_fft(real):
     x = torch.rand(2, 16, device="cuda").half().requires_grad_()
     spectrum = torch.fft.rfft(x)

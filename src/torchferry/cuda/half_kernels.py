@@ -70,6 +70,8 @@ class HalfKernels:
         if not is_first:
             return
         self._register(_MISSING, _has_narrow)
+        if _torch.VERSION >= (2, 14):
+            self._register("sparse_sampled_addmm", _has_narrow, "SparseCsrCPU")
         self._register(_INEXACT, _are_all_narrow)
         # Built before any is registered, or those for autograd would find ours in place of torch's own.
         levels = [prefix + key for key in {"CPU", device.type.upper()} for prefix in ("", "Autograd")]
@@ -110,10 +112,10 @@ class HalfKernels:
 
         return rebuild_tensor
 
-    def _register(self, names: str, should_widen: Callable[[list[torch.Tensor]], bool]) -> None:
-        having = _torch.operators_with("CPU") | {"aten::convolution", "aten::convolution_backward"}
-        kernels = {name: self._kernel(name, "CPU", should_widen) for name in _torch.overloads_of(names, having)}
-        register_kernels(self._patches, "CPU", kernels, with_keyset=True)
+    def _register(self, names: str, should_widen: Callable[[list[torch.Tensor]], bool], key: str = "CPU") -> None:
+        having = _torch.operators_with(key) | {"aten::convolution", "aten::convolution_backward"}
+        kernels = {name: self._kernel(name, key, should_widen) for name in _torch.overloads_of(names, having)}
+        register_kernels(self._patches, key, kernels, with_keyset=True)
 
     def _kernel(self, name: str, key: str, should_widen: Callable[[list[torch.Tensor]], bool]) -> Function:
         native, schema = _torch.kernel_of(name, key), _torch.find_operator(name)._schema
