@@ -337,6 +337,12 @@ def test_a_replaced_type_does_not_break_the_script(real, precision):
         assert out.dtype is expected and np.allclose(out.detach().cpu().numpy(), buffer.cpu().numpy(), atol=0.01)
 
 
+def test_a_disabled_autocast_may_name_a_type_that_the_device_lacks(real):
+    x = torch.ones(2, 2).cuda()
+    with torch.cuda.amp.autocast(enabled=False):
+        assert (x @ x).dtype is torch.float32
+
+
 @pytest.mark.torch_from(2, 4)
 def test_strict_refuses_a_precision_change_and_keep_avoids_it(real):
     with (

@@ -118,6 +118,8 @@ class _Regions:
             region._is_for_the_gpu = is_for_the_gpu
             names_a_side = kind != self._kind or not (is_for_the_gpu or is_reentry)
             region._is_idle_for_one_side = not enabled and names_a_side and self._has_two_sides
+            if not enabled and self._kind == "cpu" and _torch.VERSION < (2, 2):
+                dtype = torch.bfloat16  # entering refuses any other, even when disabled
             if dtype is not torch.float32 or not (is_for_the_gpu or dtype in self._replacements):
                 return original(region, self._kind, dtype, enabled, cache_enabled)
             # An autocast to float32 rather than none, so that explicit `.half()` inputs are still cast.
