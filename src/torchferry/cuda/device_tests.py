@@ -6,11 +6,12 @@ A *guard* only decides on a move, as in `if x.device != y.device: x = x.to(y.dev
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple, TypeGuard
 
 from torchferry.findings import callsite, sites
@@ -33,10 +34,10 @@ class Read(NamedTuple):
     is_then_uploaded: bool = False  # the guard's move takes this very tensor, and not to the host
 
 
-class _Reads(dict[str, dict[int, dict[int, Read]]]):
-    """By file, line and end column. Only lines with a test are listed."""
+class _Reads(dict[str, dict[int, dict[int, tuple[str, Read]]]]):
+    """By file, line and end column, each with the name before its dot. Only lines with a test are listed."""
 
-    def __missing__(self, filename: str) -> dict[int, dict[int, Read]]:
+    def __missing__(self, filename: str) -> dict[int, dict[int, tuple[str, Read]]]:
         lines = self[filename] = {}
         if callsite.is_own_file(filename):
             scopes = [scope for scope in _scopes(callsite.syntax_tree(filename)) if any(map(_is_a_query, scope))]
@@ -46,7 +47,8 @@ class _Reads(dict[str, dict[int, dict[int, Read]]]):
             lines.update({node.end_lineno or 0: {} for node in tested})
             for node in itertools.chain(*scopes):
                 if _is_a_query(node) and (line := node.end_lineno or 0) in lines:
-                    lines[line][sites.column(filename, line, node.end_col_offset or 0)] = tested.get(node, Read())
+                    end = sites.column(filename, line, node.end_col_offset or 0)
+                    lines[line][end] = _last_name(node.value), tested.get(node, Read())
         return lines
 
 
@@ -57,9 +59,18 @@ def running_read(frame: FrameType) -> Read | None:
     if not (reads := READS[frame.f_code.co_filename].get(frame.f_lineno)):
         return None
     if (end := sites.span(frame.f_code, frame.f_lasti)[2]) is not None:
-        return reads.get(end)
-    names, *flags = zip(*reads.values(), strict=True)  # Python 3.10 knows no columns, so it may be any on the line
+        return reads[end][1] if end in reads else None
+    # Python 3.10 knows no columns, so it may be any on the line that has the same name before its dot.
+    owner = _name_loaded_before(frame.f_code, frame.f_lasti)
+    candidates = [read for name, read in reads.values() if name == owner] or [read for _, read in reads.values()]
+    names, *flags = zip(*candidates, strict=True)
     return Read(frozenset().union(*names), *map(all, flags))
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_loaded_before(code: CodeType, offset: int) -> str:
+    steps = [step for step in dis.get_instructions(code) if step.offset < offset and step.opname != "EXTENDED_ARG"]
+    return str(steps[-1].argval) if steps and steps[-1].opname.startswith("LOAD_") else ""
 
 
 def passes_a_fallback_name(frame: FrameType | None) -> bool:
@@ -195,7 +206,11 @@ def _names_in(node: ast.AST) -> frozenset[str]:
 
 
 def _name_of(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    return _last_name(call.func)
+
+
+def _last_name(node: ast.expr) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
 def _is_a_query(node: ast.AST) -> TypeGuard[ast.Attribute]:
