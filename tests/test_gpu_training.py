@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -77,6 +76,8 @@ def test_packed_sequences_keep_their_lengths_on_the_cpu():
     ],
 )
 def test_fused_attention_agrees_with_the_plain_one(dtype, mask, heads):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
     tensors = [
         torch.randn(2, count, 5, 8, device="cuda", dtype=dtype, requires_grad=True) for count in (4, heads, heads)
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.fx
 
 from torchferry import _torch
 from torchferry._patch.ledger import Patches
