@@ -251,6 +251,26 @@ def test_a_layer_that_would_take_any_shape_keeps_the_size_it_was_built_with(tmp_
     assert ferry.Checkpoints(tmp_path, model=(same := build(2))).restore() == 1 and torch.equal(same(batch), expected)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize("background", [False, True])
+def test_a_quantized_embedding_resumes_at_its_own_size_only(tmp_path, layer, background):
+    def build(*size):
+        recipe = {layer: torch.ao.quantization.float_qparams_weight_only_qconfig}
+        return torch.ao.quantization.quantize_dynamic(nn.Sequential(layer(*size)), recipe)[0]
+
+    arguments = (torch.arange(8), torch.tensor([0, 4]))[: 1 if layer is nn.Embedding else 2]
+    (checkpoints := ferry.Checkpoints(tmp_path, model=(model := build(8, 4)))).save(1, background=background)
+    checkpoints.wait()
+    assert ferry.Checkpoints(tmp_path, model=(same := build(8, 4))).restore() == 1
+    assert torch.equal(same(*arguments), model(*arguments))
+    for other in (build(8, 6), build(9, 4)):
+        before = other(*arguments)
+        with pytest.raises(errors.CheckpointMismatchError, match="the shape differs"):
+            ferry.Checkpoints(tmp_path, model=other).restore()
+        assert torch.equal(other(*arguments), before)
+
+
 def test_a_failed_allocation_does_not_send_a_run_back(tmp_path, monkeypatch):
     checkpoints = ferry.Checkpoints(tmp_path, replay=(replay := Pending()))
     checkpoints.save(1)

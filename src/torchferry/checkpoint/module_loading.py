@@ -40,7 +40,7 @@ def resized_by(model: torch.nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
     for prefix, layer in model.named_modules():
         if not (built := _built_shape(layer)):
             continue
-        for name in ("weight", "_packed_params._packed_params"):
+        for name in ("weight", "_packed_params._packed_params", "_packed_params._packed_weight"):
             value = saved.get(key := f"{prefix}.{name}".lstrip("."))
             weight = value[0] if isinstance(value, tuple) else value
             if isinstance(weight, torch.Tensor) and not aliasing.is_lazy(weight):
@@ -117,4 +117,6 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
     if aliasing.is_lazy(tensor):
         return tensor
+    if tensor.is_quantized:
+        return copy.deepcopy(tensor)  # `clone` refuses the scheme that quantized embeddings use
     return tensor.detach().to("cpu", copy=True) if aliasing.is_dense(tensor) else tensor.detach().clone()
