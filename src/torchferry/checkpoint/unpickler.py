@@ -22,6 +22,7 @@ from torchferry.checkpoint.allowlist import check_keys, require
 from torchferry.checkpoint.arrays import Arrays
 from torchferry.checkpoint.placeholders import Placeholder
 from torchferry.checkpoint.rebuild import Builder, Stored
+from torchferry.checkpoint.tensor_calls import TensorCalls
 from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError
 from torchferry.tensors import nests
 
@@ -62,25 +63,15 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self._made: dict[int, Any] = {}
         self._chains = depth.Chains()
         self._arrays = Arrays(self._chains)
+        self._tensors = TensorCalls(builder)
         self.names: dict[str, None] = {}  # every class and function that the pickle names
         self.has_rare_instructions = False
-        self._bare_storages = 0
         self._functions: dict[str, Callable[..., Any]] = {
             **allowlist.FUNCTIONS,
             **self._arrays.functions,
-            "torch._utils._rebuild_tensor": self._tensor,
-            "torch._utils._rebuild_tensor_v2": self._tensor,
-            "torch._utils._rebuild_tensor_v3": self._tensor_of_type,
+            **self._tensors.functions(),
             "torch._utils._rebuild_parameter": self._parameter,
             "torch._utils._rebuild_parameter_with_state": self._parameter,
-            "torch._utils._rebuild_sparse_tensor": builder.sparse,
-            "torch._utils._rebuild_sparse_csr_tensor": builder.sparse,
-            "torch._utils._rebuild_qtensor": self._quantized,
-            "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,
-            "torch._utils._rebuild_device_tensor_from_cpu_tensor": builder.from_host,
-            "torch._utils._rebuild_device_tensor_from_numpy": lambda data, *rest: builder.from_host(
-                rebuild.from_numpy(data), *rest
-            ),
             "torch._tensor._rebuild_from_type": self._with_state,
             "torch._tensor._rebuild_from_type_v2": self._with_state,
         }
@@ -101,12 +92,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             self._functions.clear()
             self.memo.clear()
         depth.check_depth(result)
-        return self._with_real_storages(result)
-
-    def _with_real_storages(self, nest: Any) -> Any:
-        if not self._bare_storages:
-            return nest
-        return nests.Rebuilder(lambda leaf: self._builder.bare_storage(leaf) if type(leaf) is Stored else leaf)(nest)
+        return self._tensors.with_real_storages(result)
 
     def load(self) -> Any:
         """pickle's main loop without its frame buffering, which doubles the time. Frames are safe to ignore."""
@@ -169,7 +155,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         _, kind, key, tag, count, *view = reference
         require(type(kind) is _StorageType and type(count) is int and count >= 0, "storage reference")
         require(type(key) in (str, int) and type(tag) is str, "storage reference")
-        self._bare_storages += 1
+        self._tensors.bare_storages += 1
         return self._find_storage(str(key), kind.dtype, count, tag, *view)
 
     def _call(self, function: Any, args: Any) -> Any:
@@ -198,7 +184,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
 
     def _run_allowed(self, owner: Any, function: Callable[..., Any], *args: Any) -> Any:
         """Run code that the caller allowed. Its errors are its own, and say nothing against the file."""
-        args = self._with_real_storages(args)
+        args = self._tensors.with_real_storages(args)
         self._builder.finish_reading()
         try:
             result = function(*args)
@@ -217,46 +203,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         """An instance of an allowed class, or what allowed code returned."""
         return id(type(value)) in self._trusted or id(value) in self._made
 
-    # Tensors
-
-    def _tensor(
-        self,
-        stored: Stored,
-        offset: int,
-        size: Any,
-        stride: Any,
-        requires_grad: bool = False,
-        hooks: Any = None,
-        bits: Any = None,
-    ) -> torch.Tensor:
-        return self._tensor_of_type(stored, offset, size, stride, requires_grad, hooks, stored.dtype, bits)
-
-    def _tensor_of_type(
-        self,
-        stored: Stored,
-        offset: int,
-        size: Any,
-        stride: Any,
-        requires_grad: bool,
-        hooks: Any,
-        dtype: torch.dtype,
-        bits: Any = None,
-    ) -> torch.Tensor:
-        require(
-            type(stored) is Stored
-            and isinstance(size, tuple)
-            and type(stride) is tuple
-            and dtype not in rebuild.QUANTIZED_AS,
-            "tensor",
-        )
-        self._bare_storages -= 1
-        conj, neg = (bool(bits.get("conj")), bool(bits.get("neg"))) if bits else (False, False)
-        tensor = self._builder.tensor(stored, dtype, offset, size, stride, conj, neg)
-        return tensor.requires_grad_() if requires_grad else tensor
-
-    def _quantized(self, stored: Stored, offset: int, size: Any, stride: Any, scheme: Any, *rest: Any) -> torch.Tensor:
-        self._bare_storages -= 1
-        return self._builder.quantized(stored, offset, size, stride, scheme)
+    # Tensors that carry attributes or a class
 
     def _parameter(self, data: torch.Tensor, requires_grad: bool, hooks: Any, state: Any = None) -> torch.Tensor:
         parameter = self._builder.derived(data, torch.nn.Parameter(data, requires_grad))
@@ -325,7 +272,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         ):
             self._arrays.set_state(target, self.stack.pop())
         elif self._is_trusted(target):
-            self.stack[-1] = self._with_real_storages(self.stack[-1])
+            self.stack[-1] = self._tensors.with_real_storages(self.stack[-1])
             self._run_allowed(type(target), super().load_build)
         else:
             require(type(target) in allowlist.HAVE_ATTRIBUTES, "set of attributes")
@@ -393,10 +340,6 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
     _usual: ClassVar[dict[bytes, Any]] = {}
     for _name in _USUAL.split():
         _usual[getattr(pickle, _name)] = dispatch[getattr(pickle, _name)[0]]
-
-
-def _meta_tensor(dtype: torch.dtype, size: Any, stride: Any, requires_grad: bool) -> torch.Tensor:
-    return torch.empty_strided(size, stride, dtype=dtype, device="meta", requires_grad=requires_grad)
 
 
 def _put_pairs(target: Any, items: list[Any]) -> None:
