@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 EXTRAS := $(abspath $(VENV))/cuda-packages
+LOCK := requirements/lock.txt
 WORKERS := -n 2 --dist worksteal
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
 REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves device_tests seeds cuda_autocast half_kernels files_that_name_cuda)
 GPU_TESTS := $(patsubst %,tests/test_%.py,gpu_training gpu_failures autocast checkpoints devices export scaler tensors)
 
-.PHONY: demo test test-cuda-packages lint matrix benchmarks
+.PHONY: demo test test-cuda-packages lint matrix lock benchmarks
 
 demo: $(VENV)/.runtime
 	$(BIN)/torchferry run examples/cuda_training.py
@@ -34,6 +35,12 @@ lint: $(VENV)/.development
 matrix: $(VENV)/.development
 	$(BIN)/nox $(if $(TORCH),-s "tests($(TORCH))")
 
+# To move to newer releases, empty the lock, remove the environment, and run this.
+lock: $(VENV)/.cuda-packages
+	{ echo "# The releases that the tests are known to pass with. Written by \`make lock\`."; \
+	  PYTHONPATH="$(EXTRAS)" $(BIN)/pip freeze --exclude-editable --exclude torch --exclude torchferry | \
+	  sed 's/$$/; python_version >= "3.11"/'; } > $(LOCK)
+
 benchmarks: $(VENV)/.development
 	$(BIN)/python benchmarks/all.py
 
@@ -54,10 +61,10 @@ $(VENV)/.runtime: pyproject.toml requirements/torch.txt | $(VENV)
 	touch $@
 
 $(VENV)/.development: $(VENV)/.runtime $(wildcard requirements/*.txt)
-	$(BIN)/pip install --quiet -r requirements/development.txt
+	$(BIN)/pip install --quiet -c $(LOCK) -r requirements/development.txt
 	touch $@
 
 $(VENV)/.cuda-packages: $(VENV)/.development
 	rm -rf "$(EXTRAS)"
-	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --target "$(EXTRAS)" -r requirements/cuda-packages.txt
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --target "$(EXTRAS)" -c $(LOCK) -r requirements/cuda-packages.txt
 	touch $@

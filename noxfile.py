@@ -20,13 +20,14 @@ def find_python(version: str) -> str:
     return str(installed[-1]) if installed else shutil.which(f"python{version}") or version
 
 
+# Unlike `make test`, which installs the locked releases, the matrix tries the newest.
 LIBRARIES = ["-r", "requirements/libraries.txt"]
 # Each release: its Python, what to install, and whether the simulator runs on it.
 RELEASES = {
     "1.12.1": (find_python("3.10"), ["torch==1.12.1", "numpy<2", "setuptools<70"], False),  # no wheels for a newer one
     "2.5.1": (sys.executable, ["torch==2.5.1"], False),
     "2.9.1": (sys.executable, ["torch==2.9.1"], False),  # the oldest that export supports
-    "2.13.0": (sys.executable, ["torch==2.13.0", *LIBRARIES], True),
+    "2.13.0": (sys.executable, ["torch==2.13.0", "--upgrade", *LIBRARIES], True),
     "newest": (sys.executable, ["--upgrade", "torch", *LIBRARIES], True),
 }
 

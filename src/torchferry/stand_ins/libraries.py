@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import re
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torchferry.stand_ins.definition import CUDA_PACKAGE
 from torchferry.stand_ins.supplying import Tree
 
 _FLASH = r"flash_attention_\d|kernels-community/(vllm-)?flash-attn\d?(@.*)?"
+_XFORMERS_SWITCH = "set_use_memory_efficient_attention_xformers"
 _FLASH_UTILITIES = "transformers.modeling_flash_attention_utils"
 # For each package, the library's module and its function that tells scripts whether the package is installed.
 _PROBES = {
@@ -133,7 +135,10 @@ def _patch_diffusers(patches: Patches, log: Log, tree_of: Callable[[str], Tree],
             cure = "Leave this call out: diffusers uses torch's own fused attention by default."
             log.record(CUDA_PACKAGE, "enable_xformers_memory_efficient_attention", problem=problem, cure=cure)
             # The newer layers only change which kernel computes the same attention.
-            return _told_of_xformers(original)(layer, True, *args, **kwargs) if swaps_processors else None
+            if not swaps_processors:
+                return None
+            with _told_of_xformers(module):
+                return original(layer, True, *args, **kwargs)
 
         return switch
 
@@ -142,11 +147,18 @@ def _patch_diffusers(patches: Patches, log: Log, tree_of: Callable[[str], Tree],
     for name in ("Attention", "AttentionModuleMixin"):
         if getattr(vars(module).get(name), "__module__", None) == module.__name__:
             make_for_it = functools.partial(make, name == "Attention")
-            wrap_method(patches, getattr(module, name), "set_use_memory_efficient_attention_xformers", make_for_it)
+            for switch in (_XFORMERS_SWITCH, f"_{_XFORMERS_SWITCH}"):  # from release 0.44, models call the second
+                wrap_method(patches, getattr(module, name), switch, make_for_it)
 
 
-def _told_of_xformers(function: Any) -> Function:
-    """A copy of diffusers' function whose two probes succeed, while everyone else's see the truth."""
+@contextlib.contextmanager
+def _told_of_xformers(module: Any) -> Iterator[None]:
+    """Make one module of diffusers find xformers and CUDA, for the length of the block."""
     with_cuda = types.SimpleNamespace(**{**vars(torch), "cuda": types.SimpleNamespace(is_available=lambda: True)})
-    names = {**function.__globals__, "is_xformers_available": lambda: True, "torch": with_cuda}
-    return types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    patches = Patches()
+    try:
+        patches.set(module, "is_xformers_available", lambda: True)
+        patches.set(module, "torch", with_cuda)
+        yield
+    finally:
+        patches.undo()
