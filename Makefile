@@ -5,8 +5,8 @@ EXTRAS := $(abspath $(VENV))/cuda-packages
 LOCK := requirements/lock.txt
 WORKERS := -n 2 --dist worksteal
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
-REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves device_tests seeds cuda_autocast half_kernels files_that_name_cuda)
-GPU_TESTS := $(patsubst %,tests/test_%.py,gpu_training gpu_failures autocast checkpoints devices export scaler tensors)
+REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves tensor_device as_on_a_gpu seeds cuda_autocast half_kernels files_that_name_cuda)
+GPU_TESTS := $(patsubst %,tests/test_%.py,as_on_a_gpu gpu_training gpu_failures autocast checkpoints devices export scaler tensors)
 
 .PHONY: demo test test-cuda-packages lint matrix lock benchmarks
 

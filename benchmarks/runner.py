@@ -15,9 +15,9 @@ torch.set_num_threads(1)
 x, y = torch.randn(32, 16), torch.randn(32, 1)
 
 
-def time_step(device):
+def time_step(device, kind=torch.optim.AdamW):
     model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = kind(model.parameters(), lr=1e-3)
 
     def step():
         optimizer.zero_grad()
@@ -28,8 +28,9 @@ def time_step(device):
     return seconds(step, 300)
 
 
-def time_add():
-    return seconds(lambda: torch.add(x, x), 20_000)
+def time_call(device, function):
+    on_device = x.to(device)
+    return seconds(lambda: function(on_device), 5000)
 
 
 def redirected(sample, **options):
@@ -37,16 +38,21 @@ def redirected(sample, **options):
         return sample()
 
 
-times = compare(40, ported=lambda: time_step("cpu"), ours=lambda: redirected(lambda: time_step("cuda")))
-report("tiny training step, redirected / ported", times["ours"] / times["ported"], 1.05)
-times = compare(9, ported=partial(time_step, "cpu"), ours=partial(redirected, partial(time_step, "cuda"), strict=True))
-report("the same in strict mode, which follows every operator", times["ours"] / times["ported"])
-times = compare(40, ported=time_add, ours=lambda: redirected(time_add))
-report("torch.add, which takes no device, redirected / plain", times["ours"] / times["ported"], 1.02)
+def against_a_port(rounds, sample):
+    times = compare(rounds, ported=partial(sample, "cpu"), ours=partial(redirected, partial(sample, "cuda")))
+    return times["ours"], times["ported"]
 
 
-def step_timer(make_model, shape, dtype):
-    model, batch = make_model().to("cuda", dtype), torch.randn(shape).to("cuda", dtype)
+for kind, target in ((torch.optim.AdamW, 1.15), (torch.optim.SGD, None)):
+    ours, ported = against_a_port(30, partial(time_step, kind=kind))
+    report(f"tiny training step with {kind.__name__}, redirected / ported", ours / ported, target)
+for name, function in {"an add": lambda t: t + t, "a dropout": nn.functional.dropout}.items():
+    ours, ported = against_a_port(20, partial(time_call, function=function))
+    report(f"time added to {name}", 1e6 * (ours - ported), unit=" µs")
+
+
+def step_timer(make_model, shape, dtype, device="cuda"):
+    model, batch = make_model().to(device, dtype), torch.randn(shape).to(device, dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
     def step():
@@ -80,6 +86,8 @@ TYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16
 torch.set_num_threads(THREADS)
 print(ferry.capabilities("cpu"))
 for name, block in BLOCKS.items():
+    ours, ported = against_a_port(40, partial(step_timer, *block, torch.float32))
+    report(f"{name}, redirected / ported", ours / ported, 1.05)
     times = compare(7, **{kind: partial(redirected, partial(step_timer, *block, TYPES[kind])) for kind in TYPES})
     for kind in ("float16", "bfloat16"):
         report(f"{name}, {kind} / float32", times[kind] / times["float32"], 2)

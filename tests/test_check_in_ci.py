@@ -88,6 +88,16 @@ def test_version_1_of_the_baseline_opens(shell):
     assert baseline.sift([finding(file, 1)], known, str(shell.folder), "mps") == ([], 0)
 
 
+@pytest.mark.simulator
+def test_settings_and_a_baseline_may_name_a_rule_that_is_gone(shell):
+    shell.write('[tool.torchferry]\naccept = ["assumed-transfer"]\nbaseline = "known.json"\n', "pyproject.toml")
+    stored = json.loads((ROOT / "tests/stored/v1-baseline.json").read_text())
+    stored["known"][0]["rule"] = "device-test"
+    shell.write(json.dumps(stored), "known.json")
+    done = shell.ferry("check", shell.write("import torch\ntorch.ones(1, device='mps')"))
+    assert "matched nothing: assumed-transfer" in done.stdout
+
+
 def test_a_file_that_is_no_baseline_is_not_overwritten(shell):
     shell.write("[1]", "data.json")
     done = shell.ferry("check", "--baseline", "data.json", "--update-baseline", shell.write(""), status=2)

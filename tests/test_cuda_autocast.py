@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from redirecting import in_library
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchferry as ferry
-from torchferry.errors import StrictError
 
 pytestmark = [
     pytest.mark.torch_from(2, 4),
@@ -168,14 +168,31 @@ def test_the_state_can_be_set_without_a_region(torchferry_device):
         assert (x @ x).dtype is torch.float32
 
 
-def test_a_region_for_one_side_is_not_on_for_the_other_and_both_at_once_are_reported():
-    with ferry.activate("cpu", precision="keep", strict=True, quiet=True):
-        torch.ones(1).cuda()
-        for inner, outer in itertools.permutations(["cpu", "cuda"]):
-            with torch.autocast(outer):
-                assert torch.is_autocast_enabled(outer) and not torch.is_autocast_enabled(inner)
-                with pytest.raises(StrictError, match="the outer region"):
-                    torch.autocast(inner)
+@pytest.mark.torch_from(2, 9)
+@pytest.mark.parametrize("names", [("cpu", "cuda"), ("cuda", "cpu")])
+def test_regions_for_both_sides_are_independent(real, names):
+    host, gpu = torch.rand(4, 4), torch.rand(4, 4).cuda()
+    with torch.autocast(names[0]):
+        assert torch.is_autocast_enabled(names[0]) and not torch.is_autocast_enabled(names[1])
+        with torch.autocast(names[1]):
+            assert ((host @ host).dtype, (gpu @ gpu).dtype) == (torch.bfloat16, torch.float16)
+
+
+@pytest.mark.torch_from(2, 9)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_by_default_a_region_keeps_the_scripts_type(real, dtype):
+    x = torch.ones(2, 2).cuda()
+    with ferry.activate(real, strict=True, quiet=True), torch.autocast("cuda", dtype):
+        assert (x @ x).dtype is dtype
+
+
+@pytest.mark.parametrize("name", ["x.device.type", "'cuda' if x.is_cuda else 'cpu'"])
+def test_a_library_switches_the_gpus_region_off_by_its_name_for_the_device(real, name):
+    x = torch.ones(2, 2).cuda()
+    with torch.autocast("cuda"):
+        with in_library(f"torch.autocast({name}, enabled=False)", x=x):
+            assert (x @ x).dtype is torch.float32
+        assert torch.is_autocast_enabled("cuda")
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])

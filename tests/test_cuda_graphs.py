@@ -11,11 +11,12 @@ from contextlib import suppress
 import pytest
 import torch
 import torch.nn.functional as F
+from redirecting import stored
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchferry as ferry
-from torchferry.errors import StrictError, UnsupportedError
+from torchferry.errors import UnsupportedError
 
 pytestmark = pytest.mark.torch_from(2, 6)
 
@@ -346,7 +347,7 @@ def test_compiled_code_runs_eagerly_in_a_capture(real):
     square(weight).backward(), optimizer.step(), optimizer.zero_grad()
     graph, _ = captured(lambda: (square(weight).backward(), update()))
     graph.replay(), graph.replay()
-    assert len(compiled_calls) == 1 and square(weight).item() == pytest.approx(2 * 0.25**2) and len(compiled_calls) == 2
+    assert square(weight).item() == pytest.approx(2 * 0.25**2) and not compiled_calls
 
 
 def test_an_operator_that_writes_without_saying_so(real):
@@ -429,13 +430,11 @@ def test_other_misuse(real):
     assert graph.replay() is None and x.tolist() == [2, 2]
 
 
-def test_a_write_to_a_tensor_of_unknown_side_is_announced(tmp_path):
-    with ferry.activate("cpu", strict=True, quiet=True):
-        torch.save(torch.zeros(1, device="cuda"), tmp_path / "counter.pt")
-        counter = torch.load(tmp_path / "counter.pt")
-        with pytest.raises(StrictError) as stop:
-            captured(lambda: counter.add_(1))
-        assert stop.value.rule == "assumed-graph-side" and counter == 0
+def test_a_loaded_tensor_is_written_to_on_its_own_side(real):
+    on_gpu, on_host = torch.load(stored([torch.zeros(1, device="cuda"), torch.zeros(1)]))
+    graph, _ = captured(lambda: (on_gpu.add_(1), on_host.add_(1)))
+    graph.replay(), graph.replay()
+    assert (on_gpu.item(), on_host.item()) == (2, 1)
 
 
 OPERATIONS = [

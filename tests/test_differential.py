@@ -1,36 +1,45 @@
-"""Under `run`, on the CPU and on MPS, random CUDA programs must give what they give on the simulated GPU."""
+"""Under `run`, on the CPU and on MPS, CUDA programs must give what they give on the simulated GPU."""
 
 import json
 import os
-import re
 
 import numpy as np
 import pytest
 import random_programs
+import real_models
 
 pytestmark = pytest.mark.simulator
-PROGRAMS = int(os.environ.get("FUZZ_ROUNDS", 40))
+PROGRAMS = int(os.environ.get("FUZZ_ROUNDS", 150))
+DEVICES = ("--device=cpu", "--simulate")
 
 
-def differences(on_cpu, on_device):
-    values = on_cpu["values"]
-    names = [name for name in values if not np.allclose(values[name], on_device["values"][name], 1e-3, 1e-4, True)]
-    return names + ["facts"] * (on_cpu["facts"] != on_device["facts"])
+def printed_by(shell, *command):
+    return json.loads(shell.ferry(*command, timeout=240 + PROGRAMS).stdout)
 
 
-def test_random_programs_give_the_devices_values_or_say_that_they_may_not(shell):
-    def outcomes(*flags):
-        printed = shell.ferry("run", *flags, "--precision=keep", random_programs.__file__, 0, PROGRAMS).stdout
-        return json.loads(printed)
+def differences(ours, gpus):
+    values = ours["values"]
+    names = [name for name in values if not np.allclose(values[name], gpus["values"][name], 1e-3, 1e-4, True)]
+    return names + ["facts"] * (ours["facts"] != gpus["facts"])
 
-    on_mps = outcomes("--simulate")
-    on_a_gpu = json.loads(shell.ferry("simulate", "--device=cuda", random_programs.__file__, 0, PROGRAMS).stdout)
-    assert not any(differences(*pair) for pair in zip(on_mps, on_a_gpu, strict=True))
-    both = zip(outcomes("--device=cpu", "--report=report.json"), on_a_gpu, strict=True)
-    wrong = {seed: names for seed, pair in enumerate(both) if (names := differences(*pair))}
-    findings = json.loads((shell.folder / "report.json").read_text())["findings"]
-    doubted = {int(re.search(r"\d+", f["file"])[0]) for f in findings if f["rule"] == "assumed-transfer"}
-    assert all(random_programs.Program(seed).has_loop for seed in doubted) and len(doubted) <= PROGRAMS / 10
-    silent = {seed: names for seed, names in wrong.items() if seed not in doubted}
-    assert not silent, f"{silent}; the first is:\n{random_programs.Program(min(silent)).source()}"
-    print(f"{PROGRAMS} programs: {len(wrong)} differ, and {len(doubted)} were doubted")
+
+def test_random_programs_give_a_gpus_values_and_answers(shell):
+    program = "--gpus=2", random_programs.__file__, 0, PROGRAMS
+    on_a_gpu = printed_by(shell, "simulate", "--device=cuda", *program)
+    for device in DEVICES:
+        both = zip(printed_by(shell, "run", device, *program), on_a_gpu, strict=True)
+        wrong = {seed: names for seed, pair in enumerate(both) if (names := differences(*pair))}
+        assert not wrong, f"{device}: {wrong}; the first is:\n{random_programs.Program(min(wrong)).source()}"
+
+
+def test_real_models_train_as_on_a_gpu(shell):
+    pytest.importorskip("transformers")
+    program = "--gpus=2", real_models.__file__
+    on_a_gpu = printed_by(shell, "simulate", "--device=cuda", *program)
+    for device in DEVICES:
+        for name, run in printed_by(shell, "run", device, *program).items():
+            expected, tolerance = on_a_gpu[name], real_models.TOLERANCES[name]
+            assert np.mean(expected["losses"][-4:]) < 0.9 * expected["losses"][0], f"{name} does not learn"
+            np.testing.assert_allclose(run["losses"], expected["losses"], tolerance, err_msg=f"{name} {device}")
+            start, ours, theirs = (np.array(weights) for weights in (run["start"], run["end"], expected["end"]))
+            assert np.linalg.norm(ours - theirs) < 10 * tolerance * np.linalg.norm(theirs - start), (name, device)

@@ -7,7 +7,9 @@ pytest.importorskip("transformers")
 
 SCRIPT = """
     import sys, torch, accelerate, lightning, transformers
-    expected, gpu = sys.argv[1], torch.cuda.is_available()
+    gpu = torch.cuda.is_available()
+    def is_placed(device):
+        return torch.UntypedStorage(device=device).device.type == sys.argv[1] and gpu <= (device.type == "cuda")
     config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=1, n_positions=8)
     transformers.GPT2LMHeadModel(config).save_pretrained("tiny")
     model = transformers.AutoModelForCausalLM.from_pretrained("tiny", device_map="cuda" if gpu else None)
@@ -17,7 +19,7 @@ SCRIPT = """
         tf32=gpu or None, bf16=gpu and torch.cuda.is_bf16_supported()
     )
     assert transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss < 2.8
-    assert model.device.type == expected
+    assert is_placed(model.device)
 
     accelerate.state.AcceleratorState._reset_state(True)
     accelerator = accelerate.Accelerator(mixed_precision="fp16" if gpu else "no")
@@ -27,14 +29,14 @@ SCRIPT = """
         optimizer.zero_grad()
         accelerator.backward(loss := (line(torch.ones(1, device=accelerator.device)) - 3).square().sum())
         optimizer.step()
-    assert loss < 0.01 and loss.device.type == expected
+    assert loss < 0.01 and is_placed(loss.device)
 
     class Fit(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.line = torch.nn.Linear(1, 1)
         def training_step(self, batch):
-            assert batch.device.type == expected
+            assert is_placed(batch.device)
             return (self.line(batch) - 3).square().mean()
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -61,7 +63,8 @@ def test_transformers_accelerate_and_lightning_train(shell, command, device):
 
 DEVICE_MAPS = """
     import sys, torch, accelerate, diffusers, transformers
-    expected = sys.argv[1]
+    def is_placed(device):
+        return torch.UntypedStorage(device=device).device.type == sys.argv[1] and device.type == "cuda"
     config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=2, n_head=1, n_positions=8)
     plain = transformers.GPT2LMHeadModel(config).eval()
     plain.save_pretrained("tiny")
@@ -75,7 +78,7 @@ DEVICE_MAPS = """
         {"device_map": offloaded},
     ):
         model = transformers.GPT2LMHeadModel.from_pretrained("tiny", **options)
-        assert model.device.type == expected
+        assert is_placed(model.device)
         torch.testing.assert_close(model(ids.cuda()).logits.cpu(), plain(ids).logits)
 
     line = torch.nn.Sequential(torch.nn.Linear(2, 2))
@@ -85,16 +88,16 @@ DEVICE_MAPS = """
         with accelerate.init_empty_weights():
             empty = torch.nn.Sequential(torch.nn.Linear(2, 2))
         loaded = accelerate.load_checkpoint_and_dispatch(empty, "line", **options)
-        assert loaded[0].weight.device.type == expected and loaded[0].weight.cpu().equal(line[0].weight)
+        assert is_placed(loaded[0].weight.device) and loaded[0].weight.cpu().equal(line[0].weight)
         assert "cpu" not in loaded.hf_device_map.values()  # which would mean offloaded
 
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
     diffusers.DDPMPipeline(diffusers.UNet2DModel(8, **blocks), diffusers.DDPMScheduler()).save_pretrained("pipe")
     diffusers.AutoencoderKL().save_pretrained("coder")
     coder = diffusers.AutoencoderKL.from_pretrained("coder", device_map="auto", max_memory={0: "1GB"})
-    assert coder.device.type == expected
+    assert is_placed(coder.device)
     for options in ({"device_map": "cuda"}, {"device_map": "balanced", "max_memory": {0: "1GB"}}):
-        assert diffusers.DDPMPipeline.from_pretrained("pipe", **options).unet.device.type == expected
+        assert is_placed(diffusers.DDPMPipeline.from_pretrained("pipe", **options).unet.device)
     """
 
 
@@ -109,7 +112,7 @@ def test_device_maps_name_gpus(shell, flags, device):
 @pytest.mark.simulator
 def test_the_cpu_of_a_mac_is_kept_to_while_it_is_chosen(shell):
     script = """
-        import accelerate, lightning, pytest, torch, torchferry, transformers
+        import accelerate, lightning, torch, torchferry, transformers
 
         def chosen(**options):
             arguments = transformers.TrainingArguments("out", report_to=[], **options)
@@ -121,14 +124,14 @@ def test_the_cpu_of_a_mac_is_kept_to_while_it_is_chosen(shell):
         def types():
             asked = torch.backends.mps.is_available(), torch.mps.is_available()
             asked += (transformers.utils.is_torch_mps_available(),)
-            return {device.type for device in chosen() + lightnings()} | {"mps" if yes else "cpu" for yes in asked}
+            real = {torch.UntypedStorage(device=device).device.type for device in chosen() + lightnings()}
+            return real | {"mps" if yes else "cpu" for yes in asked}
 
         assert types() == {"mps"}
         with torchferry.activate("cpu"):
             assert types() == {"cpu"}
-            gpu = torch.ones(1).cuda().device  # only its identity tells it from the host
-            assert all(device is gpu for device in chosen() + lightnings())
-            assert not any(device is gpu for device in chosen(use_cpu=True) + lightnings(accelerator="cpu"))
+            assert all(device.type == "cuda" for device in chosen() + lightnings())
+            assert not any(device.type == "cuda" for device in chosen(use_cpu=True) + lightnings(accelerator="cpu"))
             branch = torch.compile(lambda x: x + torch.backends.mps.is_available(), backend="eager", fullgraph=True)
             assert branch(torch.zeros(())) == 0
             with torchferry.activate("mps"):
@@ -136,7 +139,11 @@ def test_the_cpu_of_a_mac_is_kept_to_while_it_is_chosen(shell):
         assert types() == {"mps"}
 
         torchferry.activate("cpu", gpus=2, strict=True)
-        with pytest.raises(torchferry.errors.StrictError, match="batch"):
-            chosen()
+        arguments = transformers.TrainingArguments("out", report_to=[], max_steps=1, save_strategy="no")
+        config = transformers.GPT2Config(vocab_size=4, n_embd=4, n_layer=1, n_head=1)
+        model, parts = transformers.GPT2LMHeadModel(config), []
+        model.lm_head.register_forward_hook(lambda layer, inputs, out: parts.append((len(out), out.device.index)))
+        transformers.Trainer(model, arguments, train_dataset=[{"input_ids": [1, 2], "labels": [1, 2]}] * 16).train()
+        assert parts == [(8, 0), (8, 1)]
         """
     shell.ferry("simulate", shell.write(script))

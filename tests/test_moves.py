@@ -1,8 +1,8 @@
 """A move between host and GPU copies, and one within a side does not. The simulated Mac has memory of its own."""
 
 import copy
-import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from redirecting import in_library, stored
 from torch import nn
 
 import torchferry as ferry
+from torchferry._patch import modes
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning"),
@@ -81,7 +82,6 @@ def test_a_move_to_where_it_is_returns_the_tensor(real, move, here, there):
         assert move(tensor) is tensor
 
 
-@pytest.mark.torch_from(2, 3)
 @pytest.mark.parametrize(("move", "here", "there"), MOVES)
 def test_a_computed_tensor_is_where_its_operands_are(real, move, here, there):
     gpu()
@@ -133,7 +133,7 @@ def test_arrays_share_memory_with_the_host_alone(real):
 def test_the_best_weights_stay_as_they_were(real):
     model = nn.Linear(1, 1).cuda()
     optimizer, kept = torch.optim.SGD(model.parameters(), lr=1), []
-    for _ in range(100):  # long enough for following to pause
+    for _ in range(100):
         kept.append({name: value.cpu() for name, value in model.state_dict().items()})
         optimizer.zero_grad()
         model(torch.ones(1).cuda()).sum().backward()
@@ -170,24 +170,23 @@ def test_a_move_in_another_thread_copies(real):
     assert not share_memory(host, moved[0]) and moved[0].cuda() is moved[0]
 
 
+def test_a_thread_that_is_older_than_the_activation_is_followed(torchferry_device):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with ferry.activate(torchferry_device, quiet=True):
+            assert pool.submit(lambda: (torch.ones(1).cuda(1) * 2).device.index).result() == 1
+        assert pool.submit(lambda: (torch.ones(1) * 2).item()).result() == 2
+
+
 def test_a_script_that_never_uses_the_gpu_copies_nothing(real):
     computed = torch.ones(2).exp()
     assert computed.cpu() is computed.to("cpu") is computed.to(torch.ones(1).device) is computed
 
 
-@pytest.mark.torch_from(2, 3)
-def test_following_pauses_in_a_loop_and_leaves_nothing_behind():
-    modes = torch.overrides._get_current_function_mode_stack
+def test_following_leaves_nothing_behind():
     with ferry.activate("cpu", quiet=True):
-        assert torch.ones(1).half().cpu().item() == 1 and modes() == []
-        x = gpu()
-        assert len(modes()) == 1
-        for _ in range(300):
-            x = x + 1
-        assert modes() == []
-        gpu().cuda()
-        assert len(modes()) == 1
-    assert modes() == []
+        assert len(modes.stack()) == 1
+    assert modes.stack() == []
 
 
 @pytest.mark.torch_from(2, 3)
@@ -197,42 +196,6 @@ def test_following_does_not_change_a_transformers_fast_path():
         expected = layer(x)
         with ferry.activate("cpu", quiet=True):
             assert torch.equal(layer.cuda()(x.cuda()).cpu(), expected)
-
-
-@pytest.mark.torch_from(2, 3)
-def test_a_guess_is_reported_only_if_it_matters(shell):
-    script = """
-        import torch
-        x, h = torch.zeros(2, device="cuda"), torch.zeros(2)
-        for _ in range(300):
-            read, written, on_host = x.add(1), x.add(2), h.add(3)
-        print(read.cuda().sum(), read.zero_())
-        written.cuda().add_(1)
-        print(written)
-        on_host.cpu().numpy()[:] = 0
-        print(on_host.sum())
-        """
-    said = shell.run(script, "--device", "cpu", "--report", "report.json").stderr
-    findings = json.loads((shell.folder / "report.json").read_text())["findings"]
-    assert [f["line"] for f in findings if f["rule"] == "assumed-transfer"] == [6, 8]
-    assert "script.py:6: Tensor.to: guessed" in said and "may change results" in said
-
-    strict = shell.run(script, "--device", "cpu", "--strict")
-    assert strict.stdout.endswith("tensor([3., 3.])\ntensor(0.)\n") and "guessed" not in strict.stderr
-
-
-@pytest.mark.torch_from(2, 5)
-def test_a_guess_after_compiled_code_is_reported_and_stops_a_strict_run(capsys):
-    def write_through_a_move():
-        computed = torch.compile(lambda x: x + 1, backend="eager")(gpu())
-        computed.cuda().add_(1)
-        return computed
-
-    with ferry.activate("cpu"):
-        write_through_a_move().cpu()
-    assert "guessed whether this move copies" in capsys.readouterr().err
-    with ferry.activate("cpu", strict=True, quiet=True), pytest.raises(ferry.errors.StrictError, match="guessed"):
-        write_through_a_move().cpu()
 
 
 def test_a_repeated_idle_move_still_sees_layouts_and_tracers(real):
@@ -256,6 +219,16 @@ def test_a_line_that_repeats_still_judges_each_tensor(real, capsys):
                 moved, back = tensor.to("cuda"), tensor.to("cpu")
                 assert (moved is tensor, back is tensor, moved.is_cuda) == (is_there, not is_there, True)
     assert "(1202x)" in capsys.readouterr().err
+
+
+def test_a_line_that_did_nothing_moves_once_an_equal_name_means_another_side(real):
+    x, names = gpu(), in_library("x.device, str(x.device), x.device.type", x=gpu())
+    for name, other in [*zip(names, [torch.device("cpu"), "cpu", "cpu"], strict=True), (names[2], names[2])]:
+        moved = []
+        for current, device in [(0, name), (0, name), (1, other)]:
+            with torch.cuda.device(current):
+                moved.append(x.to(device))
+        assert [tensor is x for tensor in moved] == [True, True, False]
 
 
 def test_a_librarys_own_to_hands_on_the_scripts_cpu(real):
@@ -284,12 +257,10 @@ def test_sides_outlast_an_activation():
         assert not share_memory(weight.cpu(), weight) and weight.is_cuda
 
 
-def test_a_move_of_what_was_loaded_raises_no_doubt(real, capsys):
-    with ferry.activate(real):
-        images = torch.load(stored(torch.full((4,), 255.0)))
-        images[:2].cuda().div_(255)
-        assert images.tolist() == [255] * 4
-    assert "guessed" not in capsys.readouterr().err
+def test_a_move_of_what_was_loaded_copies(real):
+    images = torch.load(stored(torch.full((4,), 255.0)))
+    images[:2].cuda().div_(255)
+    assert images.tolist() == [255] * 4
 
 
 @pytest.mark.torch_from(2, 3)

@@ -4,7 +4,9 @@ import sys
 import types
 
 import pytest
+import torch
 
+import torchferry as ferry
 from torchferry._patch.conditions import Releases, When
 from torchferry._patch.interceptor import Stage, wrap_function
 from torchferry._patch.ledger import Patches
@@ -99,3 +101,46 @@ def test_a_librarys_release_is_judged_when_it_is_imported(tmp_path, monkeypatch,
     __import__("versioned")
     assert bool(installed) == when.may_hold("cpu") == holds
     del sys.modules["versioned"]
+
+
+def test_every_public_function_of_torchs_that_pickled_still_does(shell):
+    script = """
+        import contextlib, importlib, pickle, sys, torch, torchferry
+        for name in "distributed.fsdp distributed.tensor export utils.checkpoint utils.cpp_extension _dynamo".split():
+            with contextlib.suppress(ImportError):
+                importlib.import_module(f"torch.{name}")
+
+        def picklable():
+            found = set()
+            for name, module in list(sys.modules.items()):
+                is_public = name.partition(".")[0] == "torch" and "._" not in name
+                for attribute in vars(module).get("__all__", ()) if is_public else ():
+                    with contextlib.suppress(Exception):
+                        value = vars(module)[attribute]
+                        if callable(value) and not isinstance(value, type) and pickle.dumps(value):
+                            found.add((name, attribute))
+            return found
+
+        before = picklable()
+        with torchferry.activate("cpu"):
+            assert not (lost := before - picklable()) and len(before) > 800, lost
+            assert pickle.loads(pickle.dumps(torch.Tensor.cuda))(torch.ones(1)).is_cuda
+            assert pickle.loads(pickle.dumps(torch.ones(1).to))("cuda").is_cuda
+        """
+    shell.python(shell.write(script))
+
+
+def test_a_table_of_overrides_finds_methods_and_attributes_whenever_it_was_built(torchferry_device):
+    def subclass():
+        table = {torch.Tensor.device.__get__: "device", torch.Tensor.is_cuda.__get__: "is_cuda", torch.Tensor.to: "to"}
+        override = classmethod(lambda kind, func, types, args=(), kwargs=None: table.get(func))
+        return torch.ones(1).as_subclass(type("Tabled", (torch.Tensor,), {"__torch_function__": override}))
+
+    def answers(tensor):
+        return tensor.device, tensor.is_cuda, tensor.to(torch.float16)
+
+    early = subclass()
+    with ferry.activate(torchferry_device, quiet=True):
+        late = subclass()
+        assert answers(early) == answers(late) == ("device", "is_cuda", "to")
+    assert answers(late) == ("device", "is_cuda", "to")

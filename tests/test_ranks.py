@@ -26,6 +26,12 @@ def test_collectives_and_torchs_own_wrappers(shell, device):
 
 
 @pytest.mark.parametrize("device", ["cpu", MPS])
+def test_shards_draw_their_own_numbers_and_graphs_replay_collectives(shell, device):
+    checks = "random_shards", "graphed_collectives", "graphed_fsdp2"
+    assert passes_on_both_ranks(shell, device, shell.torchrun(2), *checks)
+
+
+@pytest.mark.parametrize("device", ["cpu", MPS])
 def test_libraries_under_torchrun(shell, device):
     pytest.importorskip("lightning")
     pytest.importorskip("transformers")

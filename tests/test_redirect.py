@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.fx
 import torch.nn.functional as F
-from redirecting import in_library, stored
+from redirecting import in_library, real_device, stored
 from torch import nn
 
 import torchferry as ferry
@@ -23,7 +23,7 @@ from torchferry.cuda import name_table
 from torchferry.errors import StrictError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
+FIRST = torch.device("cuda:0")
 
 PLACEMENTS = {
     "string": lambda: torch.ones(2).to("cuda:3"),
@@ -62,20 +62,20 @@ PLACEMENTS = {
 @pytest.mark.parametrize("name", PLACEMENTS)
 def test_every_way_to_name_cuda(real, name):
     tensor = PLACEMENTS[name]()
-    assert tensor.device == real and tensor.is_cuda and tensor.tolist() == [1, 1]
+    assert real_device(tensor) == real and tensor.device.type == "cuda" and tensor.is_cuda and tensor.tolist() == [1, 1]
 
 
 @pytest.mark.torch_from(2, 1)
 def test_defaults(real):
     with torch.device("cuda"):
-        assert torch.ones(1).device == nn.Linear(1, 1).weight.device == real
+        assert torch.ones(1).device == nn.Linear(1, 1).weight.device == FIRST
     torch.set_default_device("cuda")
-    assert torch.arange(2).device == real
+    assert torch.arange(2).device == FIRST
     torch.set_default_device(None)
     torch.set_default_tensor_type("torch.cuda.HalfTensor")
     made = [torch.ones(1), torch.Tensor([1.0])]
     torch.set_default_tensor_type(torch.FloatTensor)
-    assert [(t.device, t.dtype) for t in made] == [(real, torch.float16)] * 2 and torch.Tensor(1).device.type == "cpu"
+    assert [(t.device, t.dtype) for t in made] == [(FIRST, torch.float16)] * 2 and torch.Tensor(1).device.type == "cpu"
 
 
 @pytest.mark.torch_from(2, 0)
@@ -90,19 +90,22 @@ def test_files_that_name_cuda(real, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:1")
         file = stored(torch.ones(2))
-    assert torch.load(file).device == real
+    assert torch.load(file).device == torch.device("cuda:1")
     library = pytest.importorskip("safetensors.torch")
     library.save_file({"w": torch.ones(2)}, tmp_path / "w")
-    assert library.load_file(tmp_path / "w", device="cuda")["w"].device == real
+    assert library.load_file(tmp_path / "w", device="cuda")["w"].device == FIRST
     with pytest.importorskip("safetensors").safe_open(tmp_path / "w", framework="pt", device=0) as opened:
-        assert opened.get_tensor("w").device == real
+        assert opened.get_tensor("w").device == opened.get_slice("w")[:1].device == FIRST
 
 
 def test_only_own_code_sees_cuda(real):
     tensor = torch.ones(1).cuda()
     assert torch.cuda.is_available() and torch.cuda.device_count() == 1 and isinstance(tensor, torch.cuda.FloatTensor)
     assert in_library("torch.cuda.is_available(), torch.cuda.device_count(), t.is_cuda", t=tensor) == (False, 0, False)
-    assert in_library("torch.ones(1).to(d).device, torch.cuda.synchronize(d)", d=torch.device("cuda")) == (real, None)
+    assert in_library("torch.ones(1).to(d).device == real, torch.cuda.synchronize(d)", d=FIRST, real=real) == (
+        True,
+        None,
+    )
     assert torch.device("cuda").type == "cuda" and type(torch.device(0)) is torch.device is type(tensor.device)
 
 
@@ -163,7 +166,7 @@ def test_threads_are_redirected(real):
     thread = threading.Thread(target=lambda: seen.append((torch.ones(1).cuda().device, torch.cuda.is_available())))
     thread.start()
     thread.join()
-    assert seen == [(real, True)]
+    assert seen == [(FIRST, True)]
 
 
 def test_no_public_name_of_torch_cuda_is_unclassified():
@@ -204,9 +207,10 @@ def test_a_cuda_extension_is_refused_when_it_is_called(real):
         return x * 2 if x.device.type == "cpu" else fused.twice(x)
 
     assert twice(torch.ones(1)) == 2
-    with pytest.raises(UnsupportedError, match="CUDA extension 'fused'") as refusal:
-        fused.twice(torch.ones(1).cuda())
-    assert ("--device cpu" in str(refusal.value)) == (real.type != "cpu")
+    with pytest.raises(UnsupportedError, match="CUDA extension 'fused'.*--tensor-device real"):
+        twice(torch.ones(1).cuda())
+    with ferry.activate("cpu", quiet=True, tensor_device="real"):
+        assert twice(torch.ones(1).cuda()) == 2
 
 
 def test_a_script_that_catches_a_failed_build_takes_its_plain_path(real):
@@ -225,7 +229,7 @@ def test_properties_memory_and_tools(real):
     assert cuda.max_memory_allocated() >= before + held.numel() * 3 and cuda.memory_stats()["num_ooms"] == 0
     assert 0 < cuda.mem_get_info()[0] < cuda.mem_get_info()[1] and "MiB" in cuda.memory_summary()
     with cuda.device(2), cuda.nvtx.range("step"):
-        assert cuda.current_device() == held.get_device() == 2
+        assert (cuda.current_device(), held.get_device(), held.cuda().get_device()) == (2, 0, 2)
     assert (
         cuda.current_device() == cuda.utilization() == 0
         and torch.version.cuda.split(".")
@@ -281,13 +285,13 @@ def test_seeds_and_rng_state(real):
     assert torch.equal(torch.rand(2, device="cuda"), first) and torch.cuda.initial_seed() == 5
     torch.cuda.set_rng_state_all(state)
     assert torch.equal(torch.rand(2, device="cuda"), first)
-    with pytest.warns(UserWarning, match="another kind of device"):
-        torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))
+    with pytest.warns(UserWarning, match="not a GPU generator's"):
+        torch.cuda.set_rng_state(torch.get_rng_state())
 
 
 def test_data_parallel_keeps_its_module_and_key_names(real):
-    model = nn.DataParallel(nn.Linear(2, 1), device_ids=[0, 1])
-    assert model(torch.ones(4, 2)).device == real and list(model.state_dict()) == ["module.weight", "module.bias"]
+    model = nn.DataParallel(nn.Linear(2, 1), device_ids=[0, 1]).cuda()
+    assert model(torch.ones(4, 2)).device == FIRST and list(model.state_dict()) == ["module.weight", "module.bias"]
     assert model.device_ids == [0, 1] and b"torchferry" not in pickle.dumps(model)
 
 
@@ -298,7 +302,7 @@ def test_a_data_parallel_subclass_can_use_the_building_blocks(real):
             replicas = self.replicate(self.module, self.device_ids[: len(inputs)])
             return self.gather(self.parallel_apply(replicas, inputs, kwargs), self.output_device)
 
-    assert Custom(nn.Linear(2, 1), device_ids=[0, 1])(torch.ones(4, 2)).shape == (4, 1)
+    assert Custom(nn.Linear(2, 1).cuda(), device_ids=[0, 1])(torch.ones(4, 2)).shape == (4, 1)
 
 
 @pytest.mark.torch_from(2, 0)

@@ -8,6 +8,8 @@ import subprocess
 import pytest
 import torch
 
+import torchferry as ferry
+
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
 
 PROBE = """
@@ -214,3 +216,34 @@ def test_a_missing_torch_gets_one_line(shell):
 def test_objects_that_the_script_froze_stay_frozen(shell):
     script = shell.write("import gc\ngc.freeze()\nimport torch\nprint(gc.get_freeze_count() > 1000, gc.isenabled())")
     assert shell.ferry("run", script).stdout.split() == ["True", "True"]
+
+
+def test_a_spawned_process_shares_the_gpus_memory(shell):
+    shell.run("""
+        import torch, torch.multiprocessing as mp
+
+        def train(model, device, host):
+            assert model.bias.device == device == torch.device("cuda:1") and not host.is_cuda
+            model.to(device)(torch.ones(1, device=device)).backward()
+            torch.optim.SGD(model.parameters(), lr=1).step()
+
+        if __name__ == "__main__":
+            model = torch.nn.Linear(1, 1).cuda(1).share_memory()
+            before = model.bias.item()
+            worker = mp.get_context("spawn").Process(target=train, args=(model, model.bias.device, torch.ones(1)))
+            worker.start()
+            worker.join()
+            assert worker.exitcode == 0 and abs(model.bias.item() - (before - 1)) < 1e-5
+        """)
+
+
+def test_plain_torch_opens_the_files_that_keep_sides(shell):
+    shell.run("""
+        import pickle, torch
+        tensors = [torch.ones(1), torch.ones(1).cuda(1)]
+        torch.save(tensors, "zip.pt"), torch.save(tensors, "old.pt", _use_new_zipfile_serialization=False)
+        pickle.dump(tensors, open("plain.pkl", "wb"))
+        """)
+    loads = "torch.load('zip.pt'), torch.load('old.pt'), pickle.load(open('plain.pkl', 'rb'))"
+    shell.python("-c", f"import pickle, torch; assert [torch.cat(both).tolist() for both in ({loads})] == [[1, 1]] * 3")
+    assert all(len(ferry.load(shell.folder / name)) == 2 for name in ("zip.pt", "old.pt"))

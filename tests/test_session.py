@@ -9,6 +9,7 @@ import hypothesis
 import pytest
 import torch
 from hypothesis import strategies as st
+from redirecting import real_device
 
 import torchferry as ferry
 from torchferry import fixes
@@ -42,7 +43,7 @@ def assert_behaves_as(names):
     """The newest activation decides the options, a fix lasts while anyone wants it, and so does strictness."""
     activations = [name for name in names if name in ("mps", "strict cpu")]
     device, gpus = {"mps": ("mps", 2), "strict cpu": ("cpu", 3)}[activations[-1]] if activations else ("fails", 0)
-    assert (outcome(lambda: torch.ones(1).cuda().device.type), torch.cuda.device_count()) == (device, gpus)
+    assert (outcome(lambda: real_device(torch.ones(1).cuda()).type), torch.cuda.device_count()) == (device, gpus)
     assert os.environ.get("TORCHFERRY_DEVICE", "fails") == device
     is_fixed, is_strict = (
         {"float64", "strict float64", "mps"} & set(names),
@@ -160,4 +161,4 @@ def test_an_entry_point_has_one_wrapper_with_everything_on(call):
     with ferry.activate("mps", quiet=True), pytest.raises((RuntimeError, TypeError)) as caught:
         call()
     names = [frame.name for frame in traceback.extract_tb(caught.tb) if frame.filename != __file__]
-    assert names in (["create", "call"], ["move_tensor"])
+    assert names in (["create", "call", "__torch_function__", "<lambda>", "call"], ["move_tensor", "run_handlers"])

@@ -35,6 +35,11 @@ def assert_trained_together(state, tolerance=1e-5):
         assert torch.allclose(whole.cpu(), expected, atol=tolerance, rtol=0), f"{name}: {whole} is not {expected}"
 
 
+def is_mine(device):
+    """Whether it is this rank's GPU, played by the device that was asked for."""
+    return device == torch.device("cuda", dist.get_rank()) and torch.UntypedStorage(device=device).device.type == DEVICE
+
+
 def is_sharded(model):
     return any(type(module).__name__.startswith(("FullyShardedDataParallel", "FSDP")) for module in model.modules())
 
@@ -86,7 +91,7 @@ def fsdp1():
     from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
     from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
-    rank = join()
+    torch.cuda.set_device(rank := join())
     for options in (
         {"ignored_parameters": None},
         {"use_orig_params": True, "sync_module_states": True},
@@ -102,6 +107,7 @@ def fsdp1():
             scaler.scale(model(INPUTS[rank::2].cuda())["loss"]).backward()
             scaler.step(optimizer)
             scaler.update()
+        assert is_mine(model.compute_device)
         assert_trained_together(model.state_dict(), 5e-3 if "mixed_precision" in options else 1e-5)
 
 
@@ -124,7 +130,7 @@ def accelerate(shard=None, **options):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(INPUTS, 4, shuffle=True))
-    assert is_sharded(model) == bool(shard) and next(model.parameters()).device.type == DEVICE
+    assert is_sharded(model) == bool(shard) and is_mine(next(model.parameters()).device)
     assert (accelerator.scaler is not None) == (accelerator.mixed_precision == "fp16")
     for _ in range(STEPS):
         (batch,) = loader
@@ -158,10 +164,10 @@ def trainer(**options):
         remove_unused_columns=False,
         **options,
     )
-    assert (arguments.world_size, arguments.n_gpu, arguments.device.type) == (2, 1, DEVICE)
+    assert (arguments.world_size, arguments.n_gpu) == (2, 1) and is_mine(arguments.device)
     fit = transformers.Trainer(Net(), arguments, train_dataset=[{"x": row} for row in INPUTS])
     fit.train()
-    assert is_sharded(fit.model_wrapped) == ("fsdp" in options) and next(fit.model.parameters()).device.type == DEVICE
+    assert is_sharded(fit.model_wrapped) == ("fsdp" in options) and is_mine(next(fit.model.parameters()).device)
     assert_trained_together(fit.model_wrapped.state_dict(), 5e-3 if arguments.fp16 or arguments.bf16 else 1e-5)
     forget_accelerate()
 
@@ -190,8 +196,7 @@ def fit_class():
             self.net = Net()
 
         def training_step(self, batch):
-            assert len(batch) == 4 and batch.device.type == self.device.type == DEVICE
-            assert DEVICE != "cpu" or self.device is self.trainer.strategy.root_device  # which tells the side
+            assert len(batch) == 4 and is_mine(batch.device) and is_mine(self.device) and self.on_gpu
             return self.net(batch)["loss"]
 
         def configure_optimizers(self):
@@ -242,8 +247,68 @@ def fabric():
             optimizer.zero_grad()
             fabric.backward(model(batch)["loss"])
             optimizer.step()
-        assert batch.device.type == DEVICE and is_sharded(model) == (strategy == "fsdp")
+        assert is_mine(batch.device) and is_sharded(model) == (strategy == "fsdp")
         assert_trained_together(model._forward_module.state_dict())
+
+
+def random_shards():
+    from torch.distributed import tensor
+    from torch.distributed.fsdp import fully_shard
+
+    torch.cuda.set_device(rank := join())
+    mesh = dist.init_device_mesh("cuda", (2,))
+    torch.manual_seed(rank)  # CUDA starts every rank from the first one's state
+    with torch.device("meta"):
+        layer = nn.Linear(4, 8, bias=False)
+    fully_shard(layer, mesh=mesh).to_empty(device="cuda")
+    for sharded in (nn.init.normal_(layer.weight), tensor.randn(8, 4, device_mesh=mesh, placements=[tensor.Shard(0)])):
+        assert is_mine(sharded.to_local().device) and not torch.equal(*sharded.full_tensor().chunk(2))
+    tensor.distribute_tensor(host := torch.ones(2), mesh).zero_()
+    assert host.tolist() == [1, 1] and mesh.device_type == "cuda"
+    tensor.rand(1, device_mesh=mesh, placements=[tensor.Shard(0)])  # the second rank's shard is empty
+    replica = tensor.rand(4, device_mesh=mesh).to_local()
+    dist.all_gather_into_tensor(both := replica.new_empty(8), replica)
+    assert torch.equal(*both.chunk(2))
+
+
+def graphed_collectives():
+    from torch.distributed import _functional_collectives as functional
+
+    torch.cuda.set_device(join())
+    x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        part, whole, total = x.new_empty(1), x.new_empty(4), x.clone()
+        dist.reduce_scatter_tensor(part, x)
+        dist.all_gather_into_tensor(whole, x, async_op=True).wait()
+        dist.all_reduce(total)
+        results = torch.cat([part, whole, total, functional.all_reduce(x, "sum", dist.group.WORLD) + 0])
+    for value in (3, 5):
+        x.fill_(value)
+        graph.replay()
+        assert results.tolist() == [2 * value] + [value] * 4 + [2 * value] * 4
+
+
+def graphed_fsdp2():
+    from torch.distributed.fsdp import fully_shard
+
+    torch.cuda.set_device(rank := join())
+    model, batch, graph = Net(), INPUTS[rank::2].cuda(), torch.cuda.CUDAGraph()
+    for part in (model.first, model.second, model):
+        fully_shard(part)
+    optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch)["loss"].backward()
+        optimizer.step()
+
+    step()
+    with torch.cuda.graph(graph):
+        step()
+    for _ in range(STEPS - 1):
+        graph.replay()
+    assert is_mine(model.first.weight.device)
+    assert_trained_together(model.state_dict())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import sys
 from typing import Any
@@ -36,7 +37,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 def untyped_storage(tensor: torch.Tensor) -> Any:
     if VERSION >= (2, 0):
         return tensor.untyped_storage()
-    return C._TensorBase._storage(tensor)
+    storage = C._TensorBase._storage(tensor)
+    return getattr(storage, "_storage", storage)  # under a function mode, torch answers with a typed one
 
 
 def has_kernel(operator: str, key: str) -> bool:
@@ -78,10 +80,23 @@ def kernel_of(operator: str, key: str) -> Any:
     return TORCH.library.get_kernel(operator, key).call_boxed
 
 
-def autocast_dtype(device_type: str) -> torch.dtype:
+def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
+    """Return whether autocast is on for a type of device, and its type. This asks torch itself, past any patch."""
     if VERSION >= (2, 4):
-        return torch.get_autocast_dtype(device_type)
-    return torch.get_autocast_cpu_dtype() if device_type == "cpu" else torch.get_autocast_gpu_dtype()
+        return C.is_autocast_enabled(device_type), C.get_autocast_dtype(device_type)
+    if device_type == "cpu":
+        return C.is_autocast_cpu_enabled(), C.get_autocast_cpu_dtype()
+    return C.is_autocast_enabled(), C.get_autocast_gpu_dtype()
+
+
+def set_cpu_autocast_state(is_enabled: bool, dtype: torch.dtype) -> None:
+    if VERSION >= (2, 4):
+        C.set_autocast_enabled("cpu", is_enabled)
+        C.set_autocast_dtype("cpu", dtype)
+    else:
+        C.set_autocast_cpu_enabled(is_enabled)
+        if is_enabled or dtype is torch.bfloat16:  # the only type that the first releases accept
+            C.set_autocast_cpu_dtype(dtype)
 
 
 def default_device() -> torch.device | None:
@@ -91,6 +106,13 @@ def default_device() -> torch.device | None:
         if type(mode := C._get_function_stack_at(position)) is context:
             return mode.device
     return None
+
+
+is_wrapped_by_func = getattr(getattr(C, "_functorch", None), "is_functorch_wrapped_tensor", lambda tensor: False)
+
+
+def without_dispatch_modes() -> Any:
+    return C._DisableTorchDispatch() if VERSION >= (2, 0) else contextlib.nullcontext()
 
 
 def is_dtensor(value: object) -> bool:

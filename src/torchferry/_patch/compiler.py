@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from types import FunctionType, MethodDescriptorType
 from typing import Any
 
 from torchferry._patch.ledger import Patches
@@ -36,8 +35,7 @@ def _with_our_methods(known_methods: Any) -> Any:
     on_tensor = vars(sys.modules["torch"].Tensor)
 
     def methods() -> frozenset[Any]:
-        wrappers = (method for method in on_tensor.values() if isinstance(method, FunctionType))
-        return known_methods().union(m for m in wrappers if type(vars(m).get("__wrapped__")) is MethodDescriptorType)
+        return known_methods().union(method for method in on_tensor.values() if hasattr(method, "unhandled"))
 
     vars(methods)["cache_clear"] = known_methods.cache_clear
     return methods

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchferry._patch.interceptor import Function, Handlers, Stage, intercept
+from torchferry._patch.interceptor import Function, Handlers, Stage, has_a_proxy, intercept
 from torchferry._patch.ledger import Patches
 
 _FACTORIES = """
@@ -67,6 +67,8 @@ def _entry(operator: str, copies: bool, original: Function) -> Function:
     def create(*args: Any, **kwargs: Any) -> Any:
         if "memory_format" in kwargs and len(kwargs) == 1 and operator == "torch.ones_like":
             return original(*args, **kwargs)  # as every `backward()` calls it; no handler has anything to change
+        if has_a_proxy(*args, *kwargs.values()):
+            return original(*args, **kwargs)
         call = Creation(operator, original, args, kwargs, copies)
         for handle in _handlers.ordered:
             handle(call)

@@ -9,7 +9,10 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
+import sys
 from collections.abc import Callable
+from types import MethodType, ModuleType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -76,7 +79,7 @@ def intercept(
     `parse` builds the interceptor of a family whose handlers work on parsed arguments, as in `moves` and `factories`.
     """
     original = getattr(owner, name, None)
-    if original is None:
+    if owner is None or original is None:
         return None
     interceptor = _interceptors.get((id(owner), name))
     if interceptor is None or not (interceptor.users or interceptor.original is original):
@@ -97,17 +100,20 @@ class _Interceptor:
             return self._run(*args, **kwargs)
 
         entry = callsite.entry_point(parse(self._innermost) if parse else run_handlers)
-        self._entry = functools.wraps(original)(entry) if is_method else _stand_in(entry, original, owner, name)
+        if is_method and owner is not torch.Tensor:
+            self._entry: Function = functools.wraps(original)(entry)
+            if isinstance(owner, ModuleType):  # pickle finds a function by these two
+                self._entry.__module__, self._entry.__qualname__ = owner.__name__, name
+        else:
+            self._entry = _stand_in(entry, original, self._innermost, owner, name)
 
     def hold(self, patches: Patches) -> None:
         self.users += 1
         patches.on_undo(self._release)
         if self.users == 1:
             self._patches.set(self._owner, self._name, self._entry)
-            if isinstance(self._entry, StandIn):
+            if isinstance(self._entry, StandIn) and not isinstance(self._entry, MethodStandIn):
                 _introduce_to_compilers(self._patches, self._entry)
-            else:
-                _allow_for_lazy_parameters(self._patches, self._entry, self.original)
 
     def _release(self) -> None:
         self.users -= 1
@@ -131,6 +137,7 @@ class StandIn:
     __wrapped__: Function
     __call__: Function
     __name__: str
+    unhandled: Function  # the same call without the handlers
 
     def __eq__(self, other: object) -> bool:
         return other is self or self.__wrapped__ == other
@@ -141,16 +148,30 @@ class StandIn:
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> Any:
         return self.__name__
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("__wrapped__"), name)
 
 
-def _stand_in(entry: Function, original: Function, owner: Any, name: str) -> Function:
-    stand_in = type(name, (StandIn,), {"__call__": staticmethod(entry)})()
-    vars(stand_in).update(__wrapped__=original, __name__=name, __module__=owner.__name__, __doc__=original.__doc__)
+class MethodStandIn(StandIn):
+    """The same for a method of `torch.Tensor`, which binds to its tensor."""
+
+    def __get__(self, tensor: Any, kind: Any = None) -> Any:
+        return self if tensor is None else MethodType(self.__call__, tensor)
+
+    def __reduce__(self) -> Any:
+        return getattr, (torch.Tensor, self.__name__)
+
+
+def _stand_in(entry: Function, original: Function, unhandled: Function, owner: Any, name: str) -> Function:
+    entry.__name__ = name  # by which a bound method is pickled
+    base, module = (MethodStandIn, "torch") if owner is torch.Tensor else (StandIn, owner.__name__)
+    stand_in = type(name, (base,), {"__call__": staticmethod(entry)})()
+    vars(stand_in).update(
+        __wrapped__=original, __name__=name, __module__=module, __doc__=original.__doc__, unhandled=unhandled
+    )
     return stand_in
 
 
@@ -160,11 +181,22 @@ def _overridable(original: Function, owner: Any, name: str) -> Function:
         return original
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if has_torch_function(args):
+        if has_torch_function(args) and _has_an_override(args):
             return handle_torch_function(getattr(torch, name), args, *args, **kwargs)
         return original(*args, **kwargs)
 
     return call
+
+
+def has_a_proxy(*values: Any) -> bool:
+    """Return whether a call is being traced by torch.fx, whose proxies stand for values that no handler can read."""
+    kind = getattr(sys.modules.get("torch.fx.proxy"), "Proxy", ())
+    return any(map(isinstance, values, itertools.repeat(kind)))
+
+
+def _has_an_override(args: tuple[Any, ...]) -> bool:
+    """Return whether an argument is of a class with its own `__torch_function__`."""
+    return any(type(arg) not in _torch.PLAIN_TENSORS and hasattr(arg, "__torch_function__") for arg in args)
 
 
 def _introduce_to_compilers(patches: Patches, stand_in: StandIn) -> None:
@@ -173,11 +205,3 @@ def _introduce_to_compilers(patches: Patches, stand_in: StandIn) -> None:
         builtins._register_builtin(stand_in, operator)
         patches.on_undo(lambda: builtins._get_builtin_table().pop(id(stand_in), None))
     patches.when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(stand_in))
-
-
-def _allow_for_lazy_parameters(patches: Patches, method: Function, original: Function) -> None:
-    """A lazy module's parameters allow only the methods in this list."""
-    allowed = _torch.TORCH.nn.parameter.UninitializedTensorMixin._allowed_methods
-    if original in allowed:
-        allowed.append(method)
-        patches.on_undo(lambda: allowed.remove(method))

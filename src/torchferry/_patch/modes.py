@@ -1,4 +1,4 @@
-"""This thread's stack of torch function modes."""
+"""This thread's stack of torch function modes. torch 1.12 has one mode in its place, which names the next."""
 
 from __future__ import annotations
 
@@ -6,28 +6,52 @@ from typing import Any
 
 from torchferry import _torch
 
+_C = _torch.C
+HAS_A_STACK = hasattr(_C, "_push_on_torch_function_stack")
+_depth: Any = getattr(_C, "_len_torch_function_stack", None)
+
 
 def stack() -> list[Any]:
-    return _torch.TORCH.overrides._get_current_function_mode_stack()
+    """Return the modes, lowest first."""
+    if HAS_A_STACK:
+        return [_C._get_function_stack_at(position) for position in range(_depth())]
+    return [mode] if (mode := _C._get_torch_function_mode()) is not None else []
+
+
+def are_transparent() -> bool:
+    """Return whether the only mode is one of ours that does not need to see the moves of plain tensors."""
+    return HAS_A_STACK and _depth() == 1 and hasattr(_C._get_function_stack_at(0), "is_transparent")
 
 
 def remove(mode: Any) -> bool:
     """Take a mode off the stack, wherever it is. Returns whether it was there."""
     before = stack()
-    if mode in before:
+    if before == [mode] and HAS_A_STACK:
+        _C._pop_torch_function_stack()
+    elif mode in before:
         _replace([other for other in before if other is not mode])
     return mode in before
 
 
-def add_lowest(mode: Any) -> None:
-    """Under the script's own modes, which leave from the top. Only a default device insists on being lower."""
+def add_lowest(mode: Any) -> bool:
+    """Put a mode under the script's own, which leave from the top. Returns False if it was there already."""
+    if HAS_A_STACK and not _depth():
+        _C._push_on_torch_function_stack(mode)
+        return True
     before = stack()
-    lower = [other for other in before[:1] if type(other).__name__ == "DeviceContext"]
+    if mode in before or (before and not HAS_A_STACK):
+        return False
+    # Only a default device insists on being lower.
+    lower = [other for other in before[:1] if type(other).__name__ == "DeviceContext" and _torch.VERSION >= (2, 4)]
     _replace([*lower, mode, *before[len(lower) :]])
+    return True
 
 
 def _replace(modes: list[Any]) -> None:
-    for _ in stack():
-        _torch.C._pop_torch_function_stack()
+    if not HAS_A_STACK:
+        return _C._set_torch_function_mode(modes[0] if modes else None)
+    for _ in range(_depth()):
+        _C._pop_torch_function_stack()
     for mode in modes:
-        _torch.C._push_on_torch_function_stack(mode)
+        _C._push_on_torch_function_stack(mode)
+    return None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import numbers
+import operator
 import re
 from collections.abc import Callable, Iterable
 from sys import _getframe
@@ -12,7 +14,8 @@ import torch
 from torch.overrides import has_torch_function_unary
 
 from torchferry import _torch
-from torchferry._patch.interceptor import Function, Handlers, Stage, intercept
+from torchferry._patch import modes
+from torchferry._patch.interceptor import Function, Handlers, Stage, has_a_proxy, intercept
 from torchferry._patch.ledger import Patches
 from torchferry.tensors import nests
 
@@ -33,20 +36,14 @@ _TYPE_NAME = re.compile(r"torch\.(?:(cuda|mps)\.)?([A-Z]\w+Tensor)")
 
 _plain_to = _torch.C._TensorBase.to
 is_on_cpu = _torch.C._TensorBase.is_cpu.__get__ if _torch.VERSION >= (1, 13) else lambda t: t.device.type == "cpu"
-_device_of = _torch.C._TensorBase.device.__get__
 _is_tracing = _torch.C._is_tracing
 _Tensor, _dtype = torch.Tensor, torch.dtype
-
-# Does the whole of a move that its line repeats with the same arguments and type. None declines the tensor.
-Shortcut = Callable[[torch.Tensor], torch.Tensor | None]
 
 
 class Move:
     """One call, as the arguments of `Tensor.to`. Handlers edit it, and it then runs once."""
 
-    __slots__ = (
-        "afterwards", "depends_on_side", "device", "dtype", "operator", "options", "shortcut", "tensor", "type_name",
-    )  # fmt: skip
+    __slots__ = ("afterwards", "device", "dtype", "is_varying", "operator", "options", "tensor", "type_name")
 
     operator: str
     tensor: torch.Tensor
@@ -55,16 +52,14 @@ class Move:
     options: dict[str, Any]  # non_blocking, copy and memory_format
     type_name: str  # only for `Tensor.type`: the name that it was given, such as "torch.cuda.FloatTensor"
     afterwards: Callable[[Any], Any] | None  # is given the result, and returns it
-    shortcut: Shortcut | None  # for tensors that no other handler would treat differently
-    depends_on_side: bool  # so a tensor with the same device and type may need the handlers, though this one did not
+    is_varying: bool  # the same arguments, device and type may need the handlers next time, though they did not now
 
 
 # Returns whether it changed the move. One that nobody changed runs exactly as it was spelled.
 Handler = Callable[[Move], bool]
 
 _MOST_REPEATS = 4096  # code that is compiled at run time has no end of call sites
-# By call site: its arguments, the tensor's type and device, a shortcut, and the code whose id is in the key.
-# There is no shortcut where the tensor was left as it was, and no handler minded.
+# The moves that did nothing, by call site: the arguments, the tensor's type and device, and the code that has that id.
 _repeats: dict[tuple[int, int, str, type], tuple[Any, ...]] = {}
 _handlers: Handlers[Handler] = Handlers(on_change=_repeats.clear)
 
@@ -84,19 +79,24 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
         except ValueError:  # this is a thread's target
             caller = _getframe()
         site = id(caller.f_code), caller.f_lasti, operator, type(tensor)
-        if repeat := _repeats.get(site):
-            known_args, known_kwargs, dtype, device, shortcut, _ = repeat
-            if args == known_args and kwargs == known_kwargs and tensor.dtype is dtype:
-                if shortcut is None and _device_of(tensor) == device:
-                    must_run = has_torch_function_unary(tensor) or _is_tracing() or "memory_format" in kwargs
-                    return original(tensor, *args, **kwargs) if must_run else tensor
-                if shortcut and (result := shortcut(tensor)) is not None:
-                    return result
+        if type(tensor) in _torch.PLAIN_TENSORS and modes.are_transparent():
+            with _torch.C.DisableTorchFunction():  # or each question about the tensor would go through the mode
+                if _is_idle_again(site, tensor, args, kwargs):
+                    return tensor
+                if not has_a_proxy(*args, *kwargs.values()):
+                    return run_handlers(tensor, args, kwargs, site, caller.f_code)
+        elif _is_idle_again(site, tensor, args, kwargs) and not has_torch_function_unary(tensor):
+            return tensor
+        if has_a_proxy(*args, *kwargs.values()):
+            return original(tensor, *args, **kwargs)
+        return run_handlers(tensor, args, kwargs, site, caller.f_code)
+
+    def run_handlers(tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], site: Any, code: Any) -> Any:
         move = Move()  # filled in here, which is faster than through an __init__
         move.operator = operator
         move.tensor = tensor
-        move.device = move.dtype = move.afterwards = move.shortcut = None
-        move.depends_on_side = False
+        move.device = move.dtype = move.afterwards = None
+        move.is_varying = False
         move.options = kwargs.copy() if kwargs else {}
         parse(move, args)
         is_changed = False
@@ -107,14 +107,25 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
             result = _plain_to(move.tensor, move.device, move.dtype, **move.options)
         else:
             result = original(tensor, *args, **kwargs)
-        may_repeat = move.shortcut or (result is tensor and not (is_changed or move.afterwards or move.depends_on_side))
+        may_repeat = result is tensor and not (
+            is_changed or move.afterwards or move.is_varying or "memory_format" in kwargs
+        )
         if may_repeat and type(tensor) in _torch.PLAIN_TENSORS and not nests.operands([*args, *kwargs.values()]):
             if len(_repeats) > _MOST_REPEATS:
                 _repeats.clear()
-            _repeats[site] = args, kwargs, tensor.dtype, _device_of(tensor), move.shortcut, caller.f_code
+            _repeats[site] = (*args, *kwargs, *kwargs.values(), tensor.dtype), tensor.device, code
         return result if move.afterwards is None else move.afterwards(result)
 
     return move_tensor
+
+
+def _is_idle_again(site: Any, tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Return whether this call did nothing before. Sides are told by identity, so equal arguments will not do."""
+    if (repeat := _repeats.get(site)) is None or _is_tracing():
+        return False
+    known, given, device = repeat[0], (*args, *kwargs, *kwargs.values(), tensor.dtype), tensor.device
+    is_there = device is repeat[1] or ("device" not in vars(_Tensor) and device == repeat[1])
+    return is_there and len(given) == len(known) and all(map(operator.is_, given, known))
 
 
 def _parse_to(move: Move, args: tuple[Any, ...]) -> None:
@@ -152,9 +163,13 @@ def _parse_positional(move: Move, args: tuple[Any, ...]) -> None:
             move.device = arg
 
 
+def cuda_request(device: Any) -> Any:
+    """Return the device that `.cuda(device)` names."""
+    return "cuda" if device is None else f"cuda:{device}" if isinstance(device, numbers.Integral) else device
+
+
 def _parse_cuda(move: Move, args: tuple[Any, ...]) -> None:
-    move.device = "cuda"
-    move.options.pop("device", None)
+    move.device = cuda_request(args[0] if args else move.options.pop("device", None))
     if len(args) > 1:
         move.options["non_blocking"] = args[1]
 

@@ -23,7 +23,7 @@ def _device_generators(in_use_only: bool) -> dict[str, torch.Generator]:
             for index in range(backend.count()):
                 if (generator := backend.generator(device := torch.device(backend.type, index))) is not None:
                     generators[backend.type if index == current else str(device)] = generator
-    return generators
+    return generators | (devices.pretended.generators or dict)()
 
 
 def capture() -> dict[str, Any]:

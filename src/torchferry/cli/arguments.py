@@ -51,9 +51,9 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     )
     run.add_argument(
         "--tensor-device",
-        choices=("real", "cuda"),
-        default="real",
-        help="what tensor.device and tensor.type() tell the script's own code (default: real)",
+        choices=("cuda", "real"),
+        default="cuda",
+        help="what tensor.device and tensor.type() tell the script's own code (default: cuda)",
     )
     run.add_argument(
         "--strict", action="store_true", help="make every change of results, and every CPU fallback, an error"

@@ -1,6 +1,7 @@
 """Redirecting CUDA to the device that is really here.
 
-Only the entry points that take a device are wrapped, so every other operator runs at full speed and in every thread.
+Under `check`, each request for CUDA is only reported and repaired. Under `run`, the script is also shown a whole CUDA
+machine: `sides.py` says which tensors are on its GPUs, and `following.py` keeps that true through every operator.
 """
 
 from __future__ import annotations
@@ -9,51 +10,43 @@ from collections.abc import Callable
 
 import torch
 
+from torchferry import devices
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
 from torchferry.cuda import (
     compiler,
+    data_parallel,
     distributed,
     extensions,
+    following,
+    gradients,
     hidden_mps,
-    host_sources,
     integrations,
     legacy_types,
     loading,
     namespace,
+    optimizer_steps,
     pinning,
     placement,
     precision,
     ranks,
+    saved_sides,
+    scripted_calls,
+    seeding,
+    shown_devices,
+    sides,
     tensor_queries,
     tooling,
     torchscript,
     transfers,
 )
+from torchferry.cuda.answers import Answers
+from torchferry.cuda.generators import Generators
 from torchferry.cuda.half_kernels import HalfKernels
 from torchferry.cuda.target import Options, Target
 from torchferry.findings.log import Log
 
 __all__ = ["redirect"]
-
-_MODULES = (
-    placement,
-    tensor_queries,
-    transfers,
-    pinning,
-    host_sources,
-    legacy_types,
-    loading,
-    namespace,
-    distributed,
-    ranks,
-    tooling,
-    torchscript,
-    extensions,
-    hidden_mps,
-    integrations,
-    compiler,
-)
 
 
 def redirect(device: torch.device, options: Callable[[], Options], pretend: bool) -> Part:
@@ -61,11 +54,35 @@ def redirect(device: torch.device, options: Callable[[], Options], pretend: bool
 
     def install(patches: Patches, log: Log) -> None:
         target = Target(device, log, options, pretend)
+        generators = _show_a_cuda_machine(patches, target) if target.pretend else None
         precision.install(patches, target, HalfKernels(patches, target))
-        for module in _MODULES if target.redirects else ():
-            module.install(patches, target)
+        if target.redirects:
+            namespace.install(patches, Answers(target, generators))
+            for module in (placement, legacy_types, loading, distributed, tooling, torchscript, extensions):
+                module.install(patches, target)
+        if target.pretend:
+            for module in (pinning, data_parallel, ranks, hidden_mps, integrations, compiler):
+                module.install(patches, target)
 
     redirects = options().gpus != 0 and device.type != "cuda"
     return Part(
         "redirect", install, settings=(device, pretend, options().tensor_device, redirects or options().precision)
     )
+
+
+def _show_a_cuda_machine(patches: Patches, target: Target) -> Generators:
+    """Give tensors their sides, and each GPU its generator."""
+    generators = Generators(target.device, lambda: target.view.machine == "cuda")
+    follower = target.follower = following.install(patches, target.kind, generators.draw)
+    patches.on_undo(lambda: setattr(sides.current, "index", 0))
+    gradients.install(patches, follower)
+    transfers.install(patches, follower)
+    scripted_calls.install(patches, follower)
+    optimizer_steps.install(patches, follower, target.kind)
+    saved_sides.install(patches)
+    shown_devices.install(patches, target)
+    tensor_queries.install(patches, target)
+    seeding.install(patches, target, generators)
+    patches.set(devices.pretended, "gpu", lambda: target.gpu(sides.current.index))
+    patches.set(devices.pretended, "generators", lambda: generators.by_name(target.count()))
+    return generators

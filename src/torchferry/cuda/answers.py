@@ -5,19 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
-from torchferry.cuda import ranks
-from torchferry.cuda.shared_generator import SharedGenerator
+from torchferry.cuda import ranks, sides
+from torchferry.cuda.generators import Generators
 from torchferry.cuda.target import GUARD_THE_CALL, Target
-from torchferry.errors import TorchferryWarning
-from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
 
 CUDA_FIGURE = Rule(
@@ -25,12 +22,6 @@ CUDA_FIGURE = Rule(
     "substitute",
     "A figure or limit of CUDA's is asked for, and the real device has a rough equivalent or none.",
     GUARD_THE_CALL,
-)
-FOREIGN_RNG_STATE = Rule(
-    "foreign-rng-state",
-    "substitute",
-    "A generator's state comes from another kind of device, so its random stream cannot be continued.",
-    "Seed the generator instead, or accept another random stream.",
 )
 
 # The first generation with bfloat16, so that scripts take their modern path. No kernel depends on it.
@@ -44,10 +35,7 @@ class _Identity:
         self.target = target
 
     def is_available(self) -> bool:
-        if self.target.is_hidden():
-            return False
-        self.target.cuda_was_mentioned = True
-        return True
+        return not self.target.is_hidden() and self.target.view.settle_on("cuda") == "cuda"
 
     is_initialized = is_available
 
@@ -95,70 +83,56 @@ class _Identity:
         )
 
     def current_device(self) -> int:
-        return self.target.current.index
+        return sides.current.index
 
     def set_device(self, device: Any) -> None:
-        index = device if isinstance(device, int) or device is None else torch.device(device).index
-        if index is not None and index >= 0:
-            self.target.current.index = index
+        if (index := sides.index_of(device)) >= 0:
+            sides.current.index = index
 
-    @contextlib.contextmanager
-    def device(self, device: Any) -> Iterator[None]:
-        previous = self.target.current.index
-        self.set_device(device)
-        try:
-            yield
-        finally:
-            self.target.current.index = previous
+    def device(self, device: Any) -> Any:
+        index = sides.index_of(device)
+        return sides.making_current(index) if index >= 0 else contextlib.nullcontext()
 
     def device_of(self, obj: Any) -> Any:
-        return self.device(None)
+        side = sides.of(obj) if isinstance(obj, torch.Tensor) else None
+        return self.device(side if sides.is_gpu(side) else -1)
 
 
 class _Random:
     target: Target
-    shared_generator: SharedGenerator | None
+    generators: Generators | None  # None where CUDA is only repaired, and the real device's generator serves
 
-    def generator(self) -> Any:
-        generator = self.shared_generator or self.target.backend.generator(self.target.device)
-        if generator is None:
-            raise self.target.refuse("torch.cuda.random", "Access to the generator", "Upgrade to torch 2.0.")
-        return generator
+    def generator(self, device: Any = None) -> Any:
+        return self.generators[device] if self.generators else self.target.backend.generator(self.target.device)
 
     def manual_seed(self, seed: int) -> None:
         self.generator().manual_seed(int(seed))
 
-    manual_seed_all = manual_seed
+    def manual_seed_all(self, seed: int) -> None:
+        (self.generators.seed_all if self.generators else self.manual_seed)(int(seed))
 
     def seed(self) -> None:
-        self.manual_seed(torch.Generator().seed())
+        self.generator().seed()
 
-    seed_all = seed
+    def seed_all(self) -> None:
+        self.manual_seed_all(torch.Generator().seed())
 
     def initial_seed(self) -> int:
         return self.generator().initial_seed()
 
     def get_rng_state(self, device: Any = "cuda") -> torch.Tensor:
-        return self.generator().get_state()
+        return self.generator(device).get_state()
 
     def get_rng_state_all(self) -> list[torch.Tensor]:
-        return [self.get_rng_state() for _ in range(self.target.count())]
+        return [self.get_rng_state(index) for index in range(self.target.count())]
 
     def set_rng_state(self, new_state: torch.Tensor, device: Any = "cuda") -> None:
-        if new_state.numel() == self.get_rng_state().numel():
-            self.generator().set_state(new_state.cpu())
-            return
-        problem = (
-            f"this state comes from another kind of device, so {self.target.device.type} cannot continue its stream"
-        )
-        self.target.log.record(
-            FOREIGN_RNG_STATE, "torch.cuda.set_rng_state", f"left the generator as it was: {problem}"
-        )
-        callsite.warn(f"torch.cuda.set_rng_state: {problem}", TorchferryWarning)
+        if self.generators or new_state.numel() == self.get_rng_state().numel():
+            self.generator(device).set_state(new_state.cpu())
 
     def set_rng_state_all(self, new_states: Iterable[torch.Tensor]) -> None:
-        for state in list(new_states)[:1]:
-            self.set_rng_state(state)
+        for index, state in enumerate(new_states):
+            self.set_rng_state(state, index)
 
 
 class _Memory:
@@ -220,9 +194,9 @@ class _Memory:
 
 
 class Answers(_Identity, _Random, _Memory):
-    def __init__(self, patches: Patches, target: Target) -> None:
+    def __init__(self, target: Target, generators: Generators | None) -> None:
         super().__init__(target)
-        self.shared_generator = SharedGenerator(patches, target) if target.device.type == "cpu" else None
+        self.generators = generators
         self.queue = queue = Queue(target.device, torch.cuda.Stream, torch.cuda.Event)
         queue.Event.ipc_handle = self._refuse_ipc
         self.Stream, self.Event, self.synchronize = queue.Stream, queue.Event, queue.synchronize

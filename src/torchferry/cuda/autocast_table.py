@@ -12,8 +12,7 @@ from torchferry import _torch
 from torchferry._patch.interceptor import Function
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import sides
-from torchferry.cuda.target import Target
+from torchferry.cuda import autocast_state
 from torchferry.tensors import nests
 
 # From aten/src/ATen/autocast_mode.h. A name counts in the overloads that this torch autocasts on CUDA.
@@ -50,14 +49,12 @@ ChooseType = Callable[[list[torch.dtype]], torch.dtype]
 
 
 class CudaTable:
-    """`in_host_region` tells whether the innermost region is one that the script opened for the CPU itself."""
+    """Autocast kernels for the real device. On the CPU, the host's own regions still get torch's."""
 
-    def __init__(self, patches: Patches, target: Target, in_host_region: Callable[[], bool]) -> None:
-        self._patches, self._target, self._in_host_region = patches, target, in_host_region
-        self._kind = device_type = target.device.type
+    def __init__(self, patches: Patches, device_type: str) -> None:
+        self._patches, self._kind = patches, device_type
         self._key = f"Autocast{device_type.upper()}"
         self._on_cuda, self._on_device = _torch.operators_with("AutocastCUDA"), _torch.operators_with(self._key)
-        self._spares_the_host = False
         products = _torch.overloads_of(_IN_THE_REGIONS_TYPE, self._on_cuda - self._on_device) + _RECURRENT * (
             device_type == "cpu"
         )
@@ -70,39 +67,29 @@ class CudaTable:
         passing = dict.fromkeys(_torch.overloads_of(_NOT_CAST, self._on_device), torch.library.fallthrough_kernel)
         register_kernels(patches, self._key, passing)
 
-    def spare_the_host(self) -> None:
-        """The CPU's own kernels for products would cast the host's tensors too. With float32 that does no harm."""
-        if self._kind == "cpu" and _torch.CAN_WRAP_KERNELS and not self._spares_the_host:
-            self._spares_the_host = True
-            self._register(_torch.overloads_of(_IN_THE_REGIONS_TYPE, self._on_cuda & self._on_device), None)
-
     def _regions_type(self, types: list[torch.dtype]) -> torch.dtype:
-        return _torch.autocast_dtype(self._kind)
+        return _torch.autocast_state(self._kind)[1]
 
-    def _register(self, names: list[str], choose_type: ChooseType | None) -> None:
+    def _register(self, names: list[str], choose_type: ChooseType) -> None:
         kernels = {name: self._kernel(name, choose_type) for name in names}
         if _torch.CAN_WRAP_KERNELS:
             register_kernels(self._patches, self._key, kernels, with_keyset=True)
         else:
             register_kernels(self._patches, self._key, {n: functools.partial(k, None) for n, k in kernels.items()})
 
-    def _kernel(self, name: str, choose_type: ChooseType | None) -> Function:
-        """Without `choose_type`, the device's own kernel casts, which keeps its cache of weights."""
+    def _kernel(self, name: str, choose_type: ChooseType) -> Function:
         operator = _torch.find_operator(name)
         native = _torch.kernel_of(name, self._key) if name in self._on_device and _torch.CAN_WRAP_KERNELS else None
         autocast = _torch.C.DispatchKeySet(_torch.C._dispatch_key_parse(self._key))
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            tensors = nests.operands([*args, *kwargs.values()])
-            in_host_region = self._in_host_region()
-            types = [] if in_host_region else [tensor.dtype for tensor in tensors if self._is_cast(tensor)]
-            suits_native = (
-                not any(sides.of(t) is sides.GPU for t in tensors) if in_host_region else types and not choose_type
-            )
-            if native and suits_native:
+            in_host_region = self._kind == "cpu" and not (autocast_state.is_on_loan() or _torch.is_compiling())
+            if in_host_region and native:
                 return native(keys, *args, **kwargs)
+            tensors = [] if in_host_region else nests.operands([*args, *kwargs.values()])
+            types = [tensor.dtype for tensor in tensors if self._is_cast(tensor)]
             with _torch.C._ExcludeDispatchKeyGuard(autocast):
-                if types and choose_type and not any(type(v) is torch.dtype for v in (*args, *kwargs.values())):
+                if types and not any(type(v) is torch.dtype for v in (*args, *kwargs.values())):
                     cast = functools.partial(self._cast, choose_type(types))
                     args, kwargs = tuple(map(cast, args)), {key: cast(value) for key, value in kwargs.items()}
                 return operator(*args, **kwargs)
@@ -110,14 +97,7 @@ class CudaTable:
         return kernel
 
     def _is_cast(self, tensor: torch.Tensor) -> bool:
-        if tensor.dtype not in _CAST_TYPES:
-            return False
-        if self._kind != "cpu":
-            return not tensor.is_cpu
-        is_on_host = sides.of(tensor) is sides.HOST
-        if is_on_host and self._target.guesses and (self._spares_the_host or tensor.dtype is not torch.float32):
-            self._target.guesses.follower.never_pause()  # what it computes must not be cast later either
-        return tensor.is_cpu and not is_on_host
+        return tensor.dtype in _CAST_TYPES and tensor.is_cpu == (self._kind == "cpu")
 
     def _cast(self, dtype: torch.dtype, value: Any) -> Any:
         if isinstance(value, list | tuple):

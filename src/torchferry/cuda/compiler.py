@@ -1,98 +1,112 @@
-"""torch.compile evaluates `is_cuda` and `torch.cuda`'s questions while it traces. It must hear the eager answers."""
+"""What the script gives to torch.compile runs eagerly.
+
+Compiled code cannot tell sides, draws from the host's generator, and on MPS hands float16 buffers to float32 kernels
+under autocast. Running it eagerly gives the results that it stands for, and spares minutes of compiling.
+"""
 
 from __future__ import annotations
 
+import functools
+import inspect
+import sys
+import traceback
 from typing import Any
 
 import torch
 
 from torchferry import _torch
-from torchferry._patch.interceptor import Function, StandIn, wrap_method
+from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry._substitutes import streams
+from torchferry.cuda import sides
 from torchferry.cuda.target import Target
-from torchferry.cuda.tensor_queries import as_cuda_type
 from torchferry.findings import callsite
+from torchferry.findings.rules import Rule
 
-# Their answers hold for a whole compiled function, or there is nothing to do when it runs.
-_CONSTANT = frozenset(
-    """is_available is_initialized is_built device_count current_device current_device_index current_accelerator
-    is_bf16_supported is_tf32_supported get_device_capability get_device_name is_current_stream_capturing
-    is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype version is_nccl_available
-    synchronize empty_cache range_push range_pop mark""".split()  # noqa: SIM905
+EAGER_COMPILE = Rule(
+    "eager-compile",
+    "substitute",
+    "A function or module is given to `torch.compile`, and runs without it.",
+    "Nothing needs to change. `torchferry check` and `simulate` do trace it.",
+    "runs eagerly",
 )
 
 
 def install(patches: Patches, target: Target) -> None:
-    if target.pretend and _torch.VERSION >= (2, 2):
-        patches.when_imported("torch._dynamo", lambda dynamo: _patch_tracer(patches, target, dynamo))
+    def leave_eager(model: Any) -> Any:
+        target.log.record(EAGER_COMPILE, "torch.compile")
+        if isinstance(model, torch.nn.Module):
+            return _torch.TORCH._dynamo.disable(model)  # also an OptimizedModule, whose keys begin with "_orig_mod."
+        return model if inspect.isclass(model) else _eager(model)
+
+    def make_compile(original: Function) -> Function:
+        def compile(model: Any = None, **options: Any) -> Any:
+            if _is_called_by_torch() or options.get("disable"):
+                return original(model, **options)
+            inspect.signature(original).bind(model, **options)
+            return leave_eager if model is None else leave_eager(model)
+
+        return compile
+
+    def make_optimize(original: Function) -> Function:
+        return lambda *args, **kwargs: original(*args, **kwargs) if _is_called_by_torch() else leave_eager
+
+    def make_tracing(original: Function) -> Function:
+        """torch itself still traces, as for `torch.cond` and cannot trace the follower."""
+
+        def trace(context: Any, function: Any) -> Any:
+            traced = original(context, function)
+            return target.follower.as_one_operator(traced) if target.follower and inspect.isfunction(traced) else traced
+
+        return trace
+
+    def patch_tracer(dynamo: Any) -> None:
+        wrap_method(patches, dynamo, "optimize", make_optimize, Stage.REDIRECT)
+        patches.wrap(dynamo.eval_frame.OptimizeContext, "__call__", make_tracing)
+
+    def make_export(original: Function) -> Function:
+        """Strict export traces as torch.compile does, and would show the script no CUDA. The other kind runs it."""
+        return lambda *args, **kwargs: original(*args, **{**kwargs, "strict": False})
+
+    def make_fake(original: Function) -> Function:
+        return lambda maker, mode, real, *args, **kwargs: sides.mark(
+            sides.of(real), original(maker, mode, real, *args, **kwargs)
+        )
+
+    def patch_fakes(module: Any) -> None:
+        wrap_method(patches, module.FakeTensorConverter, "from_real_tensor", make_fake)
+        patches.wrap(module.FakeTensor, "device", lambda own: property(lambda fake: _shown(fake, own.fget(fake))))
+
+    patches.when_imported("torch._subclasses.fake_tensor", patch_fakes)
+    wrap_method(patches, getattr(torch, "export", None), "export", make_export)
+    wrap_method(patches, torch, "compile", make_compile, Stage.REDIRECT)
+    patches.when_imported("torch._dynamo", patch_tracer)
 
 
-def _patch_tracer(patches: Patches, target: Target, dynamo: Any) -> None:
-    variables = dynamo.variables
-    device_blocks = torch.cuda.device, getattr(getattr(torch, "accelerator", None), "device_index", torch.cuda.device)
+def _is_called_by_torch() -> bool:
+    frame = callsite.caller()
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    return module.startswith("torch.") and module not in ("torch.nn.modules.module", "torch.compiler")
 
-    def is_own(tracer: Any) -> bool:
-        return callsite.is_own_file(tracer.f_code.co_filename)
 
-    def shows_cuda(tensor: Any, tracer: Any) -> bool:
-        return tensor.device == target.device and target.cuda_was_mentioned and is_own(tracer.output.current_tx)
+def _shown(fake: torch.Tensor, device: torch.device) -> torch.device:
+    """Return a tracer's tensor's side to the script. torch's tracers compare and store plain devices."""
+    return sides.of(fake) if callsite.is_own(sys._getframe(2)) else device
 
-    def make_call(original: Function) -> Function:
-        def call_function(tracer: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-            value = getattr(function, "value", None)
-            if isinstance(value, StandIn) and value in target.answers and is_own(tracer):
-                if value.__name__ in _CONSTANT and all(arg.is_python_constant() for arg in [*args, *kwargs.values()]):
-                    answer = target.answers[value](
-                        *(arg.as_python_constant() for arg in args),
-                        **{name: arg.as_python_constant() for name, arg in kwargs.items()},
-                    )
-                    return tracer.push(variables.ConstantVariable.create(answer))
-                function = variables.SkipFunctionVariable(value)  # a graph break, so that it runs eagerly
-            elif value is torch.cuda.Event or value is torch.cuda.Stream:
-                function = variables.SkipFunctionVariable(value)
-            elif any(value is block for block in device_blocks):  # every index is the one device
-                return tracer.push(variables.ctx_manager.NullContextVariable())
-            return original(tracer, function, args, kwargs)
 
-        return call_function
+def _eager(function: Function) -> Function:
+    @functools.wraps(function)
+    def run_eagerly(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
-    def make_getattr(original: Function) -> Function:
-        def get_attribute(tensor: Any, tracer: Any, *args: Any) -> Any:
-            if isinstance(tensor.device, torch.device) and is_own(tracer.output.current_tx):
-                return variables.ConstantVariable.create(tensor.device == target.device and target.cuda_was_mentioned)
-            return original(tensor, tracer, *args)
+    vars(run_eagerly)["_torchdynamo_orig_callable"] = function
+    return run_eagerly
 
-        return get_attribute
 
-    def make_get_device(original: Function) -> Function:
-        def get_device(tensor: Any, tracer: Any, *args: Any) -> Any:
-            if shows_cuda(tensor, tracer):
-                return variables.ConstantVariable.create(torch.device("cuda", target.current.index))
-            return original(tensor, tracer, *args)
-
-        return get_device
-
-    def make_call_method(original: Function) -> Function:
-        def call_method(tensor: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
-            result = original(tensor, tracer, name, args, kwargs)
-            if name != "type" or args or kwargs or not (result.is_python_constant() and shows_cuda(tensor, tracer)):
-                return result
-            return variables.ConstantVariable.create(as_cuda_type(result.as_python_constant()))
-
-        return call_method
-
-    def make_wrap(original: Function) -> Function:
-        """On a CUDA build our events and streams pass for torch's, which the compiler would ask the driver about."""
-
-        def wrap(builder: Any, value: Any) -> Any:
-            return builder.wrap_user_defined(value) if streams.is_stand_in(value) else original(builder, value)
-
-        return wrap
-
-    wrap_method(patches, variables.builder.VariableBuilder, "_wrap", make_wrap)
-    if target.tensor_device == "cuda":
-        wrap_method(patches, variables.TensorVariable, "call_method", make_call_method)
-        wrap_method(patches, variables.TensorVariable, "method_attr_device", make_get_device)
-    wrap_method(patches, dynamo.symbolic_convert.InstructionTranslatorBase, "call_function", make_call)
-    wrap_method(patches, variables.TensorVariable, "method_attr_is_cuda", make_getattr)
+def is_running() -> bool:
+    """Return whether the script is inside a function or module that it gave to torch.compile."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    wrappers = (frames.OptimizedModule, frames.OptimizeContext) if frames else ()  # the second is `check`'s
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "run_eagerly" or isinstance(frame.f_locals.get("self"), wrappers):
+            return True
+    return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import sys
 from types import ModuleType
@@ -11,7 +10,7 @@ from typing import Any
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
-from torchferry.findings import callsite, catching, sites
+from torchferry.findings import callsite, catching
 from torchferry.findings.rules import Rule
 
 UNBUILT_EXTENSION = Rule(
@@ -24,7 +23,7 @@ UNBUILT_EXTENSION = Rule(
 
 _OPERATOR = "torch.utils.cpp_extension"
 _PLAIN_PATH = "Switch the script to its plain PyTorch implementation."
-_CPU_PATH = "The script seems to have a plain path for tensors on the CPU, which `--device cpu` takes."
+_IF_IT_BRANCHES = "If it chooses that by a tensor's device, `--tensor-device real --device cpu` leads it there."
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -36,7 +35,7 @@ def install(patches: Patches, target: Target) -> None:
                 str(name).endswith(".cu") for name in ([sources] if isinstance(sources, str) else sources)
             )
             if not (has_cu_file or given.get("cuda_sources") or given.get("with_cuda")):
-                return original(*args, **kwargs)
+                return _followed(target, original(*args, **kwargs))
             # A script that catches the failure chooses its plain path by it, and `check` must report the build.
             is_loaded = original.__name__ != "CUDAExtension" and given.get("is_python_module", True)
             if not (is_loaded and target.pretend) or catching.is_caught_nearby(OSError(), callsite.caller()):
@@ -62,8 +61,7 @@ def _unbuilt(target: Target, extension: str) -> ModuleType:
             raise AttributeError(name)
 
         def refuse(*args: Any, **kwargs: Any) -> None:
-            file = sites.of_frame(sys._getframe()).file
-            way_round = _CPU_PATH if target.device.type != "cpu" and _tests_for_the_cpu(file) else _PLAIN_PATH
+            way_round = f"{_PLAIN_PATH} {_IF_IT_BRANCHES}"
             raise target.refuse(f"{extension}.{name}", f"The CUDA extension {extension!r}", way_round)
 
         return refuse
@@ -73,7 +71,9 @@ def _unbuilt(target: Target, extension: str) -> ModuleType:
     return module
 
 
-def _tests_for_the_cpu(file: str) -> bool:
-    nodes = ast.walk(callsite.syntax_tree(file))
-    conditions = (ast.unparse(node.test) for node in nodes if isinstance(node, ast.If | ast.IfExp))
-    return any("is_cpu" in text or (".device" in text and "'cpu'" in text) for text in conditions)
+def _followed(target: Target, built: Any) -> Any:
+    """Have each function of an extension for any device give its results on its operands' side."""
+    if target.follower and isinstance(built, ModuleType):
+        for name, function in inspect.getmembers(built, inspect.isbuiltin):
+            setattr(built, name, target.follower.as_one_operator(function))
+    return built

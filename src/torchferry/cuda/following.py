@@ -1,142 +1,289 @@
-"""Following new code operator by operator, to learn which side each computed tensor is on.
+"""Following every operator: it runs with the generator and autocast of its operands' side, and its results go there.
 
-That costs a few microseconds an operator, so it pauses once the script only repeats itself, as in its training loop.
-It resumes when the script reaches a move or a factory that it has not called before. In strict mode it never pauses.
+The follower is a function mode, so it sees each call that Python makes. torch takes a mode off the stack while it
+handles a call, and each thread has a stack of its own. So the follower is put back wherever Python code starts again:
+in a new thread, in the backward pass, and in a custom operator's kernel.
 """
 
 from __future__ import annotations
 
-import sys
+import functools
 import threading
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from torchferry import _torch
-from torchferry._patch import modes
-from torchferry._patch.interceptor import Function, wrap_method
+from torchferry._patch import c_types, factories, modes
+from torchferry._patch.interceptor import Function, StandIn, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
-from torchferry.findings import callsite
+from torchferry.cuda.sides import HOST, running
 from torchferry.tensors import nests
 
-_REPEATS_BEFORE_PAUSING = 200  # operators in a row, all from calls in the script that have run before
-_CAN_FOLLOW = _torch.VERSION >= (2, 3)
-_Mode: Any = torch.overrides.TorchFunctionMode if _CAN_FOLLOW else object  # torch 1.12's cannot be constructed
+Arguments = Sequence[Any]
+# Makes a call in some special way. It is given the function, its arguments and its keywords.
+Handler = Callable[[Function, Arguments, dict[str, Any]], Any]
+# The same for a call that may draw random numbers, or that autocast may cast. It is given the call's side first.
+Lender = Callable[[torch.device, Function, Arguments, dict[str, Any]], Any]
+
+# By name: every operator that can draw random numbers, and each of torch's Python functions that calls one.
+DRAWS = frozenset(
+    """bernoulli binomial cauchy exponential geometric log_normal multinomial normal poisson random uniform rand randn
+    randint randperm rand_like randn_like randint_like normal_functional sample_dirichlet standard_gamma dropout
+    dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout native_dropout fused_dropout rrelu
+    rrelu_with_noise rrelu_with_noise_functional gumbel_softmax fractional_max_pool2d fractional_max_pool3d
+    fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices lstm gru rnn_tanh rnn_relu kaiming_uniform
+    scaled_dot_product_attention scaled_dot_product_attention_math multi_head_attention_forward svd_lowrank pca_lowrank
+    lobpcg""".split()  # noqa: SIM905
+)
+# These make no new tensor on a GPU.
+_PASSED_OVER = frozenset(
+    """__get__ __set__ __delete__ __len__ __hash__ size dim ndimension numel stride element_size data_ptr is_contiguous
+    is_floating_point is_complex untyped_storage _set_grad_enabled backward _shape_as_tensor""".split()  # noqa: SIM905
+)
+_SECOND_RESULT_IS_THE_HOSTS = ("_pack_padded_sequence", "_pad_packed_sequence")
+_PLAIN_VALUES = frozenset({*nests.ATOMS, slice, type(...), torch.dtype, torch.Size, torch.device})
+_FROM_OPERANDS = ("_like", "normal", "nested_tensor", "_tensor")  # endings of the factories that take tensors
+
+_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_storage_of: Any = getattr(_Tensor, "untyped_storage", None)
+_has_storage, _is_wrapped = getattr(_torch.C, "_has_storage", lambda tensor: False), _torch.is_wrapped_by_func
+_fall_through = getattr(torch.library, "fallthrough_kernel", None)
+_is_autocast_on = getattr(
+    _torch.C, "_is_any_autocast_enabled", lambda: _torch.C.is_autocast_enabled() or _torch.C.is_autocast_cpu_enabled()
+)
 
 
-class Follower(_Mode):  # type: ignore[misc]
-    def __init__(self, patches: Patches, may_pause: Callable[[], bool]) -> None:
-        # Each is called after every operator (or move, without following) until it returns True, or following pauses.
-        self.watchers: list[Callable[[], bool]] = []
-        self.is_on = False
-        self.is_possible = _CAN_FOLLOW
-        self._thread = threading.current_thread()  # each thread has its own stack of modes
-        self._seen: dict[tuple[int, int], object] = {}
-        self._repeats, self._may_pause = 0, may_pause
-        self._is_counting = False
-        patches.on_undo(self._stop)
-        if self.is_possible:
-            wrap_method(patches, torch.overrides, "has_torch_function", self._make_has_torch_function)
-            patches.when_imported("torch._dynamo", lambda dynamo: self._stop_when_compiling(patches, dynamo))
+def side_of_call(args: Arguments, kwargs: dict[str, Any]) -> torch.device:
+    """Return the side that an operator runs on. CUDA takes the host's scalars beside a GPU's tensors."""
+    if (named := sides.destination(kwargs.get("device"))) is not None:
+        return named
+    side, has_a_host_array = HOST, False
+    for operand in nests.operands([*args, *kwargs.values()]):
+        place = sides.of(operand)
+        with _torch.C.DisableTorchFunction():
+            is_an_array = operand.dim() > 0
+        if not sides.is_gpu(place):
+            has_a_host_array |= is_an_array
+        elif is_an_array:
+            return place
+        elif side is HOST:
+            side = place
+    return HOST if has_a_host_array else side  # a GPU's scalar is then read as a size or an index
 
-    def resume(self) -> None:
-        self._repeats, self._is_counting = 0, self._may_pause()
-        if not self._thread.is_alive():  # as in a process that another thread forked
-            self._thread, self.is_on = threading.current_thread(), False
-        if self.is_possible and not self.is_on and self._may_join_the_stack():
-            _torch.C._push_on_torch_function_stack(self)
-            self.is_on = True
 
-    def never_pause(self) -> None:
-        """For a script whose loop turns out to depend on sides that only following can tell."""
-        self._may_pause = lambda: False
-        self.resume()
+class Follower:
+    """The mode. `handlers` takes calls by their function, `draw` the random ones, and `cast` those under autocast."""
 
-    def run_watchers(self) -> None:
-        watchers, self.watchers = self.watchers, []  # they call operators, and may raise
-        self.watchers += [watch for watch in watchers if not watch()]
+    is_transparent = True  # see `modes.are_transparent`
+
+    def __init__(self, kind: str, draw: Lender) -> None:
+        self.draw = draw
+        self.handlers: dict[Any, Handler | None] = {}
+        self.cast: Lender | None = None
+        self.is_on = True
+        self._older_threads = {thread.ident for thread in threading.enumerate()} | {threading.get_ident()}
+        # The side of memory without a mark, where that can be told without asking for its device.
+        self._unmarked = HOST if kind == "cpu" and _torch.VERSION >= (2, 2) else None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs) if kwargs else func(*args)
-        if not self.is_on:
-            return result
-        if not (args and result is args[0]) and (results := nests.operands([result])):
-            operands = nests.operands([*args, *kwargs.values()] if kwargs else args)
-            for tensor in results if operands else ():
-                sides.inherit(tensor, operands)
-        if self.watchers:
-            self.run_watchers()
-        if self._is_counting:
-            self._count(sys._getframe().f_back)
+        if isinstance(func, StandIn):  # torch looked the name up again, and its handlers have run
+            func = func.unhandled
+        try:
+            handler = self.handlers[func]
+        except KeyError:
+            handler = self.handlers[func] = self._handler_for(func)
+        if handler is _pass_over or not self.is_on:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if handler is not None:
+            return handler(func, args, kwargs or {})
+
+        # Most calls take plain tensors of one side and give one tensor. This is `call` for those, in half the time.
+        side = None
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(value)
+            if kind is _Tensor or kind is _Parameter:
+                try:
+                    place = value.untyped_storage()._torchferry_side or self._unmarked
+                except (AttributeError, RuntimeError):
+                    break
+                if place is None or (side is not None and place is not side):
+                    break
+                side = place
+            elif kind not in _PLAIN_VALUES:
+                break
+        else:
+            if side is not None and not (_is_autocast_on() or (kwargs and "device" in kwargs)):
+                outer, running.side = running.side, side
+                try:
+                    result = func(*args, **kwargs) if kwargs else func(*args)
+                finally:
+                    running.side = outer
+                if side is not HOST and result is not None:
+                    if type(result) is not _Tensor or not _has_storage(result) or _is_wrapped(result):
+                        _mark_results(side, result, ())
+                    elif (storage := _storage_of(result))._torchferry_side is None:
+                        storage._torchferry_side = side
+                return result
+        return self.call(func, args, kwargs or {})
+
+    def call(
+        self, func: Function, args: Arguments, kwargs: dict[str, Any], side: Any = None, draws: bool = False
+    ) -> Any:
+        """Make a call as one operator, on its operands' side unless `side` names it. The follower must be off."""
+        side = side or side_of_call(args, kwargs)
+        outer = running.side, running.args
+        running.side, running.args = side, args
+        try:
+            if self.cast and _is_autocast_on():
+                func = functools.partial(_call_through, self.cast, side, func)
+            result = self.draw(side, func, args, kwargs) if draws else func(*args, **kwargs)
+        finally:
+            running.side, running.args = outer
+        if side is not HOST:
+            _mark_results(side, result, nests.operands([*args, *kwargs.values()]))
         return result
 
-    def _count(self, frame: FrameType | None) -> None:
-        while frame is not None and callsite.author_of(frame.f_code.co_filename) is not callsite.OWN:
-            frame = frame.f_back
-        if frame is not None and (place := (id(frame.f_code), frame.f_lasti)) not in self._seen:
-            self._seen[place] = frame.f_code  # holding the code keeps its id unique
-            self._repeats = 0
-        self._repeats += 1
-        if self._repeats > _REPEATS_BEFORE_PAUSING and self._may_pause() and sys.getprofile() is None:
-            # torch has taken this mode off the stack for the call, and puts it back afterwards. Leave it then.
-            sys.setprofile(self._pause_once_returned)
+    def as_one_operator(self, function: Function, side_of: Callable[..., torch.device] = side_of_call) -> Function:
+        """Wrap a function whose operators no mode can follow, such as one that is written in C++."""
 
-    def _pause_once_returned(self, *event: Any) -> None:
-        if self._pause():
-            sys.setprofile(None)
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not modes.remove(self):
+                return function(*args, **kwargs)
+            try:
+                return self.call(function, args, kwargs, side_of(args, kwargs), draws=True)
+            finally:
+                modes.add_lowest(self)
 
-    def _pause(self) -> bool:
-        if modes.remove(self):
-            self.is_on = False
-            self.watchers.clear()
-        return not self.is_on
+        return call
 
-    def _stop(self) -> None:
-        self.is_possible = False
-        if self.is_on:
-            self._pause()
-            self.is_on = False
+    def resumed(self, function: Function) -> Function:
+        """Wrap a function that torch may call while the follower is off, so that its operators are followed."""
 
-    def _may_join_the_stack(self) -> bool:
-        """Another mode would take this one off in place of itself. A default device stays at the bottom."""
-        from torch.utils import _device
+        @functools.wraps(function, updated=())
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not (self.is_on and modes.add_lowest(self)):
+                return function(*args, **kwargs)
+            outer, running.side = running.side, None
+            try:
+                return function(*args, **kwargs)
+            finally:
+                running.side = outer
+                modes.remove(self)
 
-        in_backward = _torch.C._current_graph_task_id() != -1
-        if threading.current_thread() is not self._thread or in_backward or _torch.is_compiling():
-            return False
-        return list(map(type, modes.stack())) == [_device.DeviceContext] * (_device.CURRENT_DEVICE is not None)
+        return call
 
-    def _stop_when_compiling(self, patches: Patches, dynamo: Any) -> None:
-        """torch.compile would trace this mode, and compile again whenever it came or went."""
+    def join_this_thread(self) -> None:
+        """Start to follow this thread, if it was running before the follower was made and has not joined yet."""
+        if self._older_threads and threading.get_ident() in self._older_threads:
+            self._older_threads.remove(threading.get_ident())
+            modes.add_lowest(self)
 
-        def make(original: Function) -> Function:
-            def convert(*args: Any, **kwargs: Any) -> Any:
-                self._stop()
-                _introduce_has_torch_function(dynamo)
-                return original(*args, **kwargs)
+    def _handler_for(self, func: Any) -> Handler | None:
+        name = str(getattr(func, "__name__", "")).partition(".")[0]
+        draws = name.strip("_") in DRAWS
+        if name in _PASSED_OVER:
+            return _pass_over
+        if name in _SECOND_RESULT_IS_THE_HOSTS:
+            return self._call_with_lengths
+        if takes_no_operands(name) and any(func == getattr(*factory) for factory in factories.functions()):
+            return lambda func, args, kwargs: self.call(func, args, kwargs, side_of_call((), kwargs), draws)
+        if name.startswith("_foreach_"):
+            return _call_for_each
+        return functools.partial(self.call, draws=True) if draws else None
 
-            return convert
+    def _call_with_lengths(self, func: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        data, lengths = self.call(func, args, kwargs)
+        return data, sides.mark(HOST, lengths)
 
-        wrap_method(patches, dynamo.convert_frame.CatchErrorsWrapper, "__call__", make)
 
-    def _make_has_torch_function(self, original: Function) -> Function:
+def takes_no_operands(factory: str) -> bool:
+    """Return whether a factory ignores its arguments' devices, as `torch.arange(count)` does."""
+    return factory in ("as_tensor", "scalar_tensor") or not factory.endswith(_FROM_OPERANDS)
+
+
+def _pass_over(func: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _call_for_each(func: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
+    """Make a call on lists of tensors, each of which may be on another side."""
+    results, tensors = func(*args, **kwargs), next((arg for arg in args if isinstance(arg, list | tuple)), ())
+    for tensor, result in zip(tensors, results or (), strict=False):
+        sides.mark_if_new(sides.of(tensor), result)
+    return results
+
+
+def _call_through(lender: Lender, side: torch.device, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return lender(side, func, args, kwargs)
+
+
+def _mark_results(side: torch.device, result: Any, operands: Any) -> None:
+    if isinstance(result, _Tensor):
+        sides.mark_if_new(side, result, operands)
+    elif isinstance(result, tuple | list | dict):
+        for item in result.values() if isinstance(result, dict) else result:
+            if type(item) in nests.ATOMS and type(result) is list:
+                return  # as from `tolist`, which may be long
+            _mark_results(side, item, operands)
+
+
+def install(patches: Patches, kind: str, draw: Lender) -> Follower:
+    """Follow this thread, and each that starts from now on. `kind` is the type of the real device."""
+    follower = Follower(kind, draw)
+    if _torch.VERSION >= (2, 2):
+        patches.set(torch.UntypedStorage, "_torchferry_side", None)
+    follower.join_this_thread()
+
+    def stop() -> None:
+        follower.is_on = False  # for the other threads
+        modes.remove(follower)
+
+    def make_thread_start(original: Function) -> Function:
+        def start(thread: threading.Thread) -> None:
+            modes.add_lowest(follower)
+            try:
+                original(thread)
+            finally:
+                modes.remove(follower)  # or torch would release it after Python has let go of the thread
+
+        return start
+
+    def make_impl(original: Function) -> Function:
+        def impl(library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+            is_custom = library.ns not in ("aten", "prims", "c10d") and fn is not _fall_through
+            return original(library, op_name, follower.resumed(fn) if is_custom else fn, *args, **kwargs)
+
+        return impl
+
+    def make_has_torch_function(original: Function) -> Function:
         """Transformer layers avoid their fast path under any mode, and its results differ slightly."""
 
         def has_torch_function(values: Any) -> bool:
-            if not (self.is_on and modes.stack() == [self]):
+            was_on = modes.remove(follower)
+            try:
                 return original(values)
-            with _torch.TORCH.overrides._pop_mode_temporarily():
-                return original(values)
+            finally:
+                if was_on:
+                    modes.add_lowest(follower)
 
         return has_torch_function
 
+    patches.on_undo(stop)
+    patches.wrap(threading.Thread, "_bootstrap_inner", make_thread_start)
+    wrap_method(patches, torch.library.Library, "impl", make_impl)
+    wrap_method(patches, torch.overrides, "has_torch_function", make_has_torch_function)
+    if not modes.HAS_A_STACK:
+        _close_the_gaps_of_torch_1_12(patches, follower)
+    return follower
 
-def _introduce_has_torch_function(dynamo: Any) -> None:
-    """The compiler's table lists our wrapper, but `Tensor.__floordiv__` and its kin still call torch's own."""
-    functions = getattr(dynamo.variables, "TorchInGraphFunctionVariable", None)
-    handlers: dict[Any, Any] = getattr(functions, "_get_handlers", dict)()
-    if handler := handlers.get(torch.overrides.has_torch_function):
-        handlers.setdefault(_torch.C._has_torch_function, handler)
+
+def _close_the_gaps_of_torch_1_12(patches: Patches, follower: Follower) -> None:
+    """It shows a mode neither indexing nor the calls of `torch.ops`."""
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        c_types.set_member(patches, kind, "__getitem__", follower.as_one_operator(_torch.C._TensorBase.__getitem__))
+    for kind in (_torch.TORCH._ops.OpOverload, _torch.TORCH._ops.OpOverloadPacket):
+        patches.wrap(kind, "__call__", follower.as_one_operator)

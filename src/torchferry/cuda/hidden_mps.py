@@ -1,4 +1,4 @@
-"""On a Mac that is told to use another device, MPS is reported absent, so that nobody picks it."""
+"""Reporting MPS absent: to a script that sees CUDA, and to all on a Mac that is told to use another device."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ _CACHED_ANSWERS = {
 
 
 def install(patches: Patches, target: Target) -> None:
-    if not target.pretend or target.device.type == "mps" or not torch.backends.mps.is_available():
+    if not torch.backends.mps.is_available():
         return
-    _forget_cached_answers()
-    patches.on_undo(_forget_cached_answers)
-    patches.when_imported("torch.utils.checkpoint", lambda module: _forget_default_device_type(patches, module))
+    if target.kind != "mps":
+        _forget_cached_answers()
+        patches.on_undo(_forget_cached_answers)
+        patches.when_imported("torch.utils.checkpoint", lambda module: _forget_default_device_type(patches, module))
     _answer(patches, target, torch.backends.mps, "is_available", False)
     _answer(patches, target, torch.backends.mps, "is_built", False)
     if hasattr(torch, "mps"):  # torch.accelerator asks these
@@ -36,12 +37,13 @@ def install(patches: Patches, target: Target) -> None:
 
 def _answer(patches: Patches, target: Target, owner: Any, name: str, absent: object) -> None:
     def make(original: Function) -> Function:
-        target.answers[original] = lambda: absent
-
         def ask() -> Any:
-            # torchferry needs the truth, since a nested activation may choose MPS.
             frame = callsite.caller()
-            return original() if frame and frame.f_code.co_filename.startswith(callsite.PACKAGE_FOLDER) else absent
+            if target.kind == "mps":
+                is_hidden = callsite.is_own(frame) and target.view.settle_on("mps") == "cuda"
+            else:  # torchferry needs the truth, since a nested activation may choose MPS
+                is_hidden = not (frame and frame.f_code.co_filename.startswith(callsite.PACKAGE_FOLDER))
+            return absent if is_hidden else original()
 
         return ask
 

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry._patch import moves
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 
@@ -23,7 +25,7 @@ def install(patches: Patches, target: Target) -> None:
 
         @callsite.entry_point
         def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:
-            real = target.redirect("cuda", f"torch.cuda.{cls.__name__}")
+            real = target.redirect(moves.cuda_request(device), f"torch.cuda.{cls.__name__}")
             if args and isinstance(args[0], torch.Tensor):
                 return args[0].to(real, cls.dtype)
             return getattr(torch, cls.__name__)(*args, **kwargs).to(real)
@@ -31,7 +33,7 @@ def install(patches: Patches, target: Target) -> None:
         @callsite.entry_point
         def __instancecheck__(cls, value: Any) -> bool:
             is_match = isinstance(value, torch.Tensor) and value.dtype is cls.dtype and not value.is_sparse
-            return is_match and target.caller_sees_cuda() and target.holds(value)
+            return is_match and target.caller_sees_cuda() and sides.is_gpu(sides.of(value))
 
     dtypes: dict[Any, torch.dtype] = {}
     for name in TYPE_NAMES:
@@ -83,8 +85,6 @@ class _DefaultOnTarget:
             self._while_on = None
         elif on and not self._while_on:
             if _torch.VERSION < (2, 1):
-                if self._target.device.type == "cpu":
-                    return
                 raise self._target.refuse(
                     "torch.set_default_tensor_type", "A CUDA default type", "Upgrade to torch 2.1."
                 )

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _torch, tensors
+from torchferry._patch import moves
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
@@ -23,6 +24,31 @@ CUDA_CHECKPOINT = Rule(
     problem="RuntimeError: Attempting to deserialize object on a CUDA device but torch.cuda.is_available() is False",
 )
 
+_plain_restore = torch.serialization.default_restore_location
+
+
+class _OnASide:
+    """An open safetensors file, or a slice in one, whose tensors are copied to a GPU as they are read."""
+
+    def __init__(self, opened: Any, side: torch.device) -> None:
+        self._opened, self._side = opened, side
+
+    def __enter__(self) -> _OnASide:
+        self._opened.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._opened.__exit__(*error)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._opened[index].to(self._side)
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._opened, name)
+        if name == "get_slice":
+            return lambda *args, **kwargs: _OnASide(method(*args, **kwargs), self._side)
+        return lambda *args, **kwargs: tensors.map_tensors(method(*args, **kwargs), lambda t: t.to(self._side))
+
 
 def install(patches: Patches, target: Target) -> None:
     def restore_location(restore: Function, storage: Any, location: Any) -> Any:
@@ -30,36 +56,36 @@ def install(patches: Patches, target: Target) -> None:
             target.log.record(CUDA_CHECKPOINT, "torch.load", f"cuda -> {target.device}")
             return restore(storage, str(target.device))
         real = target.redirect(location, "torch.load")
-        restored = restore(storage, location if real is location else str(real))
-        return sides.note_storage(sides.GPU, restored) if real is sides.GPU else restored
+        restored, side = restore(storage, location if real is location else str(real)), sides.destination(real)
+        return sides.mark_storage(side, restored) if side and sides.is_gpu(side) else restored
 
     def move_storage(storage: Any, device: Any) -> Any:
-        if not (sides.is_side(device) and storage.device == device):
-            return (
-                storage
-                if storage.device == device
-                else torch.serialization.default_restore_location(storage.cpu(), str(device))
-            )
-        return storage if sides.of_storage(storage) is device else sides.note_storage(device, storage.clone())
+        side = sides.destination(device) or device
+        if sides.of_storage(storage) is side or (storage.device == side and not target.pretend):
+            return storage
+        moved = storage.clone() if storage.device == side else _plain_restore(storage.cpu(), str(side))
+        return sides.mark_storage(side, moved)
 
-    def storage_cuda(storage: Any, *args: Any, **kwargs: Any) -> Any:
-        return move_storage(storage, target.redirect("cuda", "Storage.cuda"))
+    def storage_cuda(storage: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return move_storage(storage, target.redirect(moves.cuda_request(device), "Storage.cuda"))
 
     def make_storage_cpu(original: Function) -> Function:
         def cpu(storage: Any) -> Any:
-            is_on_gpu = (
-                target.device is sides.GPU and storage.device == sides.GPU and sides.of_storage(storage) is sides.GPU
-            )
-            return move_storage(storage, sides.HOST) if is_on_gpu else original(storage)
+            is_copied = target.kind == "cpu" and sides.is_gpu(sides.of_storage(storage))
+            return move_storage(storage, sides.HOST) if is_copied else original(storage)
 
         return cpu
 
     def make_storage_to(original: Function) -> Function:
         def to(storage: Any, *, device: Any, **kwargs: Any) -> Any:
             real = target.redirect(device, "Storage.to")
-            return move_storage(storage, real) if real is sides.GPU else original(storage, device=real, **kwargs)
+            is_between_sides = target.pretend and sides.named_by(real)
+            return move_storage(storage, real) if is_between_sides else original(storage, device=real, **kwargs)
 
         return to
+
+    def make_storage_clone(original: Function) -> Function:
+        return lambda storage: sides.mark_storage(sides.of_storage(storage), original(storage))
 
     def make_read_device(original: Function) -> Function:
         return lambda device: target.redirect(original(device), "torch.export.load")
@@ -72,10 +98,13 @@ def install(patches: Patches, target: Target) -> None:
             @callsite.entry_point
             def __call__(cls, filename: Any, framework: str, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
                 real = target.redirect(device, "safetensors")
-                return opener(filename, framework, device if real is device else real.type, *args, **kwargs)
+                side = sides.destination(real)
+                if side is None or not sides.is_gpu(side):
+                    return opener(filename, framework, device if real is device else real.type, *args, **kwargs)
+                return _OnASide(opener(filename, framework, target.kind, *args, **kwargs), side)
 
             def __instancecheck__(cls, value: Any) -> bool:
-                return isinstance(value, opener)
+                return isinstance(value, opener | _OnASide)
 
         opener = module.safe_open
         stand_in = Opener("safe_open", (), {})
@@ -92,6 +121,7 @@ def install(patches: Patches, target: Target) -> None:
     wrap_method(patches, storage_base, "cuda", lambda _: storage_cuda)
     wrap_method(patches, storage_base, "cpu", make_storage_cpu)
     wrap_method(patches, storage_base, "to", make_storage_to)
+    wrap_method(patches, storage_base, "clone", make_storage_clone)
     for reader in ("torch._export.serde.serialize", "torch.export.pt2_archive._package"):
         patches.when_imported(reader, patch_export)
     patches.when_imported("safetensors", patch_safetensors)

@@ -44,10 +44,8 @@ def _keep_numpy_working(patches: Patches, target: Target) -> None:
     """numpy has no bfloat16. Results reach the host as float32, so that an array can share their memory."""
 
     def widen(move: moves.Move) -> bool:
-        names_the_host = (
-            move.operator == "Tensor.cpu" or move.device is sides.HOST or sides.is_literally_cpu(move.device)
-        )
-        is_result = move.dtype is None and move.tensor.dtype is torch.bfloat16 and target.holds(move.tensor)
+        names_the_host = sides.named_by(move.device) is sides.HOST
+        is_result = move.dtype is None and move.tensor.dtype is torch.bfloat16 and sides.is_gpu(sides.of(move.tensor))
         if names_the_host and is_result:
             move.dtype = torch.float32
         return names_the_host and is_result

@@ -10,8 +10,9 @@ from torchferry.cuda.legacy_types import TYPE_NAMES
 class Group(NamedTuple):
     verdict: Literal["honoured", "harmless", "refused"]
     # own: answered for the script's own code alone. handed: also for a library whose own call fails.
-    # nothing: returns None. elsewhere: another module patches it. as-is: torch's own behaviour suits.
-    how: Literal["own", "handed", "nothing", "elsewhere", "as-is", "refuse"]
+    # everyone: for all callers. nothing: returns None. elsewhere: another module patches it.
+    # as-is: torch's own behaviour suits.
+    how: Literal["own", "handed", "everyone", "nothing", "elsewhere", "as-is", "refuse"]
     names: str
     behaviour: str
     way_round: str = ""
@@ -34,15 +35,20 @@ GROUPS = (
         "get_device_name get_device_properties get_device_capability",
         "The real device's name and memory; compute capability 8.0 is a stand-in",
     ),
-    Group("honoured", "handed", "current_device set_device device device_of", "Every index is the one device"),
     Group(
         "honoured",
         "handed",
+        "current_device set_device device device_of",
+        "Each index is a GPU of its own",
+    ),
+    Group(
+        "honoured",
+        "everyone",
         "manual_seed manual_seed_all seed seed_all initial_seed get_rng_state get_rng_state_all set_rng_state "
         "set_rng_state_all",
-        "The real device's generator",
+        "Each GPU has a generator of its own",
     ),
-    Group("honoured", "elsewhere", "default_generators", "The real device's generator"),
+    Group("honoured", "elsewhere", "default_generators", "Each GPU has a generator of its own"),
     Group(
         "honoured",
         "handed",

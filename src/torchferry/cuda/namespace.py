@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from torchferry import _torch
+from torchferry._patch import c_types
+from torchferry._patch.classes import Choose, patch_construction
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import constructors, graphs, name_table, sides
+from torchferry.cuda import graphs, name_table, sides
 from torchferry.cuda.answers import CUDA_VERSION, CUDNN_VERSION, Answers
-from torchferry.cuda.classes import Choose, patch_construction
 from torchferry.cuda.target import GUARD_THE_CALL, Target
 from torchferry.findings import callsite, catching
 from torchferry.findings.rules import Rule
@@ -43,13 +44,13 @@ _MPS_NAMES = {
 _attempt = threading.local()
 
 
-def install(patches: Patches, target: Target) -> None:
-    answers = Answers(patches, target)
+def install(patches: Patches, answers: Answers) -> None:
+    target = answers.target
     for group in name_table.GROUPS:
         if group.how not in ("elsewhere", "as-is"):
             for name in group.names.split():
                 submodule, _, attribute = name.rpartition(".")
-                patch = functools.partial(_patch, patches, target, attribute, *_behaviour(answers, group, name))
+                patch = functools.partial(_patch, patches, attribute, *_behaviour(answers, group, name))
                 patches.when_imported(f"torch.cuda.{submodule}".rstrip("."), patch)
     graphs.install(patches, answers)
     if target.pretend:
@@ -88,7 +89,7 @@ def _behaviour(answers: Answers, group: name_table.Group, name: str) -> tuple[Fu
     def choose(original: Function, stand_in: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         frame = callsite.caller()
         is_own = callsite.is_own(frame)
-        if is_own and target.pretend:
+        if target.pretend and (is_own or group.how == "everyone"):
             return stand_in(*args, **kwargs)
         if getattr(_attempt, "is_running", False):  # torch's function calls another, and the outer one will answer
             return original(*args, **kwargs)
@@ -105,12 +106,11 @@ def _behaviour(answers: Answers, group: name_table.Group, name: str) -> tuple[Fu
     return answer, choose
 
 
-def _patch(patches: Patches, target: Target, name: str, answer: Function, choose: Choose, module: ModuleType) -> None:
+def _patch(patches: Patches, name: str, answer: Function, choose: Choose, module: ModuleType) -> None:
     original = getattr(module, name, None)
     if isinstance(original, type):
         patch_construction(patches, original, answer, choose)
     elif original is not None:
-        target.answers[original] = answer
         home = sys.modules.get(original.__module__)
         for owner in {module, home} if getattr(home, name, None) is original else {module}:
             wrap_function(patches, owner, name, lambda real: lambda *args, **kwargs: choose(real, answer, args, kwargs))
@@ -121,13 +121,19 @@ def _patch_accelerator(patches: Patches, answers: Answers) -> None:
     target = answers.target
     module: Any = getattr(torch, "accelerator", None)
 
+    def get_device_module(device: Any = None) -> Any:
+        is_the_gpu = device is None or sides.is_gpu(sides.named_by(device))
+        return getattr(torch, target.view.settle_on("cuda") if is_the_gpu else torch.device(device).type)
+
+    answer_own_code(patches, target, torch, "get_device_module", get_device_module)
+
     def current_accelerator(check_available: bool = False) -> torch.device:
-        return torch.device("cuda" if target.device.type == "cpu" else target.device.type)
+        return torch.device(target.view.settle_on("cuda"))
 
     for name in getattr(module, "__all__", ()):
         answer = getattr(answers, _ACCELERATOR_NAMES.get(name, name), None)
         answer = current_accelerator if name == "current_accelerator" else answer
-        is_real_answer_right = name == "get_device_capability" or (target.device.type != "cpu" and "stream" in name)
+        is_real_answer_right = name == "get_device_capability" or (target.kind != "cpu" and "stream" in name)
         if answer is not None and not is_real_answer_right:
             answer_own_code(patches, target, module, name, answer)
     if hasattr(module, "device_index"):
@@ -147,18 +153,16 @@ def _patch_events_and_streams(patches: Patches, answers: Answers) -> None:
         if is_by_id:
             return construct(*[device] * (device is not None), *args, **kwargs)
         real = target.redirect(device, f"torch.{name}")
-        if real is sides.GPU or (real is None and target.device is sides.GPU and target.caller_sees_cuda()):
+        if target.kind == "cpu" and (sides.is_gpu(real) or (real is None and target.caller_sees_cuda())):
             return getattr(answers, name)(*args, **kwargs)  # the CPU has no events
         return construct(*[real] * (real is not None), *args, **kwargs)
 
     for name in ("Event", "Stream") if _torch.VERSION >= (2, 4) else ():
-        constructors.wrap_constructor(patches, getattr(torch, name), functools.partial(build, name))
+        c_types.wrap_constructor(patches, getattr(torch, name), functools.partial(build, name))
 
 
 def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, answer: Function) -> None:
     def make(original: Function) -> Function:
-        target.answers[original] = answer
-
         def ask(*args: Any, **kwargs: Any) -> Any:
             # torch's optimizers ask for the accelerator on every step, so the quicker test comes first.
             frame = sys._getframe(1).f_back
@@ -188,7 +192,7 @@ def _patch_attributes(patches: Patches, answers: Answers) -> None:
 
     class Generators(tuple[torch.Generator, ...]):
         def __getitem__(self, index: Any) -> Any:
-            return answers.generator()
+            return answers.generator(index)
 
     _torch.TORCH.version.__class__ = VersionModule
     patches.on_undo(lambda: setattr(torch.version, "__class__", ModuleType))

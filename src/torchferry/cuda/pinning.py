@@ -23,7 +23,7 @@ CUDA_PINNING = Rule(
 
 
 def install(patches: Patches, target: Target) -> None:
-    if not target.pretend or target.capabilities.pinned_memory:
+    if target.capabilities.pinned_memory:
         return
 
     def make_is_pinned(original: Function) -> Function:
@@ -32,15 +32,30 @@ def install(patches: Patches, target: Target) -> None:
 
         return is_pinned
 
-    def make_loader_init(original: Function) -> Function:
-        def init(loader: Any, *args: Any, **kwargs: Any) -> None:
-            original(loader, *args, **kwargs)
-            if loader.pin_memory:
-                target.log.record(CUDA_PINNING, "DataLoader(pin_memory=True)")
-                loader.pin_memory, loader.pin_memory_device = False, ""
+    def make_iterator_init(original: Function) -> Function:
+        def init(iterator: Any, loader: Any) -> None:
+            asked = loader.pin_memory, getattr(loader, "pin_memory_device", "")
+            if not asked[0]:
+                return original(iterator, loader)
+            target.log.record(CUDA_PINNING, "DataLoader(pin_memory=True)")
+            # torch would warn that there is no accelerator, and copy nothing.
+            loader.pin_memory, loader.pin_memory_device, iterator._pins_in_place_of_torch = False, "", True
+            try:
+                return original(iterator, loader)
+            finally:
+                loader.pin_memory, loader.pin_memory_device = asked
 
         return init
 
+    def make_next(original: Function) -> Function:
+        def next_batch(iterator: Any) -> Any:
+            batch, pin = original(iterator), loaders._utils.pin_memory.pin_memory
+            return pin(batch) if hasattr(iterator, "_pins_in_place_of_torch") else batch
+
+        return next_batch
+
+    loaders: Any = torch.utils.data.dataloader
     pinning.install(patches, Stage.REDIRECT, functools.partial(target.log.record, CUDA_PINNING))
     wrap_method(patches, torch.Tensor, "is_pinned", make_is_pinned)
-    wrap_method(patches, torch.utils.data.DataLoader, "__init__", make_loader_init)
+    wrap_method(patches, loaders._BaseDataLoaderIter, "__init__", make_iterator_init)
+    wrap_method(patches, loaders._BaseDataLoaderIter, "__next__", make_next)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from torchferry import _torch
-from torchferry._patch import factories, moves
+from torchferry._patch import c_types, factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.optimizer_flags import drop_optimizer_flags
-from torchferry.cuda import constructors, shortcuts, sides
+from torchferry.cuda import generators, sides
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
@@ -50,7 +50,6 @@ def _patch_tensors(patches: Patches, target: Target) -> None:
         request = move.device
         if request is None or (real := redirect(request, move.operator)) is request:
             return False
-        move.shortcut = shortcuts.for_redirected(target, move)
         move.device, move.operator = real, "Tensor.to"  # which is what is left of it
         return True
 
@@ -63,15 +62,15 @@ def _patch_modules(patches: Patches, target: Target) -> None:
     def make_to(operator: str, original: Function) -> Function:
         def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             if args:
-                args = (target.with_side(target.redirect(args[0], operator)), *args[1:])
+                args = (target.redirect(args[0], operator), *args[1:])
             elif "device" in kwargs:
-                kwargs["device"] = target.with_side(target.redirect(kwargs["device"], operator))
+                kwargs["device"] = target.redirect(kwargs["device"], operator)
             return original(module, *args, **kwargs)
 
         return to
 
     def cuda(module: torch.nn.Module, device: Any = None) -> Any:
-        real = target.redirect("cuda", "Module.cuda")
+        real = target.redirect(moves.cuda_request(device), "Module.cuda")
         return module._apply(lambda tensor: tensor.to(real))
 
     def make_parse(original: Function) -> Function:
@@ -83,7 +82,7 @@ def _patch_modules(patches: Patches, target: Target) -> None:
             if real is not request and not isinstance(request, torch.Tensor):
                 args, kwargs = ((real, *args[1:]), kwargs) if args else (args, {**kwargs, "device": real})
             device, *rest = original(*args, **kwargs)
-            return real if sides.is_side(real) else device, *rest
+            return (target.pretend and sides.named_by(real)) or device, *rest
 
         return parse_to
 
@@ -111,16 +110,29 @@ def _patch_constructors(patches: Patches, target: Target) -> None:
                 kwargs["device"] = target.redirect(kwargs["device"], operator)
             elif args and operator != "torch.UntypedStorage":
                 args = (target.redirect(args[0], operator), *args[1:])
-            return construct(*args, **kwargs)
+            named = sides.named_by(args[0] if args else kwargs.get("device"))
+            if operator == "torch.Generator" and named and sides.is_gpu(named):
+                return generators.new_generator(named)
+            made = construct(*args, **kwargs)
+            side = sides.destination(kwargs.get("device")) if operator == "torch.UntypedStorage" else None
+            return made if side is None else sides.mark_storage(side, made)
 
         return build
 
     def build_device(construct: Function, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs:
-            if type(args[0]) is int and index_means_another:
-                return construct("cuda", *args)
-            if sides.is_side(named := target.with_side(args[0])):
-                return named
+        if (
+            len(args) == 1
+            and not kwargs
+            and type(args[0]) is int
+            and (index_means_another or target.caller_sees_cuda())
+        ):
+            return construct("cuda", *args)
+        first = args[0] if args else kwargs.get("type")
+        if (named := sides.named_by(first)) and sides.is_gpu(named):  # as in `torch.device(x.device.type, index)`
+            index = args[1] if len(args) > 1 else kwargs.get("index")
+            return named if index is None or target.kind != "mps" else target.gpu(index)
+        if first is sides.HOST:
+            return first
         return construct(*args, **kwargs)
 
     def make_storage_new(original: Function) -> Any:
@@ -132,10 +144,10 @@ def _patch_constructors(patches: Patches, target: Target) -> None:
 
     if hasattr(torch, "UntypedStorage"):
         patches.wrap(torch.UntypedStorage, "__new__", make_storage_new)
-    constructors.wrap_constructor(patches, torch.Generator, redirecting("torch.Generator"))
+    c_types.wrap_constructor(patches, torch.Generator, redirecting("torch.Generator"))
     try:
-        index_means_another = torch.device(0).type not in ("cuda", target.device.type)
+        index_means_another = torch.device(0).type not in ("cuda", target.kind)
     except RuntimeError:  # a build with no accelerator
         index_means_another = True
-    if index_means_another or target.device is sides.GPU:
-        constructors.wrap_constructor(patches, torch.device, build_device)
+    if index_means_another or target.pretend:
+        c_types.wrap_constructor(patches, torch.device, build_device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes import scaler
 from torchferry.amp import policy
-from torchferry.cuda import autocast_state, device_tests, mixed_types, sides
+from torchferry.cuda import autocast_state, mixed_types, sides
 from torchferry.cuda.autocast_table import CudaTable
 from torchferry.cuda.half_kernels import HalfKernels
 from torchferry.cuda.target import Target
@@ -31,16 +30,8 @@ CUDA_AUTOCAST = Rule(
 AUTOCAST_TYPE = Rule(
     "autocast-type",
     "precision",
-    "An autocast region runs in another type, because the hardware emulates the script's or `--precision` says so.",
+    "An autocast region runs in another type, because `--precision` says so, or this torch cannot run the script's.",
     "`--precision keep` uses the script's type.",
-    changes_results=True,
-)
-TWO_AUTOCASTS = Rule(
-    "two-autocasts",
-    "precision",
-    "Regions for the host and for the GPU are both switched on. The CPU has one switch, so only the inner one casts.",
-    "Open only the region for the side that computes, and put it innermost.",
-    "the outer region, which is for the other device, does not cast in here",
     changes_results=True,
 )
 CUDA_SCALER = Rule(
@@ -64,125 +55,82 @@ def install(patches: Patches, target: Target, half_kernels: HalfKernels) -> None
     if target.redirects or target.precision in policy.PRECISIONS:
         regions = _Regions(patches, target, half_kernels)
         wrap_method(patches, torch.autocast, "__init__", regions.make_init, Stage.REDIRECT)
-        wrap_method(patches, torch.autocast, "__enter__", regions.make_enter)
-        wrap_method(patches, torch.autocast, "__exit__", regions.make_exit)
         if target.redirects:
-            autocast_state.install(patches, target, regions.in_host_region)
+            wrap_method(patches, torch.autocast, "__enter__", _make_enter)
+            wrap_method(patches, torch.autocast, "__exit__", _make_exit)
+            autocast_state.install(patches, target)
             _patch_scaler(patches, target)
-
-
-class _OpenRegions(threading.local):
-    def __init__(self) -> None:
-        self.are_for_the_gpu: list[bool] = []  # of those on the real device, innermost last
 
 
 class _Regions:
     def __init__(self, patches: Patches, target: Target, half_kernels: HalfKernels) -> None:
         self._patches, self._target, self._half_kernels = patches, target, half_kernels
-        self._kind = target.device.type
+        self._kind = target.kind
         # Asking CUDA would start it, before the script has chosen its GPUs or forked.
         self._has_autocast = self._kind == "cuda" or bool(target.backend.autocast_types(target.device))
-        self._has_two_sides = self._kind == "cpu" and target.pretend and _torch.VERSION >= (2, 4)
-        self._open = _OpenRegions()
         self._table: CudaTable | None = None
-        self._gpu_types: set[torch.dtype] = set()
         self._replacements: set[torch.dtype] = set()
 
     def make_init(self, original: Function) -> Function:
         def init(
             region: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: bool | None = None
         ) -> None:
-            kind = device_type.partition(":")[0] if isinstance(device_type, str) else None
-            if kind == "cpu" and not enabled and self._is_a_fallback_for_the_gpu():
-                device_type = kind = "cuda"
+            set_up(region, device_type, dtype, enabled, cache_enabled)
+            if (other := self._other_name(device_type, enabled)) is not None:
+                region._twin = object.__new__(torch.autocast)
+                set_up(region._twin, other, region.fast_dtype if enabled else None, enabled, cache_enabled)
+
+        def set_up(region: Any, device_type: str, dtype: Any, enabled: bool, cache_enabled: bool | None) -> None:
+            target, kind = self._target, device_type.partition(":")[0] if isinstance(device_type, str) else None
             is_hidden = kind == self._kind == "cuda" and not torch.cuda.device_count()
-            if is_hidden or kind not in (self._kind, *self._target.absent_types):
+            if is_hidden or kind not in (self._kind, *target.absent_types):
                 return original(region, device_type, dtype, enabled, cache_enabled)
             if not self._has_autocast:
                 if enabled:
                     self._choose_type(kind, dtype or torch.float16)
                 return original(region, "cpu", None, False, cache_enabled)
-            is_reentry = kind == self._kind and dtype is not None and _is_entered_again_by_torch()
-            is_for_the_gpu = dtype in self._gpu_types if is_reentry else self._means_the_gpu(device_type, kind)
-            dtype = dtype or self._default_type(is_for_the_gpu)
-            if enabled and not is_reentry and (is_for_the_gpu or self._target.precision in policy.PRECISIONS):
-                dtype = self._choose_type(kind, dtype)
-            if enabled and is_for_the_gpu:
-                self._follow_cudas_table(dtype)
-            elif enabled and not is_reentry and self._kind == "cpu" and self._target.was_used:
-                self._install_table(spares_the_host=True)  # which also keeps the host's region off the GPU's tensors
+            is_for_the_gpu = autocast_state.names_the_gpu(target, device_type)
+            switch = autocast_state.switch_of(target, device_type)
+            dtype = dtype or _torch.autocast_state(switch)[1]
             if enabled:
+                if is_for_the_gpu or target.precision in policy.PRECISIONS:
+                    dtype = self._choose_type(kind, dtype)
+                if is_for_the_gpu:
+                    self._follow_cudas_table()
                 self._half_kernels.prepare_for(dtype)
-                if not is_reentry:
-                    self._report_a_suspended_region(is_for_the_gpu)
-            region._is_for_the_gpu = is_for_the_gpu
-            names_a_side = kind != self._kind or not (is_for_the_gpu or is_reentry)
-            region._is_idle_for_one_side = not enabled and names_a_side and self._has_two_sides
-            if not enabled and self._kind == "cpu" and _torch.VERSION < (2, 2):
-                dtype = torch.bfloat16  # entering refuses any other, even when disabled
-            if dtype is not torch.float32 or not (is_for_the_gpu or dtype in self._replacements):
-                return original(region, self._kind, dtype, enabled, cache_enabled)
-            # An autocast to float32 rather than none, so that explicit `.half()` inputs are still cast.
-            can_cast = _torch.VERSION >= (2, 2)
-            accepted = self._target.backend.autocast_types(self._target.device)[0]
+            is_our_float32 = dtype is torch.float32 and (is_for_the_gpu or dtype in self._replacements)
+            if switch == self._kind and enabled and not is_our_float32:
+                return original(region, switch, dtype, enabled, cache_enabled)
+            # torch refuses these at once, but can run them. An autocast to float32 still casts `.half()` inputs.
+            accepted = target.backend.autocast_types(target.device)[0] if self._kind != "cuda" else torch.float16
+            can_cast = _torch.VERSION >= (2, 2) or dtype is not torch.float32
             original(region, self._kind, accepted, enabled and can_cast, cache_enabled)
-            region.fast_dtype = dtype if can_cast else accepted
+            region.device = switch
+            if _torch.VERSION >= (2, 2) or (switch == "cuda" and can_cast):
+                region.fast_dtype = dtype
             return None
 
         return init
 
-    def make_enter(self, original: Function) -> Function:
-        def enter(region: Any) -> Any:
-            if not hasattr(region, "_is_for_the_gpu"):
-                return original(region)
-            opened = self._open.are_for_the_gpu
-            # On the CPU one flag serves both sides, and switching one side off must leave the other's region on.
-            if not (region._is_idle_for_one_side and opened[-1:] == [not region._is_for_the_gpu]):
-                opened.append(region._is_for_the_gpu)
-                return original(region)
-            was_enabled, dtype = torch.is_autocast_enabled("cpu"), _torch.autocast_dtype("cpu")
-            opened.append(opened[-1])
-            entered = original(region)
-            torch.set_autocast_enabled("cpu", was_enabled)
-            torch.set_autocast_dtype("cpu", dtype)
-            return entered
-
-        return enter
-
-    def make_exit(self, original: Function) -> Function:
-        def exit_(region: Any, *error: Any) -> Any:
-            if hasattr(region, "_is_for_the_gpu"):
-                del self._open.are_for_the_gpu[-1:]
-            return original(region, *error)
-
-        return exit_
-
-    def _is_a_fallback_for_the_gpu(self) -> bool:
-        """Llama's rotary embedding and its many copies switch autocast off for "cpu" where the device is not CUDA."""
-        is_in_a_gpu_region = self._open.are_for_the_gpu[-1:] == [True] and self._target.caller_sees_cuda()
-        return is_in_a_gpu_region and device_tests.passes_a_fallback_name(callsite.caller())
-
-    def _means_the_gpu(self, device_type: str, kind: Any) -> bool:
-        """The real device's name can come from `x.device.type`, or from a library that settled for that device."""
-        if kind != self._kind:
-            return True
-        is_for_the_host = sides.is_literally_cpu(device_type) and self._target.caller_sees_cuda()
-        return self._target.pretend and self._target.was_used and not is_for_the_host
-
-    def _report_a_suspended_region(self, is_for_the_gpu: bool) -> None:
-        is_in_the_others = self._open.are_for_the_gpu[-1:] == [not is_for_the_gpu]
-        if is_in_the_others and self._has_two_sides and torch.is_autocast_enabled("cpu"):
-            self._target.log.record(TWO_AUTOCASTS, "torch.autocast")
-
-    def _default_type(self, is_for_the_gpu: bool) -> torch.dtype:
-        """A region that names no type takes that of the region around it."""
-        is_outermost = is_for_the_gpu and self._open.are_for_the_gpu[-1:] != [True]
-        return _torch.autocast_dtype("cuda" if is_outermost else self._kind)
+    def _other_name(self, device_type: str, enabled: bool) -> str | None:
+        """Return the name of the other side, for a region that acts on both."""
+        target = self._target
+        if not (target.pretend and self._has_autocast and isinstance(device_type, str)):
+            return None
+        if sides.named_by(device_type) is not sides.HOST:
+            # Inside an operator, the GPU's state is on loan to the CPU's switch.
+            return "cpu" if autocast_state.is_on_loan() and autocast_state.names_the_gpu(target, device_type) else None
+        # A library is told of no CUDA, so "cpu" is also its word for wherever the script's tensors are.
+        frame = callsite.caller()
+        is_a_librarys = frame and not (callsite.is_own(frame) or frame.f_globals.get("__name__", "")[:6] == "torch.")
+        return target.device.type if is_a_librarys and (self._kind == "cpu" or not enabled) else None
 
     def _choose_type(self, kind: Any, wanted: torch.dtype) -> torch.dtype:
         target = self._target
         precision = target.precision
-        dtype, reason = policy.choose(target.device, policy.PRECISIONS.get(precision, wanted), precision != "auto")
+        # Without our 16-bit kernels, which need this torch, most CPUs take tens of times longer than in float32.
+        is_usable = precision != "auto" or self._kind != "cpu" or _torch.CAN_WRAP_KERNELS
+        dtype, reason = policy.choose(target.device, policy.PRECISIONS.get(precision, wanted), is_usable)
         old, new = _torch.dtype_name(wanted), _torch.dtype_name(dtype)
         problem = CUDA_AUTOCAST.problem if kind == "cuda" else ""
         if dtype is not wanted:
@@ -190,36 +138,36 @@ class _Regions:
             cure = CUDA_AUTOCAST.cure if target.redirects and not target.pretend else None
             target.log.record(AUTOCAST_TYPE, "torch.autocast", action, problem, cure)
             if dtype not in self._replacements:
-                self._install_table(spares_the_host=False)  # first, since the next kernels override some of its own
+                self._follow_cudas_table()  # first, since the next kernels override some of its own
                 mixed_types.install(self._patches, target, dtype, first=not self._replacements)
                 self._replacements.add(dtype)
         elif kind != self._kind:
             target.log.record(CUDA_AUTOCAST, "torch.autocast", f"{kind} -> {self._kind}, in {new}", problem)
         return dtype
 
-    def _follow_cudas_table(self, dtype: torch.dtype) -> None:
-        if dtype in self._gpu_types:
-            return
-        self._gpu_types.add(dtype)
-        self._install_table(spares_the_host=dtype is not torch.float32)
-
-    def _install_table(self, spares_the_host: bool) -> None:
+    def _follow_cudas_table(self) -> None:
         # Under `check` the region is only repaired, and a Mac's own table is the one to check against.
         if self._target.pretend and _torch.VERSION >= (2, 2):
-            self._table = self._table or CudaTable(self._patches, self._target, self.in_host_region)
-            if spares_the_host:
-                self._table.spare_the_host()
-
-    def in_host_region(self) -> bool:
-        return self._open.are_for_the_gpu[-1:] == [False] and self._kind == "cpu"
+            self._table = self._table or CudaTable(self._patches, self._kind)
 
 
-def _is_entered_again_by_torch() -> bool:
-    """Activation checkpointing and `custom_bwd` open a region with the type that they found in the forward pass."""
-    frame = callsite.caller()
-    if frame is None or frame.f_code.co_name == "_enter_autocast":  # which is how compiled code opens a new one
-        return False
-    return frame.f_globals.get("__name__", "").startswith("torch.")
+def _make_enter(original: Function) -> Function:
+    def enter(region: Any) -> Any:
+        if hasattr(region, "_twin"):
+            original(region._twin)
+        return original(region)
+
+    return enter
+
+
+def _make_exit(original: Function) -> Function:
+    def exit_(region: Any, *error: Any) -> Any:
+        result = original(region, *error)
+        if hasattr(region, "_twin"):
+            original(region._twin, *error)
+        return result
+
+    return exit_
 
 
 def _patch_scaler(patches: Patches, target: Target) -> None:

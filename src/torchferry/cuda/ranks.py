@@ -36,8 +36,6 @@ def note_listed_gpus(target: Target) -> None:
 
 
 def install(patches: Patches, target: Target) -> None:
-    if not target.pretend:
-        return
     cores = torch.get_num_threads()
 
     def share_of(ranks: int, operator: str) -> int | None:

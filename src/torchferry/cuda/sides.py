@@ -1,14 +1,21 @@
-"""Whether a CPU tensor is on the host or on the pretended GPU, when the CPU plays both.
+"""The side that each tensor is on: the host, or one of the pretended GPUs.
 
-The side is noted on the tensor's storage, so views share it and saved files do not hold it. A side is written as a
-`torch.device`. All three equal `torch.device("cpu")` and differ only in identity, so `y.to(x.device)` knows x's side
-while every comparison still sees the truth.
+One real device plays every GPU, and the CPU may play the host too. The design must hold to this:
+
+- A side is known and never inferred. Whatever puts a tensor on a GPU marks its storage, so views share the mark.
+  Unmarked memory is where it really is: the CPU's is the host's.
+- torch and libraries pass devices around unchanged. So a side is a `torch.device` that names the real device, and is
+  told from the others by identity alone. `y.to(x.device)` then knows x's side, whoever wrote it.
+- They also pass on `x.device.type` and `str(x.device)`. Those strings too are told apart by identity, so every other
+  "cpu" is the host. They stay plain strings, since a file with a subclass of `str` fails `weights_only=True`.
 """
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable
+import contextlib
+import numbers
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,132 +24,187 @@ from torchferry import _torch
 from torchferry._patch.moves import is_on_cpu
 from torchferry._torch import PLAIN_TENSORS
 
-HOST, GPU, UNKNOWN = (torch.device("cpu") for _ in range(3))
+HOST = torch.device("cpu")
 
+real_device = _torch.C._TensorBase.device.__get__
+real_type = torch.device.type.__get__  # type: ignore[attr-defined]
+real_index = torch.device.index.__get__  # type: ignore[attr-defined]
+
+players: dict[str, str] = {}  # by each kind of real device, the name of the one that plays the GPUs
+_gpus: dict[tuple[str, int | None], torch.device] = {}
+_indices: dict[int, int | None] = {}  # by the id of each GPU's side
+_names: dict[tuple[int, str], str] = {}
+_named: dict[int, torch.device] = {}  # by the id of each name
+_on_the_cpu: set[int] = set()  # the ids of the GPUs' sides that the CPU plays
+_WithoutModes = _torch.C.DisableTorchFunction
 _KEEPS_STORAGES = _torch.VERSION >= (2, 2)
-_real_device = _torch.C._TensorBase.device.__get__
-# Python keeps one copy of each literal, while `x.device.type` and `str(x.device)` build a new string.
-_LITERAL_CPU = "cpu"
-_type_names: dict[tuple[int, str], str] = {}
-_side_of_type_name: dict[int, torch.device] = {}
+
+
+class _Current(threading.local):
+    index = 0
+
+
+class _Running(threading.local):
+    side: torch.device | None = None
+    args: Sequence[Any] = ()
+
+
+current = _Current()  # this thread's GPU, as `torch.cuda.set_device` chooses it
+running = _Running()  # the call that this thread's follower is handling; what it computes on the way has no mark
+
+
+@contextlib.contextmanager
+def making_current(index: int) -> Iterator[None]:
+    previous, current.index = current.index, index
+    try:
+        yield
+    finally:
+        current.index = previous
+
+
+def gpu(kind: str, index: int | None) -> torch.device:
+    """Return a GPU's side on one kind of real device. Without an index it is "cuda": whichever GPU is current."""
+    if (side := _gpus.get((kind, index))) is None:
+        side = _gpus.setdefault((kind, index), torch.device(players.get(kind, kind)))
+        _indices[id(side)] = index
+        _on_the_cpu.update([id(side)] * (kind == "cpu"))
+    return side
+
+
+def is_gpu(device: object) -> bool:
+    return id(device) in _indices
 
 
 def is_side(device: object) -> bool:
-    return device is GPU or device is HOST or device is UNKNOWN
+    return device is HOST or id(device) in _indices
 
 
-def is_literally_cpu(name: object) -> bool:
-    """Whether the source says "cpu". A name that was read from a tensor may stand for the GPU."""
-    return name is _LITERAL_CPU
+def as_cuda(side: torch.device) -> torch.device:
+    """Return the CUDA device that a GPU's side stands for."""
+    return torch.device("cuda" if (index := _indices[id(side)]) is None else f"cuda:{index}")
 
 
-def type_name_on(side: torch.device, name: str) -> str:
-    """A string such as "torch.FloatTensor" whose identity tells the side, for `y.type(x.type())`."""
-    tagged = _type_names.setdefault((id(side), name), name[:1] + name[1:])
-    _side_of_type_name[id(tagged)] = side
-    return tagged
+def index_of(device: Any) -> int:
+    """Return the index of the GPU that a side, a CUDA device or a number names, or else the current one."""
+    if isinstance(device, numbers.Integral):
+        return int(device)
+    named = device if device is None or is_gpu(device) else torch.device(_named.get(id(device), device))
+    index = _indices[id(named)] if is_gpu(named) else real_index(named) if named else None
+    return current.index if index is None else index
 
 
-def of_type_name(name: str) -> torch.device:
-    return _side_of_type_name.get(id(name), HOST)
+def name_for(side: torch.device, text: str) -> str:
+    """Return a string that equals `text`, and whose identity tells the side."""
+    if (name := _names.get((id(side), text))) is None:
+        name = _names.setdefault((id(side), text), "".join(text))
+        _named[id(name)] = side
+    return name
+
+
+def named_by(request: Any) -> torch.device | None:
+    """Return the side that a device or its name stands for, as it is. None for any other device, such as meta."""
+    if type(request) is torch.device:
+        return request if id(request) in _indices else HOST if real_type(request) == "cpu" else None
+    if isinstance(request, str):
+        return _named.get(id(request)) or (HOST if request[:3] == "cpu" else None)
+    return None
+
+
+def destination(request: Any) -> torch.device | None:
+    """As `named_by`, with the current GPU in place of "cuda"."""
+    side = named_by(request)
+    return gpu(real_type(side), current.index) if _indices.get(id(side), 0) is None else side
 
 
 def of(tensor: torch.Tensor) -> torch.device:
-    return getattr(_holder_of(tensor), "_torchferry_side", UNKNOWN)
-
-
-def device_of(tensor: torch.Tensor) -> torch.device:
-    """The real device or, on the CPU, the side."""
-    if _KEEPS_STORAGES and type(tensor) in PLAIN_TENSORS and is_on_cpu(tensor):  # spelled out, for speed
-        try:
-            return getattr(tensor.untyped_storage(), "_torchferry_side", UNKNOWN)
-        except RuntimeError:
-            return UNKNOWN
-    device = _real_device(tensor)
-    return of(tensor) if device == HOST else device
-
-
-def note(side: torch.device, tensor: Any) -> Any:
-    if (holder := _holder_of(tensor)) is not None:
-        holder._torchferry_side = side
-    return tensor
+    """Return a tensor's side, or its real device if that is neither the host nor a GPU."""
+    if type(tensor) in PLAIN_TENSORS:
+        with _WithoutModes():
+            try:  # the usual case, spelled out for speed
+                side = tensor.untyped_storage()._torchferry_side  # type: ignore[attr-defined]
+                if is_on_cpu(tensor) and (side is None or side is HOST or id(side) in _on_the_cpu):
+                    return side or HOST
+            except (AttributeError, RuntimeError):
+                pass
+            return _side_on(real_device(tensor), _holders_of(tensor))
+    real = real_device(tensor)  # a subclass may have an answer of its own
+    with _WithoutModes():
+        return _side_on(real, _holders_of(tensor)) if type(real) is torch.device and not is_side(real) else real
 
 
 def of_storage(storage: Any) -> torch.device:
-    return of(_window_on(storage))
+    return _side_on(storage.device, [_holder_of(storage)])
 
 
-def note_storage(side: torch.device, storage: Any) -> Any:
-    note(side, _window_on(storage))
+def _side_on(real: torch.device, holders: list[Any]) -> torch.device:
+    kind = real_type(real)
+    if holders and (side := getattr(holders[0], "_torchferry_side", None)) is not None and real_type(side) == kind:
+        return side
+    return HOST if kind == "cpu" else gpu(kind, current.index) if (kind, None) in _gpus else real
+
+
+def is_marked(tensor: torch.Tensor) -> bool:
+    with _WithoutModes():
+        return any(getattr(holder, "_torchferry_side", None) is not None for holder in _holders_of(tensor))
+
+
+def mark(side: torch.device, tensor: Any) -> Any:
+    """Put a tensor's memory on a side, and return the tensor."""
+    with _WithoutModes():
+        for holder in _holders_of(tensor):
+            holder._torchferry_side = side
+    return tensor
+
+
+def mark_if_new(side: torch.device, tensor: Any, old: list[torch.Tensor] | tuple[()] = ()) -> None:
+    """As `mark`, unless the memory has a mark, or is that of a tensor in `old`."""
+    with _WithoutModes():
+        for holder in _holders_of(tensor):
+            is_marked = getattr(holder, "_torchferry_side", None) is not None
+            if not (is_marked or any(holder is other for operand in old for other in _holders_of(operand))):
+                holder._torchferry_side = side
+
+
+def mark_storage(side: torch.device, storage: Any) -> Any:
+    _holder_of(storage)._torchferry_side = side
     return storage
 
 
-def _window_on(storage: Any) -> torch.Tensor:
-    dtype = getattr(storage, "dtype", torch.uint8)  # old releases hand out typed storages
-    with _torch.C.DisableTorchFunction():
-        return _torch.C._VariableFunctions.empty(0, dtype=dtype).set_(storage)
-
-
-def inherit(result: torch.Tensor, operands: list[torch.Tensor]) -> None:
-    """Put an operator's new result on its operands' side. CUDA allows host scalars beside GPU tensors."""
-    holder = _holder_of(result)
-    if holder is None or hasattr(holder, "_torchferry_side"):
-        return
-    side = HOST
-    for operand in map(_holder_of, operands):
-        if operand is holder:
-            return
-        if side is not GPU and (operands_side := getattr(operand, "_torchferry_side", UNKNOWN)) is not HOST:
-            side = operands_side
-    holder._torchferry_side = side
-
-
-def note_all_as_host() -> None:
-    """Until the script first uses the GPU, every tensor is on the host."""
-    kinds: set[type] = set()
-    pending: list[type] = [torch.Tensor]
-    while pending:
-        kinds.add(kind := pending.pop())
-        pending += type.__subclasses__(kind)
-    for tensor in [candidate for candidate in gc.get_objects() if type(candidate) in kinds]:
-        inherit(tensor, [])
-
-
-def storage_of(tensor: Any) -> Any:
-    """None for a tensor that has no storage, such as a sparse one, or one inside vmap."""
+def _holders_of(tensor: Any) -> list[Any]:
+    """Return the objects that hold a tensor's mark: its storage, or those of the tensors that it is made of."""
+    if type(tensor) not in PLAIN_TENSORS and hasattr(tensor, "__tensor_flatten__"):
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        return [holder for part in parts if isinstance(part, torch.Tensor) for holder in _holders_of(part)]
+    if _torch.is_wrapped_by_func(tensor):
+        return _holders_of(_torch.C._functorch.get_unwrapped(tensor))
     try:
-        if type(tensor) in PLAIN_TENSORS:
-            return tensor.untyped_storage()
-        with _torch.C.DisableTorchFunction():
-            return _torch.C._TensorBase.untyped_storage(tensor)
-    except (RuntimeError, TypeError):
-        return None
+        return [_storage_of(tensor) if _KEEPS_STORAGES else _holder_of(_torch.untyped_storage(tensor))]
+    except RuntimeError:
+        if tensor.is_sparse:
+            return _holders_of(tensor._values())
+        return _holders_of(tensor.detach().values()) if "sparse" in str(tensor.layout) else []
 
 
-class _Note:
+_storage_of = getattr(_torch.C._TensorBase, "untyped_storage", _torch.untyped_storage)
+
+
+class _Holder:
+    """Before torch 2.2 each call returns a new storage object, so marks are kept by the storage's address."""
+
+    known: dict[int, _Holder] = {}  # noqa: RUF012
+    sweep_at = 1024
+
     def __init__(self, storage: Any) -> None:
         from torch.multiprocessing.reductions import StorageWeakRef
 
         self.storage = StorageWeakRef(storage)  # also keeps its address from being used again
 
 
-class _Notes:
-    """Before torch 2.2 each call returns a new storage object, so notes are kept by the storage's address."""
-
-    def __init__(self) -> None:
-        self._notes: dict[int, _Note] = {}
-        self._sweep_at = 1024
-
-    def of(self, tensor: Any) -> _Note | None:
-        try:
-            with _torch.C.DisableTorchFunction():
-                storage = _torch.untyped_storage(tensor)
-        except (RuntimeError, TypeError):
-            return None
-        if len(self._notes) > self._sweep_at:
-            self._notes = {key: kept for key, kept in list(self._notes.items()) if not kept.storage.expired()}
-            self._sweep_at = 2 * len(self._notes) + 1024
-        return self._notes.get(storage._cdata) or self._notes.setdefault(storage._cdata, _Note(storage))
-
-
-_holder_of: Callable[[Any], Any] = storage_of if _KEEPS_STORAGES else _Notes().of
+def _holder_of(storage: Any) -> Any:
+    if _KEEPS_STORAGES:
+        return getattr(storage, "_untyped_storage", storage)
+    if len(_Holder.known) > _Holder.sweep_at:
+        for address in [address for address, held in list(_Holder.known.items()) if held.storage.expired()]:
+            _Holder.known.pop(address, None)
+        _Holder.sweep_at = 2 * len(_Holder.known) + 1024
+    return _Holder.known.get(storage._cdata) or _Holder.known.setdefault(storage._cdata, _Holder(storage))

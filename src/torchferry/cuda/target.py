@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import os
-import threading
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -12,11 +11,10 @@ import torch
 
 from torchferry import devices
 from torchferry.cuda import sides
-from torchferry.cuda.guesses import Guesses
+from torchferry.cuda.following import Follower
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite
 from torchferry.findings.log import Log
-from torchferry.findings.records import Finding
 from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
 
 GUARD_THE_CALL = "Call it only `if torch.cuda.is_available()`, or use torch.accelerator's equivalent."
@@ -32,7 +30,7 @@ CUDA_DEVICE = Rule(
 DEVICE_INDEX = Rule(
     "device-index",
     "redirect",
-    "A device is named by its index, and every index is the one device that is here.",
+    "A device is named by its index, and the one device that is here plays every GPU.",
     "Nothing needs to change: a Mac accepts an index too.",
 )
 
@@ -56,37 +54,42 @@ class Options(Protocol):
     def visible_gpus(self) -> str | None: ...
 
 
-class _OfThread(threading.local):
-    index = 0  # of the current GPU
+class View:
+    """The machine that the script's own code is shown on a Mac: one with CUDA, or one with MPS, and never both.
+
+    Its first question decides, so a script that knows only MPS gets it. A script that then uses CUDA sees CUDA.
+    """
+
+    def __init__(self, machine: str | None) -> None:
+        self.machine = machine
+
+    def settle_on(self, machine: str) -> str:
+        """Choose this machine unless one has been chosen, and return the one that the script is shown."""
+        self.machine = self.machine or machine
+        return self.machine
 
 
 class Target:
     """`pretend` tells the script's own code that CUDA is here. Without it, CUDA requests are only repaired."""
 
     def __init__(self, device: torch.device, log: Log, options: Callable[[], Options], pretend: bool) -> None:
-        self.device = sides.GPU if device.type == "cpu" else device
+        self.kind = sides.real_type(device)
         self.backend = devices.backend_of(device)
         self.log = log
-        self.redirects = options().gpus != 0 and device.type != "cuda"
+        self.redirects = options().gpus != 0 and self.kind != "cuda"
         self.pretend = pretend and self.redirects
-        # Until the script has asked about CUDA, none of its tensors can be there.
-        self.cuda_was_mentioned = False
-        self.current = _OfThread()
+        sides.players[self.kind] = str(device)
+        self.device = sides.gpu(self.kind, None) if self.pretend else device  # what "cuda" becomes
+        self.view = View(None if self.kind == "mps" and options().gpus is None else "cuda")
         self.tensor_device = options().tensor_device
-        # Much is put off until the script first uses the device, so that one that never does pays nothing.
-        self.was_used = False
-        self.on_first_use: list[Callable[[], object]] = []
-        self.on_new_call: Callable[[], object] = lambda: None  # a call in the script names CUDA for the first time
-        self.has_compiled_draws = False  # random numbers in TorchScript or under torch.compile
-        self.guesses: Guesses | None = None  # only on the CPU
+        self.was_used = False  # whether anything has been sent to CUDA
         self.types_named: set[torch.dtype] = set()  # the 16-bit types that tensors were given outside autocast
-        # What a function tells the script's own code, for a compiler that must ask ahead of time.
-        self.answers: dict[Any, Callable[..., Any]] = {}
+        self.follower: Follower | None = None  # only where the script is told of CUDA
         self._options = options
         # A Mac that is told to use another device keeps off MPS, where the fixes are not in place.
-        has_mps = device.type == "mps" or (torch.backends.mps.is_available() and not self.pretend)
+        has_mps = self.kind == "mps" or (torch.backends.mps.is_available() and not self.pretend)
         self.absent_types = ("cuda",) * self.redirects + ("mps",) * (self.redirects and not has_mps)
-        self._verdicts: dict[Any, tuple[Rule, str] | None] = {}
+        self._verdicts: dict[Any, tuple[Rule, str, torch.device] | None] = {}
 
     @property
     def precision(self) -> str:
@@ -110,29 +113,15 @@ class Target:
         """Whether the entry point that is running was called by the script's own code, which is told of CUDA."""
         return self.pretend and callsite.is_own(callsite.caller())
 
-    def holds(self, tensor: torch.Tensor, if_unknown: bool = True) -> bool:
-        """Whether a tensor would be on CUDA. On the CPU, one whose side is unknown most likely would."""
-        if self.device is sides.GPU:
-            self.notice_earlier_use(tensor)
-            if not (self.guesses and self.was_used and tensor.device == self.device):
-                return False
-            side = self.guesses.recall("on", sides.of(tensor))
-            return if_unknown if side is sides.UNKNOWN else side is sides.GPU
-        return self.cuda_was_mentioned and tensor.device == self.device
-
-    def with_side(self, request: Any) -> Any:
-        """On the CPU, the script's own "cpu" names the host. Anything else comes back as it is."""
-        if not (self.device is sides.GPU and self.pretend and sides.is_literally_cpu(request)):
-            return request
-        frame, callee = callsite.caller(), "to"
-        while frame is not None and not callsite.is_own(frame):
-            callee, frame = frame.f_code.co_name, frame.f_back
-        # A library's own `to`, which may be decorated, hands the script's word on.
-        return sides.HOST if frame is not None and callee in ("to", "wrapper") else request
+    def gpu(self, index: int | None) -> torch.device:
+        """Return the device that plays the GPU of an index."""
+        return sides.gpu(self.kind, index) if self.pretend else self.device
 
     def redirect(self, request: Any, operator: str) -> Any:
-        """The real device for a request that names an absent one. Anything else comes back as it is."""
+        """Return the real device for a request that names an absent one. Anything else comes back as it is."""
         kind = type(request)
+        if sides.named_by(request) is not None:  # the host, or a GPU by its side
+            return request
         if kind not in _COMMON_SPELLINGS and (kind in _NO_DEVICES or not isinstance(request, str | numbers.Integral)):
             return request
         try:
@@ -141,41 +130,29 @@ class Target:
             verdict = self._verdicts[request] = self._judge(request)
         if verdict is None:
             return request
-        is_new = self.log.record(verdict[0], operator, verdict[1])
-        if not self.was_used:
-            self.begin_use()
-        elif is_new:
-            self.on_new_call()
-        return self.device
-
-    def repeated_redirect(self, request: Any, operator: str) -> list[Finding] | None:
-        """As `Log.repeated`, for a request that the running call has just had redirected."""
-        verdict, frame = self._verdicts[request], callsite.caller()
-        return verdict and frame and self.log.repeated(verdict[0], operator, verdict[1], frame)
-
-    def notice_earlier_use(self, tensor: torch.Tensor) -> None:
-        """In a notebook, an earlier activation may have put the tensor on the GPU."""
-        if not self.was_used and sides.of(tensor) is sides.GPU:
-            self.begin_use()
-
-    def begin_use(self) -> None:
-        self.was_used = self.cuda_was_mentioned = True
-        while self.on_first_use:
-            self.on_first_use.pop(0)()
+        rule, action, real = verdict
+        self.log.record(rule, operator, action)
+        if not self.was_used and not action.startswith("mps"):
+            self.was_used, self.view.machine = True, "cuda"
+        return real
 
     def refuse(self, operator: str, feature: str, way_round: str) -> UnsupportedError:
-        problem = f"{feature} cannot run on {self.device.type}"
+        problem = f"{feature} cannot run on {self.kind}"
         return self.log.refusal(CUDA_ONLY, operator, problem, f"{way_round} {TAKE_THE_OTHER_BRANCH}")
 
-    def _judge(self, request: Any) -> tuple[Rule, str] | None:
+    def _judge(self, request: Any) -> tuple[Rule, str, torch.device] | None:
         if isinstance(request, numbers.Integral):
-            return (DEVICE_INDEX, f"index {request} -> {self.device}") if int(request) >= 0 else None
+            return (
+                (DEVICE_INDEX, f"index {request} -> {self.device}", self.gpu(int(request)))
+                if int(request) >= 0
+                else None
+            )
         try:
             named = torch.device(request)
         except RuntimeError:
             return None  # torch will say what is wrong with it
         if named.type in self.absent_types:
-            return CUDA_DEVICE, f"{named.type} -> {self.device}"
-        if named.type == self.device.type == "mps" and named.index:
-            return DEVICE_INDEX, f"{named} -> {self.device}"
+            return CUDA_DEVICE, f"{named.type} -> {self.device}", self.gpu(named.index)
+        if named.type == self.kind == "mps" and named.index:
+            return DEVICE_INDEX, f"{named} -> {self.device}", self.gpu(named.index)
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +11,8 @@ import torch
 from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.target import Target
-from torchferry.findings import callsite
-
-_DRAWS = ("aten::dropout", "aten::rand", "aten::bernoulli", "aten::normal", "aten::uniform", "aten::multinomial")
 
 # A graph cannot know its tensors' sides, so on the CPU `.cuda()` and `.cpu()` always copy.
 _HELPERS = """
@@ -52,15 +49,10 @@ def install(patches: Patches, target: Target) -> None:
 
     rewritten: set[Any] = set()  # instances of one module class share their graphs
 
-    def is_own(module_name: str) -> bool:
-        file = getattr(sys.modules.get(module_name), "__file__", None) or "<input>"
-        return target.pretend and callsite.is_own_file(file)
-
     def make_compile(original: Function) -> Function:
-        def compile_function(qualified_name: str, *args: Any, **kwargs: Any) -> Any:
-            function = original(qualified_name, *args, **kwargs)
-            module_name = qualified_name.rpartition(".")[0].removeprefix("__torch__").removeprefix(".")
-            _rewrite(function.graph, target, helpers, is_own(module_name or "__main__"))
+        def compile_function(*args: Any, **kwargs: Any) -> Any:
+            function = original(*args, **kwargs)
+            _rewrite(function.graph, target, helpers)
             return function
 
         return compile_function
@@ -69,7 +61,7 @@ def install(patches: Patches, target: Target) -> None:
         def create_module(source: Any, concrete_type: Any, *args: Any, **kwargs: Any) -> Any:
             module = original(source, concrete_type, *args, **kwargs)
             for name in () if concrete_type in rewritten else module._c._method_names():
-                _rewrite(module._c._get_method(name).graph, target, helpers, is_own(type(source).__module__))
+                _rewrite(module._c._get_method(name).graph, target, helpers)
             rewritten.add(concrete_type)
             return module
 
@@ -91,12 +83,16 @@ def install(patches: Patches, target: Target) -> None:
 
         def load(*args: Any, **kwargs: Any) -> Any:
             loaded = read(*args, **kwargs)
+            place = args[1] if len(args) > 1 else kwargs.get("map_location")
+            if (side := sides.destination(target.redirect(place, "torch.jit.load"))) and sides.is_gpu(side):
+                for tensor in (*loaded.parameters(), *loaded.buffers()):
+                    sides.mark(side, tensor)
             # Modules of one class share their graphs. Inlining brings in the functions that they call.
             parts = {part._c._type().qualified_name(): part._c for part in loaded.modules()}.values()
             for graph in (part._get_method(name).graph for part in parts for name in part._method_names()):
                 if "prim::CallFunction" in str(graph):
                     _torch.C._jit_pass_inline(graph)
-                _rewrite(graph, target, helpers, target.pretend)
+                _rewrite(graph, target, helpers)
             return loaded
 
         return load
@@ -119,15 +115,14 @@ def _nodes(block: Any) -> Iterator[Any]:
             yield from _nodes(inner)
 
 
-def _rewrite(graph: Any, target: Target, helpers: Any, sees_cuda: bool) -> None:
+def _rewrite(graph: Any, target: Target, helpers: Any) -> None:
     def call_before(node: Any, helper: str, value: Any) -> Any:
         with graph.insert_point_guard(node):
             return graph.insertGraph(getattr(helpers(), helper).inlined_graph, [value])[0]
 
     for node in list(_nodes(graph)):
         kind, inputs = node.kind(), list(node.inputs())
-        target.has_compiled_draws |= kind.startswith(_DRAWS)
-        if kind == "aten::cuda" or (kind in ("prim::is_cuda", "aten::cpu") and sees_cuda):
+        if kind == "aten::cuda" or (kind in ("prim::is_cuda", "aten::cpu") and target.pretend):
             if kind == "aten::cuda":
                 target.redirect("cuda", "torch.jit.script")
             node.output().replaceAllUsesWith(call_before(node, kind.partition("::")[2], inputs[0]))

@@ -1,8 +1,7 @@
-"""On the CPU, a move between the host and the pretended GPU makes a copy, and a move within a side makes none."""
+"""A move to another side makes a copy, and a move within a side makes none. Factories mark what they make."""
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any
 
@@ -12,168 +11,92 @@ from torchferry import _torch
 from torchferry._patch import factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import sides
-from torchferry.cuda.guesses import Guesses
-from torchferry.cuda.sides import GPU, HOST, UNKNOWN
-from torchferry.cuda.target import Target
-from torchferry.findings import callsite
+from torchferry.cuda import following, gradients, sides
+from torchferry.cuda.following import Follower
+from torchferry.cuda.sides import HOST
+from torchferry.tensors import nests
 
 # These can return their argument's memory.
 _ALIASING_FACTORIES = ("as_tensor", "asarray", "from_dlpack", "sparse_")
-_NOTE_AS = {id(side): functools.partial(sides.note, side) for side in (HOST, GPU, UNKNOWN)}
-_clone = _torch.C._TensorBase.clone
 
 
-def install(patches: Patches, target: Target) -> None:
-    """Nothing changes for a script that never uses the GPU."""
-    if target.device is GPU:
-        transfers = _Transfers(patches, target)
-        moves.add_handler(patches, transfers.on_move, Stage.REPAIR, ["cpu", "type", "type_as"])
-        factories.add_handler(patches, transfers.on_creation, Stage.REPAIR)
-        wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
-        # A copied model's `self.device` must go on naming its side.
-        copiers = copy._deepcopy_dispatch  # type: ignore[attr-defined]
-        copiers[torch.device] = lambda device, memo: device
-        patches.on_undo(lambda: copiers.pop(torch.device))
+def install(patches: Patches, follower: Follower) -> None:
+    def on_move(move: moves.Move) -> bool:
+        follower.join_this_thread()
+        return _place_move(move)
+
+    def on_creation(call: factories.Creation) -> None:
+        follower.join_this_thread()
+        _place_creation(call)
+
+    moves.add_handler(patches, on_move, Stage.REPAIR, ["cpu", "type", "type_as"])
+    factories.add_handler(patches, on_creation, Stage.RETYPE)  # after the fixes have chosen its device
+    wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
+    wrap_method(patches, torch.Tensor, "set_", _make_set)
+    patches.wrap(torch.Tensor, "_make_wrapper_subclass", _make_wrapping)
 
 
-def side_of_creation(target: Target, call: factories.Creation) -> torch.device | None:
-    """None if the tensor is not made on the CPU."""
+def _place_move(move: moves.Move) -> bool:
+    tensor = move.tensor
+    if move.operator == "Tensor.type":
+        if move.dtype is None and not move.type_name:
+            move.afterwards = functools.partial(sides.name_for, sides.of(tensor))
+            return False
+        if sides.is_gpu(named := sides.named_by(move.type_name)):
+            move.device = named
+    source = sides.of(tensor)
+    destination = source if move.device is None else sides.destination(move.device)
+    if destination is None and sides.is_gpu(source) and torch.device(move.device).type == sides.real_type(source):
+        destination = source  # MPS, by a name that tells no side
+    named = sides.named_by(move.device)
+    move.is_varying |= named is not None and named is not destination  # it is whichever GPU is current
+    if destination is None or not sides.is_side(destination):
+        return False
+    if hasattr(move, "type_name") and sides.is_gpu(source) and sides.is_gpu(destination):
+        destination = source  # a type names no index
+    if source is destination and move.dtype in (None, tensor.dtype) and move.options.keys() <= {"non_blocking"}:
+        return False
+    needs_a_copy = source is not destination and sides.real_type(source) == sides.real_type(destination)
+    move.afterwards = functools.partial(_arrive, source if needs_a_copy else None, destination, move.afterwards)
+    if move.device is not None:
+        move.device = destination
+    if needs_a_copy:
+        move.options["copy"] = True
+    return needs_a_copy
+
+
+def _arrive(source: torch.device | None, destination: torch.device, next_step: Any, moved: Any) -> Any:
+    if isinstance(moved, torch.Tensor):
+        sides.mark(destination, moved)
+        if source is not None and moved.requires_grad:
+            gradients.send_back_through(moved, source)
+    return next_step(moved) if next_step else moved
+
+
+def _place_creation(call: factories.Creation) -> None:
     request = call.kwargs.get("device")
     if request is None and call.source is None:
-        request = _torch.default_device()
+        parts = nests.operands(call.args[:1]) if call.name.endswith(("nested_tensor", "dlpack")) else None
+        request = sides.of(parts[0]) if parts and sides.is_side(sides.of(parts[0])) else _torch.default_device()
     if request is not None:
-        return _side_named(target, request)
-    first = call.args[0] if call.args else None
-    return sides.of(first) if isinstance(first, torch.Tensor) else HOST
-
-
-def _side_named(target: Target, request: Any) -> torch.device | None:
-    """A library that names the CPU may mean the host, or may have settled for it in place of CUDA."""
-    request = target.with_side(request)
-    if sides.is_side(request):
-        return request
-    is_cpu = request.type == "cpu" if type(request) is torch.device else type(request) is str and request[:3] == "cpu"
-    return UNKNOWN if is_cpu else None
-
-
-class _Transfers:
-    def __init__(self, patches: Patches, target: Target) -> None:
-        self._target = target
-        self._guesses = target.guesses = Guesses(patches, target.log)
-        self._follower = self._guesses.follower
-        target.on_first_use += [sides.note_all_as_host, self._follower.resume]
-        target.on_new_call = self._follower.resume
-
-    def on_move(self, move: moves.Move) -> bool:
-        request, tensor, move.depends_on_side = move.device, move.tensor, True
-        if request is GPU and not self._target.was_used:
-            self._target.begin_use()
-        if not self._target.was_used:
-            self._target.notice_earlier_use(tensor)
-        if not self._target.was_used:
-            return False
-        if self._follower.watchers and not self._follower.is_on:
-            self._follower.run_watchers()
-        if request is None:
-            if move.dtype is not None and move.dtype is not tensor.dtype:
-                move.afterwards = _NOTE_AS[id(sides.of(tensor))]
-            elif move.dtype is None and move.operator == "Tensor.type" and not move.type_name:
-                move.afterwards = functools.partial(sides.type_name_on, sides.of(tensor))
-            return False
-        destination = GPU if request is GPU else self._destination(move)
-        if destination is None:
-            return False
-        if type(tensor).__name__ == "FunctionalTensor":  # compiled code is used again for tensors on either side
-            move.options["copy"] = True
-            return True
-        noted = source = sides.of(tensor)
-        if source is UNKNOWN or destination is UNKNOWN or self._follower.is_on:
-            source = self._guesses.recall("from", source)
-            if destination is not UNKNOWN or move.device is UNKNOWN:  # not a library's own word for the CPU
-                destination = self._guesses.recall("to", destination)
-        elif destination is HOST:
-            self._guesses.follow_if_new()
-        is_guess = source is UNKNOWN or destination is UNKNOWN
-        is_doubted = is_guess and self._guesses.can_watch and self._target.caller_sees_cuda()
-        if not _crosses(source, destination, move.device):
-            if move.dtype is not None and move.dtype is not tensor.dtype:
-                move.afterwards = _NOTE_AS[id(source)]
-            elif is_doubted and not move.options.get("copy"):
-                self._guesses.doubt(move.operator, tensor, tensor)
-            # A function mode sends the call through here again, and it must then stay where it is too.
-            move.device = noted if moves.is_on_cpu(tensor) else request
-            return move.device is not request
-        move.device = destination
-        if not (is_guess or move.dtype or move.options) and type(tensor) is torch.Tensor and moves.is_on_cpu(tensor):
-            move.tensor = sides.note(destination, _clone(tensor))  # the usual case, and faster than `to`
-            return True
-        move.afterwards = _NOTE_AS[id(destination)]
-        if is_doubted and not move.options.get("copy"):
-            move.afterwards = functools.partial(self._doubt, move.operator, tensor, destination)
-        move.options["copy"] = True
-        return True
-
-    def on_creation(self, call: factories.Creation) -> None:
-        if call.kwargs.get("device") is GPU and not self._target.was_used:
-            self._target.begin_use()
-        side = side_of_creation(self._target, call) if self._target.was_used else None
-        if side is None or call.kwargs.get("out") is not None:
-            return
-        if side is HOST:
-            self._guesses.follow_if_new()
-            if call.kwargs.get("device") is not None:
-                call.kwargs["device"] = HOST  # a function mode sends the call through here again
-        data = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
-        if call.name.startswith(_ALIASING_FACTORIES) and not isinstance(data, list | tuple | int | float):
-            side = self._alias_or_copy(call, data, side)
-        else:
-            side = self._guesses.recall("to", side)
-        call.afterwards += (_NOTE_AS[id(side)],)
-
-    def _alias_or_copy(self, call: factories.Creation, data: Any, side: torch.device) -> torch.device:
-        """Returns the result's side."""
-        is_tensor, request = isinstance(data, torch.Tensor), call.kwargs.get("device")
-        if is_tensor and request is None and call.source is not None:
-            return sides.of(data)
-        source = self._guesses.recall("from", sides.of(data)) if is_tensor else HOST
-        side = self._guesses.recall("to", side)
-        crosses = _crosses(source, side, request or side)
-        if crosses:
+        side = sides.destination(request)
+        if side is not None and call.name != "from_dlpack":
+            call.kwargs["device"] = side
+    else:
+        side = None if call.source is None else sides.of(call.source)
+    if side is None or not sides.is_side(side) or call.kwargs.get("out") is not None:
+        return
+    data = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
+    if call.name.startswith(_ALIASING_FACTORIES) and not isinstance(data, list | tuple | int | float):
+        source = sides.of(data) if isinstance(data, torch.Tensor) else HOST
+        if source is not side and sides.real_type(source) == sides.real_type(side):
             call.afterwards += (functools.partial(_independent, data),)
-        if (
-            is_tensor
-            and (source is UNKNOWN or side is UNKNOWN)
-            and self._guesses.can_watch
-            and self._target.caller_sees_cuda()
-        ):
-            call.afterwards += (functools.partial(self._doubt, call.operator, data, side if crosses else source),)
-        return side if crosses or not is_tensor else source
-
-    def _destination(self, move: moves.Move) -> torch.device | None:
-        if move.operator == "Tensor.type" and move.device == "cpu":
-            move.device = sides.of_type_name(move.type_name)
-        return HOST if move.operator == "Tensor.cpu" else _side_named(self._target, move.device)
-
-    def _doubt(self, operator: str, tensor: torch.Tensor, side: torch.device, moved: torch.Tensor) -> torch.Tensor:
-        self._guesses.doubt(operator, tensor, sides.note(side, moved))
-        return moved
-
-
-def _crosses(source: torch.device, destination: torch.device, request: Any) -> bool:
-    """Where one side is unknown, the likelier answer. A needless copy does less harm than a missing one."""
-    if source is destination:
-        return False
-    if destination is UNKNOWN:  # a computed tensor is most likely on the GPU
-        return source is HOST or request is not UNKNOWN
-    if source is UNKNOWN:  # torch's optimizers and sharding see one device, and count on getting the same memory back
-        frame = callsite.caller()
-        return frame is None or callsite.author_of(frame.f_code.co_filename) is not callsite.TORCH
-    return True
+    if side is not HOST or not following.takes_no_operands(call.name) or call.source is not None:
+        call.afterwards += (functools.partial(_arrive, None, side, None),)
 
 
 def _independent(data: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """A factory's new leaf stays a leaf, while gradients flow back to the tensor that it was given."""
+    """Copy a factory's result. A new leaf stays a leaf, while gradients flow back to a tensor that it was given."""
     if tensor is data or not tensor.is_leaf:
         return tensor.clone()
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
@@ -184,3 +107,25 @@ def _make_numpy(original: Function) -> Function:
         return original(tensor.detach().cpu() if kwargs.get("force") else tensor, *args, **kwargs)
 
     return numpy
+
+
+def _make_wrapping(original: Function) -> Any:
+    """No mode sees a subclass make its wrapper, which has no memory of its own."""
+
+    def wrap(*args: Any, **kwargs: Any) -> torch.Tensor:
+        wrapper, side = original(*args, **kwargs), sides.destination(kwargs.get("device"))
+        is_marked_by_its_parts = hasattr(wrapper, "__tensor_flatten__")
+        return sides.mark(side, wrapper) if side and sides.is_gpu(side) and not is_marked_by_its_parts else wrapper
+
+    return staticmethod(wrap)
+
+
+def _make_set(original: Function) -> Function:
+    """Without arguments it gives the tensor new memory, and no mode sees the call."""
+
+    def set_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args or kwargs:
+            return original(tensor, *args, **kwargs)
+        return sides.mark(sides.of(tensor), original(tensor))
+
+    return set_

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,6 +19,16 @@ DeviceLike = str | int | torch.device
 
 # In order of preference.
 BACKENDS: dict[str, Backend] = {backend.type: backend for backend in (CUDA(), MPS(), XPU(), CPU())}
+
+
+class _Pretended:
+    """What `run` fills in while it shows the script CUDA."""
+
+    gpu: Callable[[], torch.device] | None = None  # returns the device that plays the current GPU
+    generators: Callable[[], dict[str, torch.Generator]] | None = None  # by each GPU's name; "cuda" is the current one
+
+
+pretended = _Pretended()
 
 
 def device(request: DeviceLike = "auto") -> torch.device:
@@ -44,6 +54,8 @@ def device(request: DeviceLike = "auto") -> torch.device:
         True
     """
     origin = ""
+    if request == "auto" and pretended.gpu:
+        return pretended.gpu()
     if request == "auto":
         request = os.environ.get("TORCHFERRY_DEVICE", "").strip().lower() or "auto"
         origin = " (from TORCHFERRY_DEVICE)"

@@ -118,6 +118,21 @@ def is_own(frame: FrameType | None) -> bool:
     return frame is not None and author_of(frame.f_code.co_filename) is OWN
 
 
+def is_on_the_scripts_behalf(frame: FrameType | None) -> bool:
+    """Return whether a frame is the script's own, or the standard library's at its call, as in `logging`."""
+    while frame is not None and (author := author_of(frame.f_code.co_filename)) is not OWN:
+        if author is not PLUMBING or not _is_standard(frame.f_code.co_filename):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+@functools.cache
+def _is_standard(filename: str) -> bool:
+    is_ours = filename.startswith(PACKAGE_FOLDER)
+    return filename.startswith(_STANDARD_LIBRARY) and not is_ours and _installed_package(filename) is None
+
+
 def source_of(filename: str) -> str:
     """Empty if the file cannot be read."""
     import linecache

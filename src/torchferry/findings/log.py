@@ -79,7 +79,7 @@ class Log:
         return None
 
     def report_to(self, tallies: Collection[Tally]) -> None:
-        self.tallies = (*tallies,)  # always a new tuple, by which holders of `repeated` see that theirs is stale
+        self.tallies = tuple(tallies)
         self._repeats.clear()
 
     def record(
@@ -119,11 +119,6 @@ class Log:
         if frame and is_own and not site and not any(tally.in_detail for tally in tallies):
             self._repeats[key] = counted, frame.f_code  # holding the code keeps its id unique
         return any(finding.count == 1 for finding in counted)
-
-    def repeated(self, rule: Rule, operator: str, action: str, frame: FrameType) -> list[Finding] | None:
-        """The findings whose counts the next such `record` at the script's call would raise, if that is all it does."""
-        repeat = self._repeats.get((rule, operator, action, None, None, None, id(frame.f_code), frame.f_lasti))
-        return repeat and repeat[0]
 
     def refusal(self, rule: Rule, operator: str, problem: str, cure: str | None = None) -> UnsupportedError:
         """Record that something cannot be honoured, and return the error to raise."""

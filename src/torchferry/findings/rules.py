@@ -7,11 +7,11 @@ from typing import Literal
 
 Kind = Literal[
     "redirect", "cuda", "substitute", "downcast", "overflow", "precision", "fallback", "limit", "hazard",
-    "unsupported", "refused", "crash", "guess", "ranks", "branch", "legacy",
+    "unsupported", "refused", "crash", "ranks", "branch", "legacy",
 ]  # fmt: skip
 
 # They may change results, so they are announced.
-UNCERTAIN_KINDS = ("guess", "ranks", "branch")
+UNCERTAIN_KINDS = ("ranks", "branch")
 
 # Filled as the modules that declare rules are imported. `launch.catalogue` imports them all.
 CATALOGUE: dict[str, Rule] = {}
@@ -36,7 +36,7 @@ class Rule:
     @property
     def is_refused_when_strict(self) -> bool:
         """A fallback gives the same results, but can cost most of the device's speed."""
-        return self.changes_results or self.kind in ("fallback", "guess")
+        return self.changes_results or self.kind == "fallback"
 
 
 TAKE_THE_OTHER_BRANCH = "If the script has a branch for machines without CUDA, `--gpus 0` lets it take that."

@@ -52,7 +52,7 @@ def activate(
     strict: bool = False,
     quiet: bool = False,
     own: Iterable[str] = (),
-    tensor_device: str = "real",
+    tensor_device: str = "cuda",
     allow: Iterable[str] = (),
     legacy: str = "auto",
     stand_ins: Iterable[str] = (),
@@ -65,17 +65,17 @@ def activate(
     >>> import torch
     >>> with activate("cpu", quiet=True):
     ...     torch.ones(2).cuda().device
-    device(type='cpu')
+    device(type='cuda', index=0)
 
     Args:
         device: The device that stands in for CUDA. "auto" takes `TORCHFERRY_DEVICE`, or else the best one here.
-        precision: The type of autocast regions. "auto" replaces a type that the hardware only emulates, "keep" uses
-            the script's, and "fp32", "bf16" and "fp16" name one.
+        precision: The type of autocast regions. "auto" uses the script's type unless this torch would be far too slow
+            in it, "keep" uses it regardless, and "fp32", "bf16" and "fp16" name one.
         gpus: How many GPUs the script sees; by default 1, or the local world size. With 0, CUDA stays absent.
         strict: Raise `StrictError` rather than change results or fall back to the CPU.
         quiet: Print neither the opening line nor the summary.
         own: Installed packages that count as the script's own code, and so are told that CUDA is here.
-        tensor_device: "cuda" makes `tensor.device` and `tensor.type()` name CUDA to the script's own code.
+        tensor_device: What `tensor.device` and `tensor.type()` name to the script's own code: "cuda", or "real".
         allow: The dotted names of classes that `torch.load` may build, where its default refuses a file.
         legacy: Whether to restore what newer releases removed: "on", "off", or "auto" for on except on real CUDA.
         stand_ins: Each "PACKAGE=FILE" supplies a CUDA-only package from your own file. A plain "PACKAGE" is supplied

@@ -176,4 +176,4 @@ def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
     elif explanation := explanations.of(error):
         summary.say(explanation)
     elif scopes[-1].job.gpus != 0 and getattr(scopes[-1].device, "type", None) != "cuda":
-        crashes.explain(error, log, scopes[-1].job.tensor_device)
+        crashes.explain(error, log)

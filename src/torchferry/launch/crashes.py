@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import os
 import re
 import sys
@@ -54,7 +53,6 @@ _PACKAGES = {
     **dict.fromkeys(("triton", "tinycudann", "transformer_engine", "mamba_ssm", "causal_conv1d"), _PLAIN_PATH),
     **dict.fromkeys(("selective_scan_cuda", "nvdiffrast", "diff_gaussian_rasterization", "spconv"), _PLAIN_PATH),
 }
-_READS_A_DEVICE = re.compile(r"\.device\.(type|index)\b|\.device [!=]=|[!=]= \S+\.device\b|\.device\)|\.type\(\)")
 _CUDA_ONLY_FAILURE = re.compile(
     r"libcu\w+\.so|0 active drivers|must be a CUDA tensor|[Nn]ot implemented on the CPU|only available for.*\[CUDA"
     r"|not compiled with CUDA|Found no NVIDIA driver",
@@ -99,7 +97,7 @@ def _record(rule: Rule, error: BaseException, log: Log, site: sites.Site) -> Non
     log.record(rule, type(error).__name__, problem=said, cure=_cure(error), site=site)
 
 
-def explain(error: BaseException, log: Log, tensor_device: str) -> None:
+def explain(error: BaseException, log: Log) -> None:
     """For `run`, name the CUDA-only feature behind the error, if there is one."""
     if not isinstance(error, UnsupportedError) and (explanation := cuda_only(error)):
         feature, way_round = explanation
@@ -108,11 +106,6 @@ def explain(error: BaseException, log: Log, tensor_device: str) -> None:
         summary.say(f"{feature} needs CUDA. {cure}")
     elif package := _missed_stand_in(error):
         summary.say(f"this code seems to need {package}. {_ASK_FOR_IT.format(package)}")
-    elif tensor_device != "cuda" and _compares_a_device(error):
-        summary.say(
-            "this code seems to expect CUDA of a tensor's `.device` or `.type()`, which name the real device. "
-            "With `--tensor-device cuda` they name CUDA to the script's own code."
-        )
 
 
 def _missed_stand_in(error: BaseException) -> str | None:
@@ -123,17 +116,6 @@ def _missed_stand_in(error: BaseException) -> str | None:
     is_undefined = isinstance(error, NameError) or "'NoneType' object" in str(error)
     guarded = [name for name, site in finder.withheld.items() if is_undefined and name in absent and site.file == file]
     return next(iter([*named, *guarded]), None) if callsite.is_own_file(file) else None
-
-
-def _compares_a_device(error: BaseException) -> bool:
-    """Whether the failing statement, or a condition that led to it, reads a tensor's device and concerns CUDA."""
-    site = sites.of_error(error)
-    tree = callsite.syntax_tree(site.file)
-    around = [n for n in ast.walk(tree) if isinstance(n, ast.stmt) and n.lineno <= site.line <= (n.end_lineno or 0)]
-    conditions = [node.test for node in around if isinstance(node, ast.If | ast.While)]
-    code = " ".join(map(ast.unparse, [*conditions, *(node for node in around if not hasattr(node, "body"))]))
-    is_about_cuda = re.search(r"(?i)cuda|gpu|['\"](cpu|mps)['\"]", f"{code} {error}")
-    return callsite.is_own_file(site.file) and bool(_READS_A_DEVICE.search(code) and is_about_cuda)
 
 
 def _cure(error: BaseException) -> str | None:

@@ -12,7 +12,7 @@ from torchferry.launch.journal import Journal
 
 PRECISIONS = ("auto", "keep", "fp32", "bf16", "fp16")
 LEGACY = ("auto", "on", "off")
-TENSOR_DEVICES = ("real", "cuda")
+TENSOR_DEVICES = ("cuda", "real")
 
 
 # The launcher builds one of these before the program starts, so this file imports nothing slow.
@@ -23,7 +23,7 @@ class Job(NamedTuple):
     device: str = "auto"
     precision: str = "auto"
     gpus: int | None = None
-    tensor_device: str = "real"
+    tensor_device: str = "cuda"
     strict: bool = False
     quiet: bool = False
     own: Sequence[str] = ()

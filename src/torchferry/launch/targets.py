@@ -24,7 +24,8 @@ def choose(job: Job) -> torch.device:
         return torch.device("cuda", 0)
     if request == "mps" and SESSION.is_installed("redirect") and torch.backends.mps.is_available():
         return torch.device("mps", 0)  # a probe would be redirected to the outer activation's device
-    return devices.device(job.device)
+    chosen = devices.device(job.device)
+    return torch.device("".join(str(chosen)))  # a plain device, where an outer activation answered with a side
 
 
 def _has_hidden_its_gpus(job: Job) -> bool:

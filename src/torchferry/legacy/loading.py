@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import pickle
 import shlex
@@ -64,9 +63,12 @@ def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any
 
     restore = torch.serialization._get_restore_location(map_location)
 
-    @functools.cache
+    places: dict[int, torch.device] = {}  # by the tag's id, since equal tags may stand for different sides
+
     def device_for(tag: str) -> torch.device:
-        return _device_of(restore(torch.UntypedStorage(1), tag))
+        if id(tag) not in places:
+            places[id(tag)] = _device_of(restore(torch.UntypedStorage(1), tag))
+        return places[id(tag)]
 
     class ByTag(Builder):
         """Puts each tensor where `map_location` sends the device that it was saved on."""

@@ -59,7 +59,7 @@ def to_numpy(obj: Any) -> Any:
     """
     retype: Retype = dict.fromkeys([torch.bfloat16, *WIDENED], torch.float32) | {torch.complex32: torch.complex64}
     plain = detach(obj)
-    on_cpu = convert((tensor for _, tensor in named_tensors(plain)), torch.device("cpu"), retype)
+    on_cpu = convert((tensor for _, tensor in named_tensors(plain)), devices.resolve("cpu"), retype)
 
     def as_array(tensor: torch.Tensor) -> Any:
         tensor = on_cpu.get(id(tensor), tensor)

@@ -11,7 +11,6 @@ from torchferry.cuda.graphs.recorder import Recorder
 
 class Capture:
     def __init__(self, answers: Answers) -> None:
-        answers.target.begin_use()
         self._patches, self._recorder = patches, recorder = Patches(), Recorder(answers)
         with patches.rollback_on_failure():
             guards.install(patches, recorder, answers.queue)
@@ -30,6 +29,5 @@ class Capture:
         self._patches.undo()
         if self._recorder.refusal:
             raise self._recorder.refusal
-        self._recorder.announce_guesses()
         self._recorder.memory.keep_what_is_alive()
         return Program(self._recorder.steps)

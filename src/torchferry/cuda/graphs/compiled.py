@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-from types import FrameType
 from typing import Any
 
 from torchferry._patch.interceptor import Function
@@ -64,14 +63,3 @@ def _defer_triton_kernels(patches: Patches, recorder: Recorder, tuning: Any) -> 
         patches.when_imported(
             "triton.runtime.interpreter", lambda module: patches.wrap(module.InterpretedFunction, "run", make_run)
         )
-
-
-def is_running() -> bool:
-    """Whether the script is inside a function that torch.compile would have compiled."""
-    eval_frame: Any = sys.modules.get("torch._dynamo.eval_frame")
-    frame: FrameType | None = sys._getframe() if eval_frame else None
-    while frame is not None:
-        if frame.f_globals is vars(eval_frame) and isinstance(frame.f_locals.get("self"), eval_frame.OptimizeContext):
-            return True
-        frame = frame.f_back
-    return False

@@ -13,14 +13,11 @@ from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_m
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
-from torchferry.cuda import sides, transfers
-from torchferry.cuda.graphs import compiled
-from torchferry.cuda.graphs.memory import Place
+from torchferry.cuda import compiler
 from torchferry.cuda.graphs.recorder import BLOCKING_COPY, COPY_WITHOUT_BLOCKING, Recorder
 from torchferry.findings import callsite
 
 _READS = ("item", "tolist", "numpy", "__repr__", "__format__", "__bool__", "__int__", "__float__", "__reduce_ex__")
-_BOTH = {Place.HOST, Place.GPU}
 _FROM_DATA = ("tensor", "as_tensor", "asarray")
 
 
@@ -30,10 +27,6 @@ def install(patches: Patches, recorder: Recorder, queue: Queue) -> None:
     _guard_factories(patches, recorder)
     _guard_streams(patches, recorder, queue)
     register_kernels(patches, "CompositeImplicitAutograd", {"aten::one_hot": _one_hot})
-    if guesses := recorder.target.guesses:  # they compare values, and none changes in a capture
-        guesses.follower.run_watchers()
-        guesses.follower.watchers.clear()
-        patches.set(guesses, "doubt", lambda *move: None)
 
 
 def _one_hot(classes: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -49,8 +42,6 @@ def _guard_reads(patches: Patches, recorder: Recorder) -> None:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if recorder.is_recording():
                 recorder.check_read(f"Tensor.{name}", [tensor])
-                if recorder.place_of(tensor) is Place.UNSURE and recorder.target.caller_sees_cuda():
-                    recorder.guess(f"Tensor.{name}", "took a tensor for the host's, so it was read only once")
             return original(tensor, *args, **kwargs)
 
         return read
@@ -63,22 +54,25 @@ def _is_a_gpu_programs_call() -> bool:
     """Our own fixes stage work through the CPU, and the compiler would have taken a copy out of its graph."""
     frame = callsite.caller()
     is_ours = frame is not None and frame.f_code.co_filename.startswith(callsite.PACKAGE_FOLDER)
-    return not (is_ours or compiled.is_running())
+    return not (is_ours or compiler.is_running())
 
 
 def _guard_moves(patches: Patches, recorder: Recorder) -> None:
-    sources: dict[int, tuple[str, Place]] = {}  # by move, since other handlers replace its tensor
+    sources: dict[int, tuple[str, bool]] = {}  # by move, since other handlers replace its tensor
 
     def note_source(move: moves.Move) -> bool:
         if recorder.is_recording() and not move.options.get("non_blocking"):
-            sources[id(move)] = move.operator, recorder.place_of(move.tensor)
+            sources[id(move)] = move.operator, recorder.is_on_gpu(move.tensor)
         return False
 
     def check(move: moves.Move) -> bool:
-        operator, source = sources.pop(id(move), (move.operator, Place.UNSURE))
-        move.shortcut, move.depends_on_side = None, True  # a repeat must come here too
-        crosses = move.device is not None and {source, recorder.memory.place_named(move.device)} == _BOTH
-        if crosses and _is_a_gpu_programs_call():
+        move.is_varying = True  # a repeat must come here too
+        if id(move) not in sources:
+            return False
+        operator, from_gpu = sources.pop(id(move))
+        if move.device is None or from_gpu == recorder.memory.names_the_gpu(move.device):
+            return False
+        if _is_a_gpu_programs_call():
             raise recorder.refuse(operator, BLOCKING_COPY, COPY_WITHOUT_BLOCKING)
         return False
 
@@ -98,34 +92,17 @@ def _guard_moves(patches: Patches, recorder: Recorder) -> None:
 
 
 def _guard_factories(patches: Patches, recorder: Recorder) -> None:
-    target = recorder.target
-
-    def create_at(place: Place, create: Function, /, *args: Any, **kwargs: Any) -> Any:
-        outer, recorder.request.place = recorder.request.place, place
-        try:
-            return create(*args, **kwargs)
-        finally:
-            recorder.request.place = outer
-
     def on_creation(call: factories.Creation) -> None:
-        if not recorder.is_recording():
+        if not (call.name in _FROM_DATA and call.args and recorder.is_recording()):
             return
-        request = call.kwargs.get("device")
-        if request is None and (call.source is not None or call.name == "normal" or call.kwargs.get("out") is not None):
-            place = recorder.place_of(call.args, list(call.kwargs.values()))
-        elif target.device is sides.GPU:
-            place = recorder.memory.place_named(transfers.side_of_creation(target, call))
+        if (request := call.kwargs.get("device")) is None and call.source is not None:
+            to_gpu = recorder.is_on_gpu(call.source)
         else:
-            place = recorder.memory.place_named(_torch.default_device() if request is None else request)
-        if call.name in _FROM_DATA and call.args:
-            data = call.args[-1] if call.operator == "Tensor.new_tensor" else call.args[0]
-            is_certain = place is Place.HOST or target.caller_sees_cuda()  # a library may have another way on CUDA
-            if {recorder.place_of(data), place} == _BOTH and is_certain and _is_a_gpu_programs_call():
-                raise recorder.refuse(call.operator, BLOCKING_COPY, "Create the tensor before the capture.")
-            if recorder.place_of(data) is not Place.HOST:
-                return
-        if target.device is sides.GPU:
-            call.function = functools.partial(create_at, place, call.function)
+            to_gpu = recorder.memory.names_the_gpu(_torch.default_device() if request is None else request)
+        from_gpu = recorder.is_on_gpu(call.args[-1] if call.operator == "Tensor.new_tensor" else call.args[0])
+        is_certain = not to_gpu or recorder.target.caller_sees_cuda()  # a library may have another way on CUDA
+        if from_gpu != to_gpu and is_certain and _is_a_gpu_programs_call():
+            raise recorder.refuse(call.operator, BLOCKING_COPY, "Create the tensor before the capture.")
 
     factories.add_handler(patches, on_creation, Stage.OBSERVE)
 

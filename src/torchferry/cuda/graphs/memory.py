@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,41 +10,21 @@ from torchferry import _torch
 from torchferry.cuda import sides
 from torchferry.cuda.graphs.steps import Buffer, Step, View, dense_parts
 
-_real_device = _torch.C._TensorBase.device.__get__
-
-
-class Place(enum.IntEnum):
-    """An operator runs at the highest of its operands' places."""
-
-    HOST = 0
-    UNSURE = 1  # only on the CPU; taken for the GPU
-    GPU = 2
-
 
 class Memory:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, kind: str) -> None:
+        self._kind = kind  # of the real device
         self._by_storage: dict[int, Buffer] = {}
         self._new: set[Buffer] = set()
         self._of_gpu: set[Buffer] = set()  # holds results of the GPU's work, wherever it really is
 
-    def place_named(self, device: Any) -> Place:
-        if device is sides.GPU or device is sides.HOST:
-            return Place.GPU if device is sides.GPU else Place.HOST
-        if device is None or torch.device(device).type != self._device.type:
-            return Place.HOST
-        return Place.UNSURE if self._device is sides.GPU else Place.GPU
+    def names_the_gpu(self, device: Any) -> bool:
+        is_real = device is not None and self._kind != "cpu" and torch.device(device).type == self._kind
+        return is_real or sides.is_gpu(sides.named_by(device))
 
-    def place_of(self, tensor: torch.Tensor) -> Place:
-        parts = dense_parts(tensor).values()
-        if any(self._known(part) in self._of_gpu for part in parts):
-            return Place.GPU
-        if not parts:
-            return self.place_named(_real_device(tensor))
-        return max(self.place_named(sides.device_of(part)) for part in parts)
-
-    def highest_place(self, tensors: Iterable[torch.Tensor]) -> Place:
-        return max(map(self.place_of, tensors), default=Place.HOST)
+    def is_on_gpu(self, tensor: torch.Tensor) -> bool:
+        is_a_result = any(self._known(part) in self._of_gpu for part in dense_parts(tensor).values())
+        return is_a_result or self.names_the_gpu(sides.of(tensor))
 
     def is_new(self, tensor: torch.Tensor) -> bool:
         """Whether its memory was allocated in this capture."""
@@ -64,8 +42,6 @@ class Memory:
 
     def give_to_the_gpu(self, tensor: torch.Tensor) -> None:
         self._of_gpu.add(self.view_of(tensor).buffer)
-        if self._device is sides.GPU and sides.of(tensor) is sides.UNKNOWN:
-            sides.note(sides.GPU, tensor)
 
     def view_of(self, tensor: torch.Tensor) -> View:
         storage = tensor.untyped_storage()
@@ -84,14 +60,14 @@ class Memory:
 
     def refer_or_freeze(self, tensor: torch.Tensor) -> Any:
         """A host tensor reaches a GPU's kernel by value, so it stays as it was in the capture."""
-        return tensor.detach().clone() if self.place_of(tensor) is Place.HOST else self.refer_to(tensor)
+        return tensor.detach().clone() if not self.is_on_gpu(tensor) else self.refer_to(tensor)
 
     def keep_what_is_alive(self) -> None:
         for buffer in self._new:
             buffer.keep()
 
     def _known(self, tensor: torch.Tensor) -> Buffer | None:
-        storage = sides.storage_of(tensor)
+        storage = tensor.untyped_storage() if "" in dense_parts(tensor) else None
         buffer = self._by_storage.get(id(storage))
         return buffer if buffer and buffer.find() is storage else None
 

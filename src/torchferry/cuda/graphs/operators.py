@@ -30,7 +30,8 @@ class Operator:
         self.overload = overload
         namespace, _, self.name = schema.name.partition("::")
         self.is_torchs = namespace == "aten"
-        self.is_collective = namespace == "c10d"
+        self.is_collective = namespace in ("c10d", "_c10d_functional") and self.name != "wait_tensor"
+        self.is_a_message = namespace == "c10d" and self.name.startswith(("send", "recv"))
         self.is_random = tag.nondeterministic_seeded in tags
         self.is_transfer = self.is_torchs and self.name in _TRANSFERS
         self.is_literal = schema.name == "aten::lift_fresh"  # how `torch.tensor` announces its result

@@ -16,8 +16,7 @@ from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.optimizer_flags import CAPTURABLE_OPTIMIZERS, is_capturable
 from torchferry.amp.skips import Skips
-from torchferry.cuda.graphs import compiled
-from torchferry.cuda.graphs.memory import Place
+from torchferry.cuda import compiler
 from torchferry.cuda.graphs.recorder import Recorder
 from torchferry.cuda.graphs.steps import map_tensors, tensors_in
 
@@ -58,14 +57,14 @@ class _Updates:
 
     def check_capturable(self, optimizer: Any) -> None:
         """torch.compile makes an optimizer capturable by itself."""
-        is_allowed = all(map(is_capturable, optimizer.param_groups)) or compiled.is_running()
+        is_allowed = all(map(is_capturable, optimizer.param_groups)) or compiler.is_running()
         if self._recorder.is_recording() and not is_allowed:
             reason = "its param_groups' capturable is False"
             raise self._recorder.refuse(f"{type(optimizer).__name__}.step", reason, "Pass `capturable=True`.")
 
     def make_update(self, original: Function) -> Function:
         def update(params: list[torch.Tensor], *args: Any, **kwargs: Any) -> None:
-            if not self._recorder.is_recording() or self._recorder.place_of(params) is Place.HOST:
+            if not (self._recorder.is_recording() and self._recorder.is_on_gpu(params)):
                 return original(params, *args, **kwargs)
             if any(type(t).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for t in params):
                 raise self._recorder.refuse(

@@ -17,13 +17,20 @@ _Tensor = _torch.C._TensorBase
 class Program:
     def __init__(self, steps: list[Step]) -> None:
         self._default_dtype = torch.get_default_dtype()
+        kept = {view.buffer.kept for step in steps for view in (*step.operands(), *dict(step.results).values())}
+        sizes = {storage: storage.nbytes() for storage in kept if storage is not None}
         with torch.inference_mode(False), _torch.C.DisableTorchFunction():
-            self._run = _Writer(steps).function()
+            self._run = _Writer(steps).function()  # its views make each storage as large as the steps need
+        self._needed = {storage: storage.nbytes() for storage in sizes}
+        _resize({storage: size for storage, size in sizes.items() if size != self._needed[storage]})
 
     def run(self) -> None:
         """The steps were recorded below autograd and autocast, so they run there."""
         was_grad_enabled, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
+        # FSDP frees a gathered parameter by emptying its storage. On CUDA the graph would keep that memory.
+        emptied = {storage: size for storage, needed in self._needed.items() if (size := storage.nbytes()) < needed}
         try:
+            _resize({storage: self._needed[storage] for storage in emptied})
             if default_dtype is not self._default_dtype:
                 torch.set_default_dtype(self._default_dtype)
             with (
@@ -33,9 +40,15 @@ class Program:
             ):
                 self._run()
         finally:
+            _resize(emptied)
             _torch.C._set_grad_enabled(was_grad_enabled)
             if default_dtype is not self._default_dtype:
                 torch.set_default_dtype(default_dtype)
+
+
+def _resize(sizes: dict[Any, int]) -> None:
+    for storage, size in sizes.items():
+        storage.resize_(size)
 
 
 class _Writer:

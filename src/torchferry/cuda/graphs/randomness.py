@@ -9,12 +9,11 @@ import torch
 
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import sides
 from torchferry.cuda.graphs.recorder import Recorder
 
 
 class _SavedState:
-    """On the CPU, the host's functions act on the GPU's stream too when they are called from here."""
+    """Under `run`, the host's functions act on the GPUs' streams too when they are called from here."""
 
     def __init__(self, module: Any, captured: torch.Tensor) -> None:
         self._module, self._state = module, captured
@@ -29,7 +28,7 @@ class _SavedState:
 
 def install(patches: Patches, recorder: Recorder) -> None:
     target = recorder.target
-    real: Any = torch if target.device is sides.GPU else target.backend.module
+    real: Any = torch if target.pretend else target.backend.module
     saved: dict[int, _SavedState] = {}
 
     def is_for_the_gpu(owner: Any) -> bool:

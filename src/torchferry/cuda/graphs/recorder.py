@@ -11,13 +11,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchferry import _torch
-from torchferry.cuda import sides
+from torchferry.cuda import following, sides
 from torchferry.cuda.answers import Answers
+from torchferry.cuda.generators import Generators
 from torchferry.cuda.graphs import operators, rehearsal
-from torchferry.cuda.graphs.memory import Memory, Place
+from torchferry.cuda.graphs.memory import Memory
 from torchferry.cuda.graphs.operators import Operator
-from torchferry.cuda.graphs.rules import ASSUMED_GRAPH_SIDE, GRAPH_CAPTURE
-from torchferry.cuda.graphs.steps import Buffer, Step, dense_parts, leaves, map_tensors, tensors_in
+from torchferry.cuda.graphs.rules import GRAPH_CAPTURE
+from torchferry.cuda.graphs.steps import Step, dense_parts, leaves, map_tensors, tensors_in
 from torchferry.errors import UnsupportedError
 
 BLOCKING_COPY = "a blocking copy between the host and the GPU waits for the device"
@@ -27,7 +28,6 @@ COPY_WITHOUT_BLOCKING = "Move it out of the capture, or copy with pinned memory 
 class _Request(threading.local):
     """What the running call asked for, where its operators do not show it."""
 
-    place: Place | None = None  # of a factory, since the dispatcher's devices do not tell sides
     non_blocking = False  # of a copy, since a fix may have made it block
 
 
@@ -36,16 +36,13 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self, answers: Answers) -> None:
         super().__init__()
-        self.target, self.memory = answers.target, Memory(answers.target.device)
+        self.target, self.memory = answers.target, Memory(answers.target.kind)
         self.steps: list[Step] = []
         self.streams = {answers.current_stream()}  # and those that have waited for one of these
         self.refusal: UnsupportedError | None = None
         self.request = _Request()
         self._answers, self._thread = answers, threading.current_thread()
         self._rehearsal = rehearsal.Rehearsal()
-        self._guessed: set[Buffer] = set()  # written to, with no sign that it is the GPU's
-        self._beside_the_gpus: set[Buffer] = set()
-        self._from_a_guess: set[Buffer] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -70,9 +67,10 @@ class Recorder(TorchDispatchMode):
         with _torch.C._DisableTorchDispatch(), _torch.C.DisableTorchFunction():
             yield
 
-    def place_of(self, *values: Any) -> Place:
+    def is_on_gpu(self, *values: Any) -> bool:
+        """Return whether any of the tensors among the values is."""
         with self.aside():
-            return self.memory.highest_place(tensors_in(values))
+            return any(map(self.memory.is_on_gpu, tensors_in(values)))
 
     def defer(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Have each replay call a function, which may write to its tensors but makes none. It does not run now."""
@@ -89,30 +87,22 @@ class Recorder(TorchDispatchMode):
             step.has_certain_shapes = False
             for path, tensor in _new_parts(result, operands):
                 step.results.append((path, self.memory.add_new(tensor)))
-                self.memory.give_to_the_gpu(tensor)
+                self.memory.give_to_the_gpu(sides.mark(following.side_of_call(operands, {}), tensor))
             self.steps.append(step)
         return result
 
     def adopt_if_new(self, tensor: torch.Tensor) -> None:
         """Replays will write to it. If the host made it in this capture, each must start from its present value."""
         with self.aside():
-            if self.memory.is_new(tensor) and self.memory.place_of(tensor) is Place.HOST:
+            if self.memory.is_new(tensor) and not self.memory.is_on_gpu(tensor):
                 whole = rehearsal.bytes_under(tensor)
                 self.defer(_torch.C._TensorBase.copy_, whole, whole.clone())
                 self.memory.give_to_the_gpu(tensor)
 
     def check_read(self, operator: str, tensors: list[torch.Tensor], reason: str = operators.READS_A_VALUE) -> None:
         """The host is about to depend on these tensors' values, which it would do only once."""
-        place = self.place_of(tensors)
-        if place is Place.GPU or (place is Place.UNSURE and any(map(self._is_computed_from_a_guess, tensors))):
+        if self.is_on_gpu(tensors):
             raise self.refuse(operator, reason)
-
-    def announce_guesses(self) -> None:
-        if self._guessed - self._beside_the_gpus:
-            self.guess("torch.cuda.graph", "took a tensor for the GPU's, so each replay writes to it")
-
-    def guess(self, operator: str, action: str) -> None:
-        self.target.log.record(ASSUMED_GRAPH_SIDE, operator, action)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -129,29 +119,30 @@ class Recorder(TorchDispatchMode):
                 return func(*args, **kwargs)
             given = operator.named(args, kwargs)
             operands = tensors_in(list(given.values()))
-            place = self._place_of_call(operator, given, operands)
-            if place is Place.HOST:
+            if not self._runs_on_the_gpu(operator, given, operands):
                 return self._run_on_the_host(operator, args, kwargs, operands)
-            if reason := operator.why_forbidden(given, lambda t: self.memory.place_of(t) is not Place.HOST):
+            if reason := operator.why_forbidden(given, self.memory.is_on_gpu):
                 self.check_read(f"aten::{operator.name}", operands, reason)
                 if reason is operators.READS_A_VALUE:
                     return func(*args, **kwargs)
-            return self._record(operator, args, kwargs, operands, place)
+            return self._record(operator, args, kwargs, operands)
 
     def _is_on_a_captured_stream(self) -> bool:
         """Autograd's thread works for the stream that called it."""
         return threading.current_thread() is not self._thread or self._answers.current_stream() in self.streams
 
-    def _place_of_call(self, operator: Operator, given: dict[str, Any], operands: list[torch.Tensor]) -> Place:
-        if self.request.place is not None:
-            return self.request.place
-        place = self.memory.highest_place(operands)
-        named = self.memory.place_named(given.get("device") or "cpu")
-        if operator.is_transfer and given.get("non_blocking") and self.target.device is sides.GPU:
-            return max(place, Place.UNSURE)
-        if operands and named is Place.UNSURE:  # on the CPU that is the operand's own device
-            return place
-        return max(place, named)
+    def _runs_on_the_gpu(self, operator: Operator, given: dict[str, Any], operands: list[torch.Tensor]) -> bool:
+        running, is_on_gpu = sides.running.side, self.memory.is_on_gpu
+        if self.target.kind != "cpu":
+            return any(map(is_on_gpu, operands)) or self.memory.names_the_gpu(given.get("device"))
+        # The dispatcher's devices do not tell sides, and what autograd makes for its own use has no mark.
+        is_in_backward = running is None and _torch.C._current_graph_task_id() != -1
+        for operand in operands if is_in_backward else ():
+            if operand.dim() and "" in dense_parts(operand) and not sides.is_marked(operand):
+                self.memory.give_to_the_gpu(operand)
+        if not operands or operator.is_literal or (given.get("device") and running and not operator.is_transfer):
+            return is_in_backward or sides.is_gpu(running)
+        return any(map(is_on_gpu, operands)) or (operator.name == "_to_copy" and bool(given.get("non_blocking")))
 
     def _run_on_the_host(self, operator: Operator, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
         result = operator.overload(*args, **kwargs)
@@ -161,12 +152,12 @@ class Recorder(TorchDispatchMode):
     def _give_to_the_host(self, new: list[torch.Tensor]) -> None:
         for tensor in new:
             self.memory.add_new(tensor).buffer.keep()
-            if self.target.device is sides.GPU:
-                sides.inherit(tensor, [])
 
-    def _record(self, operator: Operator, args: Any, kwargs: Any, operands: list[torch.Tensor], place: Place) -> Any:
+    def _record(self, operator: Operator, args: Any, kwargs: Any, operands: list[torch.Tensor]) -> Any:
         given = operator.named(args, kwargs)
         written = [tensor for tensor in operator.written(given) if operator.is_torchs or "" in dense_parts(tensor)]
+        if operator.is_a_message:  # two ranks that each begin with a send would wait for each other
+            raise self.refuse(operator.overload.name(), "torchferry cannot record a message between two ranks")
         if operator.is_transfer and written:
             self._check_copy(given, written)
         if any("" not in dense_parts(tensor) for tensor in written):
@@ -185,7 +176,8 @@ class Recorder(TorchDispatchMode):
         step.results = [(path, self.memory.add_new(tensor)) for path, tensor in new]
         if new or written or operator.returns_nothing:
             self.steps.append(step)
-        self._follow_places(operator, operands, written, [tensor for _, tensor in new], place)
+        for _, tensor in new:
+            self.memory.give_to_the_gpu(tensor)
         return result
 
     def _step(self, operator: Operator, args: Any, kwargs: Any, written: list[torch.Tensor]) -> Step:
@@ -204,8 +196,11 @@ class Recorder(TorchDispatchMode):
         step.with_out = operator.with_out if step.has_certain_shapes else None
         if operator.is_collective:
             step.function, step.args = rehearsal.call_and_wait, (step.function, *step.args)
-        elif operator.is_random and (shared := self._answers.shared_generator):
-            step.function, step.args = shared.draw_for_a_replay, (step.function, *step.args)
+        elif operator.is_random and (generators := self._answers.generators):
+            step.function, step.args = (
+                _draw,
+                (generators, generators.drawing or generators[None], step.function, *step.args),
+            )
         return step
 
     def _generator(self, operator: Operator, given: dict[str, Any]) -> torch.Generator | None:
@@ -218,10 +213,10 @@ class Recorder(TorchDispatchMode):
 
     def _check_copy(self, given: dict[str, Any], written: list[torch.Tensor]) -> None:
         for destination, source in zip(written, tensors_in(given["src"]), strict=False):
-            places = self.memory.place_of(destination), self.memory.place_of(source)
-            is_a_fill = places[1] is Place.HOST and not source.dim()  # as in `x[0] = 1`
-            is_staged = self.target.device is not sides.GPU and destination.device == source.device  # by a fix
-            if set(places) == {Place.HOST, Place.GPU} and not (is_staged or self._is_non_blocking(given) or is_a_fill):
+            to_gpu, from_gpu = self.memory.is_on_gpu(destination), self.memory.is_on_gpu(source)
+            is_a_fill = not from_gpu and not source.dim()  # as in `x[0] = 1`
+            is_staged = self.target.kind != "cpu" and destination.is_cpu == source.is_cpu  # by a fix
+            if to_gpu != from_gpu and not (is_staged or self._is_non_blocking(given) or is_a_fill):
                 raise self.refuse("Tensor.copy_", BLOCKING_COPY, COPY_WITHOUT_BLOCKING)
 
     def _check_results(self, operator: Operator, result: Any) -> None:
@@ -231,24 +226,9 @@ class Recorder(TorchDispatchMode):
             if not (dense_parts(tensor) or tensor._is_zerotensor()):
                 raise self.refuse(operator.overload.name(), "torchferry cannot record this kind of tensor")
 
-    def _follow_places(
-        self, operator: Operator, operands: list[Any], written: list[Any], new: list[Any], place: Place
-    ) -> None:
-        memory = self.memory
-        unsure = [t for t in operands if "" in dense_parts(t) and memory.place_of(t) is Place.UNSURE]
-        if place is Place.GPU:
-            proven = [
-                t for t in unsure if t.dim() or any(t is other for other in written)
-            ]  # a scalar may be the host's
-            self._beside_the_gpus.update(memory.view_of(tensor).buffer for tensor in proven)
-            for tensor in [*new, *(t for t in written if operator.is_torchs and memory.place_of(t) is Place.UNSURE)]:
-                memory.give_to_the_gpu(tensor)
-        elif any(not memory.is_new(tensor) or self._is_computed_from_a_guess(tensor) for tensor in unsure):
-            self._from_a_guess.update(memory.view_of(tensor).buffer for tensor in [*new, *written])
-            self._guessed.update(memory.view_of(t).buffer for t in written if not memory.is_new(t))
 
-    def _is_computed_from_a_guess(self, tensor: torch.Tensor) -> bool:
-        return "" in dense_parts(tensor) and self.memory.view_of(tensor).buffer in self._from_a_guess
+def _draw(generators: Generators, own: torch.Generator, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return generators.draw(own.device, operator, args, {**kwargs, "generator": kwargs.get("generator") or own})
 
 
 def _new_parts(result: Any, operands: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:

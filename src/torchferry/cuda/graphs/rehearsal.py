@@ -10,7 +10,7 @@ import torch
 
 from torchferry import _torch
 from torchferry.cuda.graphs.operators import Operator
-from torchferry.cuda.graphs.steps import dense_parts, leaves, map_tensors
+from torchferry.cuda.graphs.steps import dense_parts, map_tensors, tensors_in
 
 _functions = _torch.C._VariableFunctions
 
@@ -59,12 +59,20 @@ def _run_on_fill(fill: int, function: Callable[..., Any], args: tuple[Any, ...],
 
 
 def call_and_wait(collective: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """On a GPU, the stream keeps later work behind a collective."""
+    """Run a collective to its end, since on a GPU the stream keeps later work behind it.
+
+    The handles in its result are replaced by finished ones. gloo's would copy the capture's values again on each wait.
+    """
     result = collective(*args, **kwargs)
-    for _, leaf in leaves(result):
-        if isinstance(leaf, torch.ScriptObject) and (work := _torch.TORCH.distributed.Work.unbox(leaf)) is not None:
-            work.wait()
-    return result
+    parts = list(result) if isinstance(result, tuple) else [result]
+    if not any(isinstance(part, torch.ScriptObject) for part in parts):  # a functional collective
+        return map_tensors(_torch.TORCH.ops._c10d_functional.wait_tensor, result)
+    if (work := _torch.TORCH.distributed.Work.unbox(parts[-1])) is not None:
+        work.wait()
+        done: torch.futures.Future[Any] = torch.futures.Future()
+        done.set_result(tensors_in(args[0]))
+        parts[-1] = _torch.C._distributed_c10d._create_work_from_future(done).boxed()
+    return tuple(parts) if isinstance(result, tuple) else parts[0]
 
 
 @contextlib.contextmanager

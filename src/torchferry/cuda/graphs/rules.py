@@ -16,10 +16,3 @@ GRAPH_CAPTURE = Rule(
     "A CUDA graph is used in a way that CUDA forbids, or holds work that torchferry cannot record.",
     "Move it out of the capture.",
 )
-ASSUMED_GRAPH_SIDE = Rule(
-    "assumed-graph-side",
-    "guess",
-    "On the CPU, torchferry could not tell whether a tensor in a CUDA graph's capture is the host's or the GPU's. "
-    "Work on the host runs once, and work on the GPU runs at each replay.",
-    "Create the tensor with `device=`, or move it with `.cuda()` or `.cpu()`, before the capture.",
-)

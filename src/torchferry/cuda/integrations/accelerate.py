@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry.amp.scaler import TorchScaler
+from torchferry.cuda import sides
 from torchferry.cuda.integrations import hooks
 from torchferry.cuda.target import Target
 
@@ -43,8 +44,9 @@ def _make_state(target: Target, original: Function) -> Function:
             group_options = {name: options[name] for name in _GROUP_OPTIONS if name in options}
             dist.init_process_group(backend or "nccl", **group_options)
         original(state, cpu, **options)
-        state.device = target.redirect("cuda", "Accelerate")
+        state.device = target.redirect("cuda" if local_rank == -1 else f"cuda:{local_rank}", "Accelerate")
         if local_rank != -1:
+            sides.current.index = local_rank
             _count_ranks(state, local_rank)
         return None
 
@@ -64,7 +66,7 @@ def _count_ranks(state: Any, local_rank: int) -> None:
 def _make_region(target: Target, original: Function) -> Function:
     def region(native_amp: bool = False, *args: Any, **kwargs: Any) -> Any:
         state = sys.modules["accelerate.state"].AcceleratorState()
-        if not native_amp or state.device is not target.device or state.mixed_precision not in _MIXED_TYPES:
+        if not native_amp or not sides.is_gpu(state.device) or state.mixed_precision not in _MIXED_TYPES:
             return original(native_amp, *args, **kwargs)
         # Early releases pass `cache_enabled`, and later ones an AutocastKwargs.
         given: Any = next(iter((*args, *kwargs.values())), None)
@@ -81,7 +83,7 @@ def _make_scaling(target: Target, original: Function) -> Function:
         original(accelerator, *args, **kwargs)
         kind = accelerator.distributed_type
         is_ignored = accelerator.mixed_precision == "fp16" and not accelerator.native_amp
-        if is_ignored and accelerator.device is target.device and kind not in ("DEEPSPEED", "MEGATRON_LM"):
+        if is_ignored and sides.is_gpu(accelerator.device) and kind not in ("DEEPSPEED", "MEGATRON_LM"):
             accelerator.native_amp, accelerator.scaler = True, _scaler_for(accelerator)
 
     return init
@@ -109,7 +111,7 @@ def _make_rebuilding(original: Function) -> Function:
 
 
 class _TorchWithOneGpu:
-    cuda = SimpleNamespace(is_available=lambda: True, current_device=lambda: 0)
+    cuda = SimpleNamespace(is_available=lambda: True, current_device=lambda: sides.current.index)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

@@ -8,8 +8,11 @@ import re
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.integrations import deepspeed_kernels, hooks
 from torchferry.cuda.target import Target
 
@@ -20,6 +23,7 @@ _BUILDERS = {
     "lamb.fused_lamb": "FusedLambBuilder",
     "lion.fused_lion": "FusedLionBuilder",
 }
+_AS_ON_CUDA = ("manual_seed", "manual_seed_all", "initial_seed", "get_rng_state", "set_rng_state")
 _CHOICE = "DS_ACCELERATOR"
 
 
@@ -27,16 +31,21 @@ def install(patches: Patches, target: Target) -> None:
     if target.device.type not in _ACCELERATORS:
         return
     patches.when_imported("deepspeed.accelerator.real_accelerator", lambda _: _choose_accelerator(patches, target))
-    accelerator = f"deepspeed.accelerator.{_ACCELERATORS[target.device.type]}"
+    kind, accelerator = target.device.type, f"deepspeed.accelerator.{_ACCELERATORS[target.device.type]}"
     hooks.replace(patches, f"{accelerator}.is_fp16_supported", lambda self: True)
     hooks.replace(patches, f"{accelerator}.device_count", lambda self: target.count())
     hooks.wrap(patches, f"{accelerator}.set_visible_devices_envs", _make_telling_ranks)
-    if target.device.type == "cpu":  # its own answer is a string, which names no device
-        hooks.replace(patches, f"{accelerator}.current_device", lambda self: int(os.environ.get("LOCAL_RANK", 0)))
-    else:  # its own do nothing, so activation checkpointing would compute again with other dropout masks
-        generator = functools.partial(target.backend.generator, target.device)
-        hooks.replace(patches, f"{accelerator}.lazy_call", lambda self, callback: callback())
-        hooks.replace(patches, f"{accelerator}.default_generator", lambda self, device_index: generator())
+    answers: dict[str, Function] = {
+        "device_name": lambda self, device_index=None: kind if device_index is None else str(target.gpu(device_index)),
+        "current_device_name": lambda self: str(target.gpu(sides.current.index)),
+        **{name: lambda self, *args, name=name: getattr(torch.cuda, name)(*args) for name in _AS_ON_CUDA},
+        "current_device": lambda self: sides.current.index,
+        "set_device": lambda self, device_index: setattr(sides.current, "index", sides.index_of(device_index)),
+        "lazy_call": lambda self, callback: callback(),
+        "default_generator": lambda self, device_index: torch.cuda.default_generators[device_index],
+    }
+    for name, answer in answers.items():
+        hooks.replace(patches, f"{accelerator}.{name}", answer)
     hooks.edit_arguments(patches, "deepspeed.launcher.runner:parse_inclusion_exclusion", _add_the_named_slots)
     hooks.replace(patches, "deepspeed.comm.torch:build_shm_op", lambda: None)  # it needs a compiler, and gloo does not
     # The gloo fix stages MPS tensors. DeepSpeed's staging writes stale inputs over the results that they overlap.

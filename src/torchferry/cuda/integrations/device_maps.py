@@ -13,6 +13,7 @@ import torch
 
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.integrations import hooks
 from torchferry.cuda.target import Target
 
@@ -71,7 +72,7 @@ def _dispatch(target: Target, arguments: hooks.Arguments) -> None:
 def _load_checkpoint(target: Target, arguments: hooks.Arguments) -> None:
     """These places reach safetensors, which takes only strings."""
     places = _redirected(target, arguments.get("device_map"))
-    arguments["device_map"] = _map_places(places, lambda place: place.type if place is target.device else place)
+    arguments["device_map"] = _map_places(places, lambda place: str(place) if sides.is_gpu(place) else place)
 
 
 def _load_model(target: Target, arguments: hooks.Arguments) -> None:
@@ -90,7 +91,7 @@ def _is_quantised_by_bitsandbytes(options: hooks.Arguments) -> bool:
 def _load_pipeline(target: Target, arguments: hooks.Arguments) -> None:
     """A pipeline takes a strategy or a device type, as a string."""
     options = arguments.get("kwargs", {})
-    if _redirected(target, options.get("device_map")) is target.device:
+    if sides.is_gpu(_redirected(target, options.get("device_map"))):
         options["device_map"] = target.device.type
 
 
@@ -99,11 +100,11 @@ def _make_prepare(target: Target, original: Function) -> Function:
 
     def prepare_model(accelerator: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         places = getattr(model, "hf_device_map", None) or {}
-        on_target = [name for name, place in places.items() if place is target.device]
-        places.update(dict.fromkeys(on_target, 0))
+        on_gpus = {name: place for name, place in places.items() if sides.is_gpu(place)}
+        places.update({name: sides.index_of(place) for name, place in on_gpus.items()})
         try:
             return original(accelerator, model, *args, **kwargs)
         finally:
-            places.update(dict.fromkeys(on_target, target.device))
+            places.update(on_gpus)
 
     return prepare_model

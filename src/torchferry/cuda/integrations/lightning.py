@@ -10,6 +10,7 @@ from typing import Any
 
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.integrations import hooks
 from torchferry.cuda.target import Target
 
@@ -22,6 +23,8 @@ def install(patches: Patches, target: Target) -> None:
         _patch_accelerators(patches, target, package)
         environment = functools.partial(_make_environment, target)
         hooks.wrap(patches, f"{package}.strategies.strategy:Strategy.setup_environment", environment)
+    for package in _TRAINERS:
+        hooks.replace(patches, f"{package}.core.module:LightningModule.on_gpu", lambda self: sides.is_gpu(self.device))
     connectors = [f"{package}.connector:_Connector" for package in _FABRICS] + [
         f"{package}.trainer.connectors.accelerator_connector:{name}"
         for package in _TRAINERS
@@ -37,9 +40,10 @@ def _patch_accelerators(patches: Patches, target: Target, package: str) -> None:
         "is_available": lambda: True,
         "auto_device_count": target.count,
         "parse_devices": functools.partial(_indices, target),
-        "get_parallel_devices": lambda devices: [target.device] * len(_indices(target, devices)),
+        "get_parallel_devices": lambda devices: list(map(target.gpu, _indices(target, devices))),
         "get_device_stats": lambda accelerator, device: {},
-        **dict.fromkeys(("setup_device", "setup", "teardown"), lambda *args, **kwargs: None),
+        "setup_device": lambda accelerator, device: setattr(sides.current, "index", sides.index_of(device)),
+        **dict.fromkeys(("setup", "teardown"), lambda *args, **kwargs: None),
     }
     for name, answer in answers.items():
         hooks.replace(patches, f"{package}.accelerators.cuda:CUDAAccelerator.{name}", answer)
@@ -92,8 +96,10 @@ def _uses_gpus(strategy: Any) -> bool:
 
 
 def _place(target: Target, strategy: Any) -> None:
-    device = target.redirect("cuda", "Lightning")
+    def gpu(device: Any) -> Any:
+        return target.redirect(f"cuda:{sides.index_of(device)}", "Lightning")
+
     if getattr(strategy, "parallel_devices", None):
-        strategy.parallel_devices = [device] * len(strategy.parallel_devices)
+        strategy.parallel_devices = list(map(gpu, strategy.parallel_devices))
     elif hasattr(strategy, "_root_device"):
-        strategy._root_device = device
+        strategy._root_device = gpu(strategy._root_device)

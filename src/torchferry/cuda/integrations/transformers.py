@@ -10,17 +10,9 @@ import torch
 
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
 from torchferry.cuda.integrations import hooks
 from torchferry.cuda.target import Target
-from torchferry.findings.rules import Rule
-
-TRAINER_BATCH = Rule(
-    "trainer-batch",
-    "substitute",
-    "Trainer in one process would multiply its batch by the number of GPUs, and uses the batch of one.",
-    "Start one rank for each GPU, as with `-m torch.distributed.run`.",
-    changes_results=True,
-)
 
 _MODULE = "transformers.training_args"
 
@@ -29,7 +21,6 @@ def install(patches: Patches, target: Target) -> None:
     arguments = f"{_MODULE}:TrainingArguments"
     hooks.wrap(patches, f"{arguments}.__post_init__", functools.partial(_make_post_init, target))
     hooks.wrap(patches, f"{arguments}.device", functools.partial(_make_device, target))
-    hooks.wrap(patches, f"{arguments}.n_gpu", _make_gpu_count)
     # Both are asked only to decide whether 16-bit types are allowed. The second is older releases' way.
     hooks.set_global(patches, _MODULE, "is_torch_bf16_gpu_available", lambda: True)
     hooks.set_global(patches, _MODULE, "get_xla_device_type", lambda device: "GPU")
@@ -48,11 +39,11 @@ def _make_post_init(target: Target, original: Function) -> Function:
         original(arguments)
         if _asks_for_cpu(arguments):
             return
+        # One process uses every GPU, through DataParallel, and multiplies its batch by their number.
+        arguments._n_gpu = 1 if "LOCAL_RANK" in os.environ else target.count()
         is_mixed = arguments.fp16 or arguments.bf16
         if is_mixed and getattr(arguments, "half_precision_backend", None) == "auto":
             arguments.half_precision_backend = "cuda_amp"  # on a CPU, older releases would refuse float16
-        if target.count() > 1 and arguments.world_size == 1:
-            target.log.record(TRAINER_BATCH, "TrainingArguments", f"the batch of 1 GPU, not of {target.count()}")
 
     return post_init
 
@@ -60,10 +51,6 @@ def _make_post_init(target: Target, original: Function) -> Function:
 def _make_device(target: Target, original: Function) -> Function:
     def device(arguments: Any) -> torch.device:
         chosen = original(arguments)  # which also sets up the ranks
-        return chosen if _asks_for_cpu(arguments) else target.device
+        return chosen if _asks_for_cpu(arguments) else target.gpu(sides.current.index)
 
     return device
-
-
-def _make_gpu_count(original: Function) -> Function:
-    return lambda arguments: max(original(arguments), 0 if _asks_for_cpu(arguments) else 1)

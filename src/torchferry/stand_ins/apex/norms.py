@@ -35,9 +35,10 @@ def _result_type(leader: Tensor) -> torch.dtype:
     kind = leader.device.type
     if _torch.VERSION >= (2, 4):
         is_casting = kind != "meta" and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if is_casting else leader.dtype
     else:
-        is_casting = kind == "cpu" and torch.is_autocast_cpu_enabled()
-    return _torch.autocast_dtype(kind) if is_casting and leader.dtype is not torch.float64 else leader.dtype
+        is_casting, dtype = _torch.autocast_state("cuda")
+    return dtype if is_casting and leader.dtype is not torch.float64 else leader.dtype
 
 
 def fused_layer_norm_affine(

@@ -90,7 +90,7 @@ def kept_scores(q: Tensor, k: Tensor, v: Tensor, options: Options) -> int:
 
 def without_autocast(tensor: Tensor) -> Any:
     kind = tensor.device.type
-    is_on = _torch.C.is_autocast_enabled(kind) if _torch.VERSION >= (2, 4) and kind != "meta" else kind == "cpu"
+    is_on = kind == "cpu" or (_torch.VERSION >= (2, 4) and kind != "meta" and _torch.C.is_autocast_enabled(kind))
     return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
 
 
