@@ -1,4 +1,4 @@
-"""This thread's stack of torch function modes. torch 1.12 has one mode in its place, which names the next."""
+"""This thread's stack of torch function modes. torch 1.12 has a single mode in its place."""
 
 from __future__ import annotations
 

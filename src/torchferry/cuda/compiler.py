@@ -51,7 +51,7 @@ def install(patches: Patches, target: Target) -> None:
         return lambda *args, **kwargs: original(*args, **kwargs) if _is_called_by_torch() else leave_eager
 
     def make_tracing(original: Function) -> Function:
-        """torch itself still traces, as for `torch.cond` and cannot trace the follower."""
+        """torch itself still traces, as for `torch.cond`, and cannot trace the follower."""
 
         def trace(context: Any, function: Any) -> Any:
             traced = original(context, function)

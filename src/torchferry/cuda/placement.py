@@ -104,20 +104,13 @@ def _patch_default_device(patches: Patches, target: Target) -> None:
 
 
 def _patch_constructors(patches: Patches, target: Target) -> None:
-    def redirecting(operator: str) -> Function:
-        def build(construct: Function, *args: Any, **kwargs: Any) -> Any:
-            if "device" in kwargs:
-                kwargs["device"] = target.redirect(kwargs["device"], operator)
-            elif args and operator != "torch.UntypedStorage":
-                args = (target.redirect(args[0], operator), *args[1:])
-            named = sides.named_by(args[0] if args else kwargs.get("device"))
-            if operator == "torch.Generator" and named and sides.is_gpu(named):
-                return generators.new_generator(named)
-            made = construct(*args, **kwargs)
-            side = sides.destination(kwargs.get("device")) if operator == "torch.UntypedStorage" else None
-            return made if side is None else sides.mark_storage(side, made)
-
-        return build
+    def build_generator(construct: Function, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = target.redirect(kwargs["device"], "torch.Generator")
+        elif args:
+            args = (target.redirect(args[0], "torch.Generator"), *args[1:])
+        named = sides.named_by(args[0] if args else kwargs.get("device"))
+        return generators.new_generator(named) if named and sides.is_gpu(named) else construct(*args, **kwargs)
 
     def build_device(construct: Function, *args: Any, **kwargs: Any) -> Any:
         if (
@@ -138,13 +131,16 @@ def _patch_constructors(patches: Patches, target: Target) -> None:
     def make_storage_new(original: Function) -> Any:
         @callsite.entry_point
         def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-            return redirecting("torch.UntypedStorage")(functools.partial(original, cls), *args, **kwargs)
+            if "device" in kwargs:
+                kwargs["device"] = target.redirect(kwargs["device"], "torch.UntypedStorage")
+            storage, side = original(cls, *args, **kwargs), sides.destination(kwargs.get("device"))
+            return storage if side is None else sides.mark_storage(side, storage)
 
         return staticmethod(new)
 
     if hasattr(torch, "UntypedStorage"):
         patches.wrap(torch.UntypedStorage, "__new__", make_storage_new)
-    c_types.wrap_constructor(patches, torch.Generator, redirecting("torch.Generator"))
+    c_types.wrap_constructor(patches, torch.Generator, build_generator)
     try:
         index_means_another = torch.device(0).type not in ("cuda", target.kind)
     except RuntimeError:  # a build with no accelerator

@@ -35,7 +35,6 @@ _gpus: dict[tuple[str, int | None], torch.device] = {}
 _indices: dict[int, int | None] = {}  # by the id of each GPU's side
 _names: dict[tuple[int, str], str] = {}
 _named: dict[int, torch.device] = {}  # by the id of each name
-_on_the_cpu: set[int] = set()  # the ids of the GPUs' sides that the CPU plays
 _WithoutModes = _torch.C.DisableTorchFunction
 _KEEPS_STORAGES = _torch.VERSION >= (2, 2)
 
@@ -67,7 +66,6 @@ def gpu(kind: str, index: int | None) -> torch.device:
     if (side := _gpus.get((kind, index))) is None:
         side = _gpus.setdefault((kind, index), torch.device(players.get(kind, kind)))
         _indices[id(side)] = index
-        _on_the_cpu.update([id(side)] * (kind == "cpu"))
     return side
 
 
@@ -122,7 +120,7 @@ def of(tensor: torch.Tensor) -> torch.device:
         with _WithoutModes():
             try:  # the usual case, spelled out for speed
                 side = tensor.untyped_storage()._torchferry_side  # type: ignore[attr-defined]
-                if is_on_cpu(tensor) and (side is None or side is HOST or id(side) in _on_the_cpu):
+                if is_on_cpu(tensor) and (side is None or real_type(side) == "cpu"):
                     return side or HOST
             except (AttributeError, RuntimeError):
                 pass

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -36,6 +36,15 @@ DEVICE_INDEX = Rule(
 
 _COMMON_SPELLINGS = frozenset({str, int, torch.device})
 _NO_DEVICES = frozenset({type(None), bool, torch.dtype, torch.Tensor})
+
+
+class _Verdict(NamedTuple):
+    """What becomes of one spelling of a device."""
+
+    rule: Rule
+    action: str
+    real: torch.device
+    names_cuda: bool
 
 
 class Options(Protocol):
@@ -89,7 +98,7 @@ class Target:
         # A Mac that is told to use another device keeps off MPS, where the fixes are not in place.
         has_mps = self.kind == "mps" or (torch.backends.mps.is_available() and not self.pretend)
         self.absent_types = ("cuda",) * self.redirects + ("mps",) * (self.redirects and not has_mps)
-        self._verdicts: dict[Any, tuple[Rule, str, torch.device] | None] = {}
+        self._verdicts: dict[Any, _Verdict | None] = {}
 
     @property
     def precision(self) -> str:
@@ -130,29 +139,26 @@ class Target:
             verdict = self._verdicts[request] = self._judge(request)
         if verdict is None:
             return request
-        rule, action, real = verdict
-        self.log.record(rule, operator, action)
-        if not self.was_used and not action.startswith("mps"):
+        self.log.record(verdict.rule, operator, verdict.action)
+        if verdict.names_cuda and not self.was_used:
             self.was_used, self.view.machine = True, "cuda"
-        return real
+        return verdict.real
 
     def refuse(self, operator: str, feature: str, way_round: str) -> UnsupportedError:
         problem = f"{feature} cannot run on {self.kind}"
         return self.log.refusal(CUDA_ONLY, operator, problem, f"{way_round} {TAKE_THE_OTHER_BRANCH}")
 
-    def _judge(self, request: Any) -> tuple[Rule, str, torch.device] | None:
+    def _judge(self, request: Any) -> _Verdict | None:
         if isinstance(request, numbers.Integral):
-            return (
-                (DEVICE_INDEX, f"index {request} -> {self.device}", self.gpu(int(request)))
-                if int(request) >= 0
-                else None
-            )
+            if (index := int(request)) < 0:
+                return None
+            return _Verdict(DEVICE_INDEX, f"index {index} -> {self.device}", self.gpu(index), names_cuda=True)
         try:
             named = torch.device(request)
         except RuntimeError:
             return None  # torch will say what is wrong with it
         if named.type in self.absent_types:
-            return CUDA_DEVICE, f"{named.type} -> {self.device}", self.gpu(named.index)
+            return _Verdict(CUDA_DEVICE, f"{named.type} -> {self.device}", self.gpu(named.index), named.type == "cuda")
         if named.type == self.kind == "mps" and named.index:
-            return DEVICE_INDEX, f"{named} -> {self.device}", self.gpu(named.index)
+            return _Verdict(DEVICE_INDEX, f"{named} -> {self.device}", self.gpu(named.index), names_cuda=False)
         return None

@@ -90,11 +90,10 @@ class Log:
         problem: str | None = None,
         cure: str | None = None,
         site: Site | None = None,
-    ) -> bool:
+    ) -> None:
         """Count a use of a rule at the script's call. A text that is left out is the rule's own.
 
-        Returns whether it is the first at that call. Raises StrictError if a strict listener refuses the rule,
-        so record a change before making it.
+        Raises StrictError if a strict listener refuses the rule, so record a change before making it.
         """
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
@@ -103,11 +102,11 @@ class Log:
         if repeat := self._repeats.get(key):
             for finding in repeat[0]:
                 finding.count += 1
-            return False
+            return
         action, cure = action or rule.action, cure or rule.cure
         texts = operator, action, rule.problem if problem is None else problem, cure
         if self.is_left_to_the_program(rule, texts[2]):
-            return False
+            return
         site = site or self.forward_site()
         tallies = [tally for tally in self.tallies if tally.takes(rule)]
         blamed = site or sites.of_frame(frame)
@@ -118,7 +117,6 @@ class Log:
         is_own = frame and callsite.is_own(frame) and frame.f_code.co_filename != "<string>"
         if frame and is_own and not site and not any(tally.in_detail for tally in tallies):
             self._repeats[key] = counted, frame.f_code  # holding the code keeps its id unique
-        return any(finding.count == 1 for finding in counted)
 
     def refusal(self, rule: Rule, operator: str, problem: str, cure: str | None = None) -> UnsupportedError:
         """Record that something cannot be honoured, and return the error to raise."""
