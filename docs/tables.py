@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from torchferry import stand_ins
-from torchferry.cuda import name_table
+from torchferry.cuda.api import name_table
 from torchferry.fixes import registry
 from torchferry.launch import catalogue
 from torchferry.stand_ins import definition

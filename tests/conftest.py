@@ -8,12 +8,13 @@ import textwrap
 import hypothesis
 import pytest
 import torch
-from host import IS_LINUX, LOOPBACK
+from host import IS_LINUX, LOOPBACK, SUPPORT
+
+from torchferry._release import VERSION
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("quick")
 
-TORCH = tuple(int(part) for part in torch.__version__.split("+")[0].split(".")[:2])
 # A command starts without these, whichever earlier test or library set them in this process.
 _NOT_INHERITED = (
     "TORCHFERRY_SIMULATOR",
@@ -38,9 +39,9 @@ def pytest_runtest_setup(item):
     from torchferry.simulator.build import OLDEST_TORCH
 
     for mark in item.iter_markers("torch_from"):
-        if mark.args > TORCH:
+        if mark.args > VERSION:
             pytest.skip(f"needs torch {mark.args}")
-    if item.get_closest_marker("simulator") and (not IS_LINUX or TORCH < OLDEST_TORCH):
+    if item.get_closest_marker("simulator") and (not IS_LINUX or VERSION < OLDEST_TORCH):
         pytest.skip("needs the simulated Mac")
     if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs; pass --simulate-cuda --gpus 2")
@@ -53,7 +54,7 @@ class Shell:
         self.folder = folder
         self.env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         paths = [path for path in self.env.get("PYTHONPATH", "").split(os.pathsep) if path and "_boot" not in path]
-        self.env["PYTHONPATH"] = os.pathsep.join([os.path.join(os.path.dirname(__file__), "quick_start"), *paths])
+        self.env["PYTHONPATH"] = os.pathsep.join([str(SUPPORT / "quick_start"), *paths])
         self.env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), self.env.get("PATH", os.defpath)])
         self.env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=LOOPBACK)
 

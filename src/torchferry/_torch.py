@@ -1,4 +1,4 @@
-"""Differences between torch releases, and the private names that the library relies on."""
+"""torch's private names that the library relies on, in one form for every release."""
 
 from __future__ import annotations
 
@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-Version = tuple[int, ...]
-
-VERSION: Version = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:3])
+from torchferry import _release
 
 # Untyped on purpose: which private names exist depends on the release.
 C: Any = torch._C
@@ -19,15 +17,9 @@ TORCH: Any = torch
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # neither has a `__torch_function__` of its own
 
-CAN_WRAP_KERNELS = VERSION >= (2, 9)
-
 FLOAT8_TYPES = frozenset(
     dtype for name, dtype in vars(torch).items() if name.startswith("float8_") and isinstance(dtype, torch.dtype)
 )
-
-
-def version_text(version: Version) -> str:
-    return ".".join(map(str, version))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -35,7 +27,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def untyped_storage(tensor: torch.Tensor) -> Any:
-    if VERSION >= (2, 0):
+    if _release.HAS_UNTYPED_STORAGE:
         return tensor.untyped_storage()
     storage = C._TensorBase._storage(tensor)
     return getattr(storage, "_storage", storage)  # under a function mode, torch answers with a typed one
@@ -82,15 +74,24 @@ def kernel_of(operator: str, key: str) -> Any:
 
 def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
     """Return whether autocast is on for a type of device, and its type. This asks torch itself, past any patch."""
-    if VERSION >= (2, 4):
+    if _release.HAS_AUTOCAST_BY_DEVICE_NAME:
         return C.is_autocast_enabled(device_type), C.get_autocast_dtype(device_type)
     if device_type == "cpu":
         return C.is_autocast_cpu_enabled(), C.get_autocast_cpu_dtype()
     return C.is_autocast_enabled(), C.get_autocast_gpu_dtype()
 
 
+def autocast_type(device_type: str) -> torch.dtype | None:
+    """Return the type that autocast gives on a type of device, or None if it is off or has no switch there."""
+    has_switch = device_type in ("cpu", "cuda") or (
+        _release.HAS_AUTOCAST_BY_DEVICE_NAME and C._is_autocast_available(device_type)
+    )
+    is_on, dtype = autocast_state(device_type) if has_switch else (False, None)
+    return dtype if is_on else None
+
+
 def set_cpu_autocast_state(is_enabled: bool, dtype: torch.dtype) -> None:
-    if VERSION >= (2, 4):
+    if _release.HAS_AUTOCAST_BY_DEVICE_NAME:
         C.set_autocast_enabled("cpu", is_enabled)
         C.set_autocast_dtype("cpu", dtype)
     else:
@@ -112,7 +113,7 @@ is_wrapped_by_func = getattr(getattr(C, "_functorch", None), "is_functorch_wrapp
 
 
 def without_dispatch_modes() -> Any:
-    return C._DisableTorchDispatch() if VERSION >= (2, 0) else contextlib.nullcontext()
+    return C._DisableTorchDispatch() if _release.CAN_DISABLE_DISPATCH_MODES else contextlib.nullcontext()
 
 
 def is_dtensor(value: object) -> bool:
@@ -134,6 +135,6 @@ def is_distributed() -> bool:
 
 def is_compiling() -> bool:
     """Whether torch.compile or torch.export is tracing, so that tensors hold no values."""
-    return VERSION >= (2, 3) and (
+    return _release.HAS_IS_COMPILING and (
         torch.compiler.is_compiling() or C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
     )

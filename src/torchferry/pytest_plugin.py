@@ -91,7 +91,8 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     if not (is_on and call.excinfo) or item.config.getoption("fulltrace"):
         yield
         return
-    from torchferry.launch import cures, tracebacks
+    from torchferry.launch.child import tracebacks
+    from torchferry.launch.reporting import cures
 
     error = call.excinfo.value
     if (cure := cures.of(error)) and tracebacks.strip(error):

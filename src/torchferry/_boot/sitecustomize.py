@@ -53,7 +53,7 @@ def _start() -> None:
         sys.meta_path.insert(0, _SaysTooOld)
     else:
         _import_torchferry()
-        from torchferry.launch import boot
+        from torchferry.launch.child import boot
 
         boot.start()
     ours = sys.modules.pop("sitecustomize")

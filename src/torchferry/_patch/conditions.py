@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torchferry._patch.ledger import Patches
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    """Three numbers, so that "2.4" equals "2.4.0". A pre-release counts as its release."""
-    release = re.match(r"[\d.]*", version)[0].strip(".")  # type: ignore[index]
-    return (*map(int, filter(None, release.split("."))), 0, 0, 0)[:3]
+from torchferry._versions import parse_version
 
 
 class Releases(NamedTuple):
@@ -21,8 +15,10 @@ class Releases(NamedTuple):
     before: str | None = None  # None while upstream has not mended the fault
 
     def hold(self, version: str) -> bool:
-        numbers = _numbers(version)
-        return _numbers(self.since or "0") <= numbers and (self.before is None or numbers < _numbers(self.before))
+        numbers = parse_version(version)
+        return parse_version(self.since or "0") <= numbers and not (
+            self.before and numbers >= parse_version(self.before)
+        )
 
     def __str__(self) -> str:
         if self.before is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchferry import _torch
+from torchferry import _release, _torch
 
 _C = _torch.C
 HAS_A_STACK = hasattr(_C, "_push_on_torch_function_stack")
@@ -42,7 +42,11 @@ def add_lowest(mode: Any) -> bool:
     if mode in before or (before and not HAS_A_STACK):
         return False
     # Only a default device insists on being lower.
-    lower = [other for other in before[:1] if type(other).__name__ == "DeviceContext" and _torch.VERSION >= (2, 4)]
+    lower = [
+        other
+        for other in before[:1]
+        if type(other).__name__ == "DeviceContext" and _release.KEEPS_DEFAULT_DEVICE_LOWEST
+    ]
     _replace([*lower, mode, *before[len(lower) :]])
     return True
 

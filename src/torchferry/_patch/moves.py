@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import has_torch_function_unary
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry._patch import modes
 from torchferry._patch.interceptor import Function, Handlers, Stage, has_a_proxy, intercept
 from torchferry._patch.ledger import Patches
@@ -35,7 +35,7 @@ _CASTS = {
 _TYPE_NAME = re.compile(r"torch\.(?:(cuda|mps)\.)?([A-Z]\w+Tensor)")
 
 _plain_to = _torch.C._TensorBase.to
-is_on_cpu = _torch.C._TensorBase.is_cpu.__get__ if _torch.VERSION >= (1, 13) else lambda t: t.device.type == "cpu"
+is_on_cpu = _torch.C._TensorBase.is_cpu.__get__ if _release.HAS_IS_CPU else lambda t: t.device.type == "cpu"
 _is_tracing = _torch.C._is_tracing
 _Tensor, _dtype = torch.Tensor, torch.dtype
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch, devices
+from torchferry import _release, devices
 
 
 def takes_scaler(optimizer: Any) -> bool:
@@ -25,7 +25,7 @@ def mps_obeys_scaler() -> bool:
 
     A version cannot tell whether a nightly build has that change, so newer releases are also tried.
     """
-    if _torch.VERSION < (2, 13):
+    if not _release.MPS_OPTIMIZERS_CAN_SKIP:
         return False
     skipped, stepped, gradient, one = (torch.ones(1, dtype=torch.float32, device="mps") for _ in range(4))
     options: dict[str, Any] = {"lr": 1.0, "weight_decay": 0.0, "maximize": False}

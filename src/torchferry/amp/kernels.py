@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release, _torch
 
 _KERNELS = ("aten::_amp_foreach_non_finite_check_and_unscale_", "aten::_amp_update_scale_")
 
@@ -61,7 +61,7 @@ def unscale(
 
 def _by_device_and_type(gradients: list[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
     """Reading each tensor's attributes in Python would be most of a small step's cost."""
-    if gradients and _torch.VERSION >= (2, 1):
+    if gradients and _release.GROUPS_TENSORS_IN_CPP:
         grouped = _torch.C._group_tensors_by_device_and_dtype([gradients], False)
         # Some releases key a group by its type's name, so ask its first tensor.
         return {(lists[0][0].device, lists[0][0].dtype): lists[0] for lists, _ in grouped.values()}
@@ -75,8 +75,7 @@ def _unscale_group(
     group: list[torch.Tensor], dtype: torch.dtype, flag: torch.Tensor, inverse: torch.Tensor, device_type: str
 ) -> None:
     kernel: Any = torch._amp_foreach_non_finite_check_and_unscale_
-    # MPS's kernel zeroed 16-bit gradients until pytorch/pytorch#184286.
-    is_faulty = device_type == "mps" and dtype in (torch.float16, torch.bfloat16) and _torch.VERSION < (2, 13)
+    is_faulty = device_type == "mps" and dtype in (torch.float16, torch.bfloat16) and not _release.MPS_UNSCALES_16_BITS
     is_lacking = device_type == "cuda" and dtype is torch.bfloat16
     if is_faulty or is_lacking or not has_fused(device_type):
         kernel = _unscale_portably

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from torchferry import _torch, devices
+from torchferry import _release, _torch, devices
 from torchferry.amp import policy
 from torchferry.errors import TorchferryWarning
 from torchferry.findings import callsite
@@ -57,7 +57,7 @@ def autocast(device: devices.DeviceLike | None = None, precision: str | torch.dt
     """
     region = Region(*_decide(device, precision))
     # torch.compile can enter only torch's own autocast, not a Region.
-    return region._new_region() if _torch.VERSION >= (2, 3) and torch.compiler.is_dynamo_compiling() else region
+    return region._new_region() if _release.HAS_IS_COMPILING and torch.compiler.is_dynamo_compiling() else region
 
 
 class Region:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torchferry.findings.records import Finding
-from torchferry.launch.crashes import CRASH
+from torchferry.launch.reporting.crashes import CRASH
 
 _COMMENT = re.compile(r"#\s*torchferry:\s*accept\b")
 

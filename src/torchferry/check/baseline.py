@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torchferry._files import atomic
 from torchferry.errors import TorchferryError
 from torchferry.findings.records import Finding
-from torchferry.launch.crashes import CRASH
+from torchferry.launch.reporting.crashes import CRASH
 
 VERSION = 1
 

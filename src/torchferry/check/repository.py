@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchferry.findings.records import Finding
-from torchferry.launch.own_project import NOT_PROJECTS
+from torchferry.launch.child.own_project import NOT_PROJECTS
 
 _SOURCE_FOLDERS = ("", "src", "python", "lib")
 _INSTALLED = re.compile(r"(?s).*[/\\](?:site|dist)-packages[/\\](.*)")

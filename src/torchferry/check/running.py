@@ -11,9 +11,9 @@ from torchferry._patch import children
 from torchferry.check import repository, verdict
 from torchferry.findings import records
 from torchferry.launch import job as jobs
-from torchferry.launch import supervisor
 from torchferry.launch.checking.own_files import RAN
-from torchferry.launch.program import Program
+from torchferry.launch.parent import supervisor
+from torchferry.launch.parent.program import Program
 
 _PLUGIN = "torchferry.launch.checking.pytest_hooks"
 

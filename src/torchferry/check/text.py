@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import collections
-import unicodedata
 from collections.abc import Sequence
 
 from torchferry.findings.records import Finding, merged_by_line, short_path
-from torchferry.findings.reports import plain, visible
+from torchferry.findings.reports import plain, visible, width_of
 
 _BOLD, _RED, _YELLOW, _BLUE = "1", "1;31", "1;33", "1;34"
 _MOST_NAMED = 3
@@ -77,9 +76,5 @@ def _underlined(line: str, number: int, calls: list[Finding], encoding: str) -> 
     for position, char in enumerate(line[start : start + _WIDEST_LINE], start):
         piece = "    " if char == "\t" else visible(char).encode(encoding, "backslashreplace").decode(encoding)
         shown += piece
-        marks += ("^" if any(position in span for span in spans) else " ") * sum(map(_width, piece))
+        marks += ("^" if any(position in span for span in spans) else " ") * width_of(piece)
     return visible(shown) + "..." * (len(line) > start + _WIDEST_LINE), marks.replace(".", " ").rstrip()
-
-
-def _width(char: str) -> int:
-    return 0 if unicodedata.combining(char) else 2 if unicodedata.east_asian_width(char) in "WF" else 1

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from torchferry.errors import TorchferryError
 from torchferry.findings.records import Finding, merged_by_line
 from torchferry.findings.reports import plain
-from torchferry.launch.crashes import CRASH, FAILED_TEST, UNSEEN_ERROR
 from torchferry.launch.journal import Contents
-from torchferry.launch.program import Program
-from torchferry.launch.supervisor import Outcome
+from torchferry.launch.parent.program import Program
+from torchferry.launch.parent.supervisor import Outcome
+from torchferry.launch.reporting.crashes import CRASH, FAILED_TEST, UNSEEN_ERROR
 
 MACHINES = {"mps": "Mac", "cuda": "GPU"}
 NO_JOURNAL = "its findings could not be written to the temporary folder. Set TMPDIR to a folder with free space."

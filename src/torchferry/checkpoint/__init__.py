@@ -1,6 +1,6 @@
 """Checkpoints that save from any device, load on any device, and are never lost."""
 
 from torchferry.checkpoint.files import load, save
-from torchferry.checkpoint.manager import Checkpoints
+from torchferry.checkpoint.runs.manager import Checkpoints
 
 __all__ = ["Checkpoints", "load", "save"]

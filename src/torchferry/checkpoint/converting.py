@@ -10,9 +10,10 @@ import torch
 
 from torchferry import _torch, tensors
 from torchferry._files.explaining import explaining, with_cure
-from torchferry.checkpoint import files, raw
-from torchferry.checkpoint.allowlist import AllowedNames
-from torchferry.checkpoint.rebuild import CPU, Builder
+from torchferry.checkpoint import files
+from torchferry.checkpoint.disk import raw
+from torchferry.checkpoint.pickling.allowlist import AllowedNames
+from torchferry.checkpoint.pickling.rebuild import CPU, Builder
 from torchferry.errors import CheckpointError
 from torchferry.tensors import aliasing, nests
 

@@ -11,19 +11,19 @@ from typing import IO, Any
 from torchferry import _gc, _torch, devices, tensors
 from torchferry._files import atomic
 from torchferry._files.explaining import explaining, name_of, with_cure
-from torchferry.checkpoint import (
+from torchferry.checkpoint.disk import raw
+from torchferry.checkpoint.formats import (
     archive,
     other_formats,
-    pickler,
-    raw,
     safetensors_reader,
     safetensors_writer,
     shard_index,
     torch_format,
 )
-from torchferry.checkpoint.allowlist import Allowed, AllowedNames
-from torchferry.checkpoint.rebuild import CPU, Builder
-from torchferry.checkpoint.torch_format import Contents
+from torchferry.checkpoint.formats.torch_format import Contents
+from torchferry.checkpoint.pickling import pickler
+from torchferry.checkpoint.pickling.allowlist import Allowed, AllowedNames
+from torchferry.checkpoint.pickling.rebuild import CPU, Builder
 from torchferry.errors import CheckpointIOError, DamagedCheckpointError, TorchferryWarning, UnsupportedCheckpointError
 from torchferry.findings import callsite
 from torchferry.tensors import nests

@@ -6,10 +6,11 @@ import os
 from typing import Any
 
 from torchferry import _torch, tensors
-from torchferry.checkpoint import files, rebuild
-from torchferry.checkpoint.placeholders import PlaceholderNames
-from torchferry.checkpoint.rebuild import Builder, Origin
-from torchferry.checkpoint.torch_format import Contents
+from torchferry.checkpoint import files
+from torchferry.checkpoint.formats.torch_format import Contents
+from torchferry.checkpoint.pickling import rebuild
+from torchferry.checkpoint.pickling.placeholders import PlaceholderNames
+from torchferry.checkpoint.pickling.rebuild import Builder, Origin
 from torchferry.tensors import nests
 
 # What torch.load accepts by default from torch 2.6 on, beside the names of its own types and rebuilding functions.

@@ -15,7 +15,7 @@ from torchferry.cli import fix, output
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
 from torchferry.findings import records, reports
-from torchferry.launch.program import Program
+from torchferry.launch.parent.program import Program
 
 
 def main(options: argparse.Namespace) -> int:

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-import unicodedata
+
+from torchferry.findings.reports import width_of
 
 _GAP, _CUT = "  ", "..."
 _NARROWEST_FIRST_COLUMN = 24
-
-
-def width_of(text: str) -> int:
-    """In a terminal's cells, of which a Chinese character takes two."""
-    return len(text) + (0 if text.isascii() else sum(unicodedata.east_asian_width(char) in "WF" for char in text))
 
 
 def wrapped(text: str, width: int, indent: str = "") -> list[str]:

@@ -8,7 +8,7 @@ import sys
 from torchferry.cli import output
 from torchferry.errors import CheckpointError
 from torchferry.findings.reports import plain, visible
-from torchferry.launch.program import require_torch
+from torchferry.launch.parent.program import require_torch
 
 _LARGE_BYTES = 50_000_000
 _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -50,7 +50,7 @@ def main(options: argparse.Namespace) -> int:
     import torch
 
     from torchferry.checkpoint import converting
-    from torchferry.checkpoint.allowlist import AllowedNames
+    from torchferry.checkpoint.pickling.allowlist import AllowedNames
 
     class AllowedByFlag(AllowedNames):
         def option_for(self, name: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torchferry import __version__, simulator
 from torchferry.errors import DeviceError
-from torchferry.launch.program import require_torch
+from torchferry.launch.parent.program import require_torch
 
 
 def main(options: argparse.Namespace) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 from torchferry.cli import columns, output
 from torchferry.errors import CheckpointError, DamagedCheckpointError
 from torchferry.findings.reports import plain, visible
-from torchferry.launch.program import require_torch
+from torchferry.launch.parent.program import require_torch
 
 _INTEGRITY = {
     "unchecked": "not checked; --verify reads every byte",

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchferry.errors import TorchferryError
 from torchferry.findings.rules import UNCERTAIN_KINDS
-from torchferry.launch.program import require_torch
+from torchferry.launch.parent.program import require_torch
 
 
 def main(options: argparse.Namespace) -> int:

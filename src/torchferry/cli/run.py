@@ -5,9 +5,10 @@ import os
 
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
-from torchferry.launch import hardware, nvidia_smi_path
+from torchferry.launch import hardware
 from torchferry.launch import job as jobs
-from torchferry.launch.program import Program
+from torchferry.launch.child import nvidia_smi_path
+from torchferry.launch.parent.program import Program
 
 _SETTINGS = ("precision", "gpus", "strict", "quiet", "own", "tensor_device", "allow", "legacy", "stand_ins")
 
@@ -38,7 +39,8 @@ def main(options: argparse.Namespace) -> int:
     variables["PATH"] = nvidia_smi_path.for_job(path, job)
     if program.can_replace_this_process:
         program.replace_this_process(variables)
-    from torchferry.launch import summary, supervisor
+    from torchferry.launch.parent import supervisor
+    from torchferry.launch.reporting import summary
 
     try:
         status, has_reached_all = supervisor.run(program, variables)

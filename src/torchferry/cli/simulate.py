@@ -4,15 +4,15 @@ import argparse
 import os
 
 from torchferry._patch import children
-from torchferry.launch import nvidia_smi_path
-from torchferry.launch.program import Program
+from torchferry.launch.child import nvidia_smi_path
+from torchferry.launch.parent.program import Program
 
 
 def main(options: argparse.Namespace) -> int:
     program, variables = Program.parse(options.program), simulator_variables(options)
     if program.can_replace_this_process:
         program.replace_this_process(variables)
-    from torchferry.launch import supervisor
+    from torchferry.launch.parent import supervisor
 
     return supervisor.end_as(supervisor.run(program, variables).status)
 

@@ -13,37 +13,24 @@ import torch
 from torchferry import devices
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
-from torchferry.cuda import (
-    compiler,
-    data_parallel,
-    distributed,
-    extensions,
-    following,
-    gradients,
-    hidden_mps,
-    integrations,
+from torchferry.cuda import graphs, integrations, ranks, sides
+from torchferry.cuda.api import compiler, extensions, hidden_mps, namespace, seeding, tooling
+from torchferry.cuda.api.answers import Answers
+from torchferry.cuda.distributed import data_parallel, process_groups
+from torchferry.cuda.kernels.half_kernels import HalfKernels
+from torchferry.cuda.precision import regions
+from torchferry.cuda.sides import following, gradients, optimizer_steps, saved_sides, scripted_calls, transfers
+from torchferry.cuda.sides.generators import Generators
+from torchferry.cuda.target import Options, Target
+from torchferry.cuda.tensors import (
     legacy_types,
     loading,
-    namespace,
-    optimizer_steps,
     pinning,
     placement,
-    precision,
-    ranks,
-    saved_sides,
-    scripted_calls,
-    seeding,
     shown_devices,
-    sides,
     tensor_queries,
-    tooling,
     torchscript,
-    transfers,
 )
-from torchferry.cuda.answers import Answers
-from torchferry.cuda.generators import Generators
-from torchferry.cuda.half_kernels import HalfKernels
-from torchferry.cuda.target import Options, Target
 from torchferry.findings.log import Log
 
 __all__ = ["redirect"]
@@ -55,10 +42,12 @@ def redirect(device: torch.device, options: Callable[[], Options], pretend: bool
     def install(patches: Patches, log: Log) -> None:
         target = Target(device, log, options, pretend)
         generators = _show_a_cuda_machine(patches, target) if target.pretend else None
-        precision.install(patches, target, HalfKernels(patches, target))
+        regions.install(patches, target, HalfKernels(patches, target))
         if target.redirects:
-            namespace.install(patches, Answers(target, generators))
-            for module in (placement, legacy_types, loading, distributed, tooling, torchscript, extensions):
+            answers = Answers(target, generators)
+            namespace.install(patches, answers)
+            graphs.install(patches, answers)
+            for module in (placement, legacy_types, loading, process_groups, tooling, torchscript, extensions):
                 module.install(patches, target)
         if target.pretend:
             for module in (pinning, data_parallel, ranks, hidden_mps, integrations, compiler):

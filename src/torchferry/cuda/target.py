@@ -11,7 +11,7 @@ import torch
 
 from torchferry import devices
 from torchferry.cuda import sides
-from torchferry.cuda.following import Follower
+from torchferry.cuda.sides.following import Follower
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite
 from torchferry.findings.log import Log

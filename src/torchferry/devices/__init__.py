@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
+from torchferry import _machine
 from torchferry.devices.base import Backend, Capabilities
 from torchferry.devices.cpu import CPU
 from torchferry.devices.cuda import CUDA
@@ -26,6 +27,8 @@ class _Pretended:
 
     gpu: Callable[[], torch.device] | None = None  # returns the device that plays the current GPU
     generators: Callable[[], dict[str, torch.Generator]] | None = None  # by each GPU's name; "cuda" is the current one
+    # Calls a function that reads tensors on the host, so that a CUDA graph records it as one operator.
+    as_one_operator: Callable[..., Any] = staticmethod(lambda function, *args: function(*args))
 
 
 pretended = _Pretended()
@@ -57,7 +60,7 @@ def device(request: DeviceLike = "auto") -> torch.device:
     if request == "auto" and pretended.gpu:
         return pretended.gpu()
     if request == "auto":
-        request = os.environ.get("TORCHFERRY_DEVICE", "").strip().lower() or "auto"
+        request = _machine.requested_device()
         origin = " (from TORCHFERRY_DEVICE)"
         if request == "auto":
             best = next(_working_devices())

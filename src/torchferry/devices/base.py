@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,11 +73,3 @@ def distributed_backend(*candidates: str) -> str | None:
         if getattr(torch.distributed, f"is_{name}_available", bool)():
             return name
     return None
-
-
-def physical_memory() -> int:
-    if sys.platform == "win32":
-        from torchferry.devices import windows
-
-        return windows.physical_memory()
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

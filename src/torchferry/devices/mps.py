@@ -1,23 +1,18 @@
 from __future__ import annotations
 
 import functools
-import subprocess
-import sys
 
 import torch
 
-from torchferry import _torch
-from torchferry.devices.base import Backend, Capabilities, physical_memory
+from torchferry import _machine, _release
+from torchferry.devices.base import Backend, Capabilities
 
 
 @functools.cache
 def _chip() -> str:
     if hasattr(torch.backends.mps, "get_name"):
         return torch.backends.mps.get_name()
-    if sys.platform != "darwin":
-        return "Apple GPU (simulated)"
-    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "Apple GPU"
+    return _machine.processor_name()
 
 
 class MPS(Backend):
@@ -42,14 +37,14 @@ class MPS(Backend):
         )
 
     def autocast_types(self, device: torch.device) -> tuple[torch.dtype, ...]:
-        if _torch.VERSION < (2, 5):
+        if not _release.MPS_AUTOCASTS:
             return ()
-        if _torch.VERSION >= (2, 6) and torch.backends.mps.is_macos_or_newer(14, 0):
+        if _release.MPS_AUTOCASTS_TO_BFLOAT16 and torch.backends.mps.is_macos_or_newer(14, 0):
             return torch.bfloat16, torch.float16
         return (torch.float16,)
 
     def float8_types(self) -> frozenset[torch.dtype]:
-        return frozenset({torch.float8_e4m3fn, torch.float8_e8m0fnu} if _torch.VERSION >= (2, 15) else ())
+        return frozenset({torch.float8_e4m3fn, torch.float8_e8m0fnu} if _release.MPS_HAS_FLOAT8 else ())
 
     def synchronize(self, device: torch.device) -> None:
         if self.module:
@@ -61,7 +56,7 @@ class MPS(Backend):
         return self.module._get_default_mps_generator() if self.module else None
 
     def total_memory(self, device: torch.device) -> int:
-        return getattr(self.module, "recommended_max_memory", physical_memory)()
+        return getattr(self.module, "recommended_max_memory", _machine.physical_memory)()
 
     def used_memory(self, device: torch.device) -> int:
         return self.module.current_allocated_memory() if self.module else 0

@@ -8,20 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchferry import _torch, tensors
+from torchferry import _release, tensors
 from torchferry.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-OLDEST_TORCH = (2, 9)
-
 
 def require_export() -> None:
-    if _torch.VERSION < OLDEST_TORCH:
-        oldest = _torch.version_text(OLDEST_TORCH)
+    if not _release.CAN_EXPORT:
         raise UnsupportedError(
-            f"torchferry.export needs torch {oldest} or newer, and this is {torch.__version__}. Upgrade torch."
+            f"torchferry.export needs torch 2.9 or newer, and this is {torch.__version__}. Upgrade torch."
         )
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Collection
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from torchferry.errors import StrictError, UnsupportedError
 from torchferry.findings import callsite, sites
@@ -60,8 +60,19 @@ class Tally:
         self._findings.clear()
 
 
+class Watcher(Protocol):
+    """What `check` adds to each finding as it is recorded."""
+
+    def is_left_to_the_program(self, rule: Rule, problem: str) -> bool:
+        """Raise the Mac's error if the program would catch it, or return True if the caller is about to."""
+
+    def forward_site(self) -> Site | None:
+        """Return the forward line of the backward operator that is running, if one is."""
+
+
 class Log:
     def __init__(self) -> None:
+        self.watcher: Watcher | None = None
         self.tallies: tuple[Tally, ...] = ()
         # Looking up a line is slow, so a call that the script repeats is known by its instruction.
         self._repeats: dict[tuple[Any, ...], tuple[list[Finding], object]] = {}
@@ -69,14 +80,6 @@ class Log:
     @property
     def is_strict(self) -> bool:
         return any(tally.strict for tally in self.tallies)
-
-    def is_left_to_the_program(self, rule: Rule, problem: str) -> bool:
-        """`check` replaces this, to raise the Mac's error where the program would catch it."""
-        return False
-
-    def forward_site(self) -> Site | None:
-        """The forward line of the backward operator that is running. `check` replaces this, since it records them."""
-        return None
 
     def report_to(self, tallies: Collection[Tally]) -> None:
         self.tallies = tuple(tallies)
@@ -105,9 +108,10 @@ class Log:
             return
         action, cure = action or rule.action, cure or rule.cure
         texts = operator, action, rule.problem if problem is None else problem, cure
-        if self.is_left_to_the_program(rule, texts[2]):
-            return
-        site = site or self.forward_site()
+        if self.watcher:
+            if self.watcher.is_left_to_the_program(rule, texts[2]):
+                return
+            site = site or self.watcher.forward_site()
         tallies = [tally for tally in self.tallies if tally.takes(rule)]
         blamed = site or sites.of_frame(frame)
         counted = [tally.count(rule, texts, blamed) for tally in tallies]

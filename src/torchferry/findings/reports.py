@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,13 @@ _MOST_OTHERS, _MOST_PLACES = 10, 3
 def plain(text: str) -> str:
     """One line with no control characters, so that a user's text cannot act on a terminal or a CI log."""
     return visible(" ".join(text.split()))
+
+
+def width_of(text: str) -> int:
+    """Return the cells that text takes in a terminal: two for a Chinese character, and none for a combining accent."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char))
 
 
 def visible(text: str) -> str:

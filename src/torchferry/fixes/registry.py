@@ -1,4 +1,4 @@
-"""Every fix in this folder, found by importing its files. The session, `doctor`, the manual and the tests read this."""
+"""Every fix under this folder, found by importing its files."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from torchferry.fixes.definition import DECLARED, Fix
 
 @functools.cache
 def all_fixes() -> dict[str, Fix]:
-    for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
-        importlib.import_module(f"{__package__}.{module.name}")
+    for module in pkgutil.walk_packages([os.path.dirname(__file__)], f"{__package__}."):
+        importlib.import_module(module.name)
     return {fix.name: fix for fix in sorted(DECLARED, key=lambda fix: fix.name)}
 
 

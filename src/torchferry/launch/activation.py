@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchferry._patch.session import SESSION
+from torchferry.launch.child.process import JobScope
 from torchferry.launch.job import LEGACY, PRECISIONS, TENSOR_DEVICES, Job
-from torchferry.launch.process import JobScope
 from torchferry.stand_ins import options
 
 if TYPE_CHECKING:

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
+from torchferry import _machine
 from torchferry._patch import children
 
 
 def may_have(request: str) -> bool:
-    """A device that passes is still proved when the script imports torch."""
-    kind = _kind(request)
-    if kind == children.simulated_type():
-        return True
-    if kind == "mps":
-        return sys.platform == "darwin"
-    if kind in ("cuda", "xpu"):
-        return os.name == "nt" or any(os.path.exists(f"/dev/{node}") for node in ("nvidiactl", "kfd", "dxg", "dri"))
-    return kind in ("auto", "cpu")
+    """Return whether the device is likely to be here. It is still proved when the script imports torch."""
+    kind = _machine.requested_type(request)
+    is_macs = kind == "mps" and sys.platform == "darwin"
+    return is_macs or kind in ("auto", "cpu", children.simulated_type()) or leads_to_cuda(request)
 
 
 def leads_to_cuda(request: str) -> bool:
-    drivers = ("/dev/nvidiactl", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1", r"C:\Windows\System32\nvcuda.dll")
-    has_one = children.simulated_type() == "cuda" or any(map(os.path.exists, drivers))
-    return _kind(request) in ("auto", "cuda") and has_one
-
-
-def _kind(request: str) -> str:
-    if request == "auto":
-        request = os.environ.get("TORCHFERRY_DEVICE", "").strip().lower() or "auto"
-    return request.partition(":")[0]
+    """Return whether the request will be met by a CUDA GPU, real or simulated."""
+    is_wanted = _machine.requested_type(request) in ("auto", "cuda")
+    return is_wanted and (children.simulated_type() == "cuda" or _machine.has_gpu_driver())

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
@@ -45,7 +45,7 @@ def install(patches: Patches, log: Log, allowed: Callable[[], Sequence[str]]) ->
 
         return load
 
-    if _torch.VERSION >= (2, 6):
+    if _release.LOADS_ONLY_WEIGHTS:
         for owner in (torch, torch.serialization):
             wrap_method(patches, owner, "load", make)
 
@@ -57,8 +57,8 @@ def _is_forced() -> bool:
 def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any:
     from torchferry import tensors
     from torchferry.checkpoint import files, inspection
-    from torchferry.checkpoint.allowlist import AllowedNames
-    from torchferry.checkpoint.rebuild import Builder
+    from torchferry.checkpoint.pickling.allowlist import AllowedNames
+    from torchferry.checkpoint.pickling.rebuild import Builder
     from torchferry.errors import CheckpointError, UnsafeCheckpointError
 
     restore = torch.serialization._get_restore_location(map_location)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import hashlib
 import importlib.util
 import os
@@ -10,11 +9,12 @@ import re
 import sys
 from pathlib import Path
 
+from torchferry import _machine
+from torchferry._versions import Version, parse_version
 from torchferry.errors import SimulatorError
 
 OLDEST_TORCH = (2, 13)
 _SOURCES = sorted(Path(__file__).with_name("native").glob("*.[ch]*"))
-_GPU_FILES = ("/dev/nvidia[0-9]*", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1", "C:/Windows/System32/nvcuda.dll")
 
 
 def torch_folder() -> Path:
@@ -24,15 +24,14 @@ def torch_folder() -> Path:
     return Path(spec.origin).parent
 
 
-def torch_version(folder: Path) -> tuple[int, int]:
-    match = re.search(r"__version__ = ['\"](\d+)\.(\d+)", (folder / "version.py").read_text())
-    return (int(match[1]), int(match[2])) if match else (0, 0)
+def torch_version(folder: Path) -> Version:
+    return parse_version((folder / "version.py").read_text().partition("__version__ = ")[2][1:])[:2]
 
 
 def has_real_gpu(folder: Path) -> bool:
     """Whether the machine has a GPU and this torch is built for one. Asking torch would start CUDA."""
     is_built_for_one = re.search(r"(?m)^(cuda|hip)\b.*= ['\"]", (folder / "version.py").read_text())
-    return bool(is_built_for_one) and any(glob.glob(pattern) for pattern in _GPU_FILES)
+    return bool(is_built_for_one) and _machine.has_gpu_driver()
 
 
 def cache_folder() -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-Version = tuple[int, ...]
+from torchferry._versions import Version
 
 _TYPES = {
     "Bool": "bool",

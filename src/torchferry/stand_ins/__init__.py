@@ -9,7 +9,7 @@ PACKAGES = {
     "flash_attn": "flash_attn",
     "flash_attn_3": "flash_attn_3",
     "flash_attn_interface": "flash_attn_3",
-    "pynvml": "pynvml",
-    "triton": "triton",
+    "pynvml": "nvidia.pynvml",
+    "triton": "triton.absent",
     "xformers": "xformers",
 }

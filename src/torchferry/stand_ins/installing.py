@@ -16,9 +16,12 @@ from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
 from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
-from torchferry.stand_ins import PACKAGES, definition, finder, guards, kernels, libraries, options, style_gan
+from torchferry.stand_ins import PACKAGES, definition, libraries, options, style_gan
 from torchferry.stand_ins.definition import CUDA_PACKAGE, Package
-from torchferry.stand_ins.supplying import Tree
+from torchferry.stand_ins.importing import finder, guards
+from torchferry.stand_ins.importing.supplying import Tree
+from torchferry.stand_ins.kernels import flex_attention, scaled_mm
+from torchferry.stand_ins.triton import imports, launches
 
 _suppliers: list[_Supplier] = []
 
@@ -36,7 +39,10 @@ def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
             patches.when_imported(package, functools.partial(supplier.cover_if_real, patches))
         libraries.install(patches, log, supplier.tree, files)
         style_gan.install(patches, log)
-        kernels.install(patches, log, device, pretend)
+        for kernels in (flex_attention, scaled_mm, launches):
+            kernels.install(patches, log)
+        if not pretend:  # `check` reports what a Mac would reject
+            imports.install(patches, log)
 
     return Part("stand-ins", install, settings=(device, tuple(requests), pretend))
 

@@ -18,7 +18,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
 from torchferry.findings.log import Log
 from torchferry.stand_ins.definition import CUDA_PACKAGE
-from torchferry.stand_ins.supplying import Tree
+from torchferry.stand_ins.importing.supplying import Tree
 
 _FLASH = r"flash_attention_\d|kernels-community/(vllm-)?flash-attn\d?(@.*)?"
 _XFORMERS_SWITCH = "set_use_memory_efficient_attention_xformers"

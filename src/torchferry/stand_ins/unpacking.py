@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any
 
-from torchferry import _torch
+from torchferry import _release, _torch
 
 TAKES_THE_FIRST = "[0]"
 UNPACKS_SOME = "*"
@@ -17,7 +17,7 @@ UNPACKS_SOME = "*"
 
 def use_by_caller() -> int | str | None:
     """Of the result of the function that calls this: one of the uses above, or how many names it is unpacked into."""
-    if _torch.VERSION >= (2, 3) and _torch.TORCH.compiler.is_dynamo_compiling():
+    if _release.HAS_IS_COMPILING and _torch.TORCH.compiler.is_dynamo_compiling():
         return _use_in_traced_code()
     frame = sys._getframe(2)
     return _use_after(frame.f_code, frame.f_lasti)

@@ -12,10 +12,11 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from torchferry import _torch
+from torchferry import _release
 from torchferry._patch import children
+from torchferry._versions import Version
 from torchferry.fixes.definition import Fix
-from torchferry.simulator.limit import Limit, Version
+from torchferry.simulator.limit import Limit
 
 SECONDS = 120
 # Either would hide the faults.
@@ -54,7 +55,7 @@ def try_fix(fix: Fix, macos: Version) -> Result:
 
 
 def try_limit(limit: Limit, macos: Version) -> Result:
-    expected = limit.applies(_torch.VERSION, macos)
+    expected = limit.applies(_release.VERSION, macos)
     if limit.needs and not importlib.util.find_spec(limit.needs):
         return Result(limit.name, "limit", expected, None, None, "", f"{limit.needs} is not installed")
     error = _error_of(_IMPORTS + limit.reproducer + "\ntorch.mps.synchronize()\n")

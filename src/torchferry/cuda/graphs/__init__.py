@@ -9,7 +9,7 @@ import torch
 
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.cuda.answers import Answers
+from torchferry.cuda.api.answers import Answers
 from torchferry.cuda.graphs.interface import AcceleratorGraph, CaptureBlock, CUDAGraph, Graphs
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchferry._patch.ledger import Patches
-from torchferry.cuda.answers import Answers
+from torchferry.cuda.api.answers import Answers
 from torchferry.cuda.graphs import compiled, guards, optimizers, randomness
 from torchferry.cuda.graphs.program import Program
 from torchferry.cuda.graphs.recorder import Recorder

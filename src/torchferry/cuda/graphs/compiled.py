@@ -6,6 +6,7 @@ import inspect
 import sys
 from typing import Any
 
+from torchferry import devices
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.graphs.recorder import Recorder
@@ -24,11 +25,10 @@ def install(patches: Patches, recorder: Recorder) -> None:
 
         return call
 
-    def make_whole(original: Function) -> Function:
-        """CUDA's kernel reads the cache's lengths on the device, and ours reads them on the host."""
-        return lambda *args: recorder.record_whole(original, *args) if recorder.is_recording() else original(*args)
+    def as_one_operator(function: Function, *args: Any) -> Any:
+        return recorder.record_whole(function, *args) if recorder.is_recording() else function(*args)
 
-    patches.when_imported("torchferry.stand_ins.flash_attn.cache", lambda m: patches.wrap(m, "decode", make_whole))
+    patches.set(devices.pretended, "as_one_operator", as_one_operator)
     patches.when_imported("torch._dynamo", run_eagerly)
     patches.when_imported(
         "torch._inductor.output_code", lambda code: patches.wrap(code.CompiledFxGraph, "__call__", make_inductor_call)

@@ -13,7 +13,7 @@ from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_m
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
-from torchferry.cuda import compiler
+from torchferry.cuda.api import compiler
 from torchferry.cuda.graphs.recorder import BLOCKING_COPY, COPY_WITHOUT_BLOCKING, Recorder
 from torchferry.findings import callsite
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from torchferry import _torch
-from torchferry.cuda.answers import Answers
+from torchferry import _release
+from torchferry.cuda.api.answers import Answers
 from torchferry.cuda.graphs.rules import CUDA_GRAPH, GRAPH_CAPTURE
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite, catching
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from torchferry.cuda.graphs.capture import Capture
     from torchferry.cuda.graphs.program import Program
 
-OLDEST_TORCH = (2, 6)  # the first that can switch compiled code off for a while
 _ERROR_MODES = ("global", "thread_local", "relaxed")
 
 
@@ -31,8 +30,8 @@ class Graphs:
         """Call it in an entry point. Code that only tries whether graphs work, and is not told of CUDA, finds none."""
         if not self.target.caller_sees_cuda() and catching.is_probing(RuntimeError(), callsite.caller()):
             raise RuntimeError(f"{operator} needs a CUDA device")
-        if _torch.VERSION < OLDEST_TORCH:
-            feature = f"CUDA graph capture before torch {_torch.version_text(OLDEST_TORCH)}"
+        if not _release.CAN_PAUSE_COMPILED_CODE:
+            feature = "CUDA graph capture before torch 2.6"
             raise self.target.refuse(operator, feature, "Upgrade torch, or turn the script's CUDA graph option off.")
         self.target.log.record(CUDA_GRAPH, operator)
 

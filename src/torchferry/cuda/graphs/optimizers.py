@@ -16,7 +16,7 @@ from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.optimizer_flags import CAPTURABLE_OPTIMIZERS, is_capturable
 from torchferry.amp.skips import Skips
-from torchferry.cuda import compiler
+from torchferry.cuda.api import compiler
 from torchferry.cuda.graphs.recorder import Recorder
 from torchferry.cuda.graphs.steps import map_tensors, tensors_in
 

@@ -11,14 +11,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchferry import _torch
-from torchferry.cuda import following, sides
-from torchferry.cuda.answers import Answers
-from torchferry.cuda.generators import Generators
+from torchferry.cuda import sides
+from torchferry.cuda.api.answers import Answers
 from torchferry.cuda.graphs import operators, rehearsal
 from torchferry.cuda.graphs.memory import Memory
 from torchferry.cuda.graphs.operators import Operator
 from torchferry.cuda.graphs.rules import GRAPH_CAPTURE
 from torchferry.cuda.graphs.steps import Step, dense_parts, leaves, map_tensors, tensors_in
+from torchferry.cuda.sides import following
+from torchferry.cuda.sides.generators import Generators
 from torchferry.errors import UnsupportedError
 
 BLOCKING_COPY = "a blocking copy between the host and the GPU waits for the device"

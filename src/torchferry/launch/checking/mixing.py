@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release
 from torchferry._patch import modes
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
@@ -20,7 +20,7 @@ from torchferry.findings.handlers import Fate
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.on_cpu import map_items
-from torchferry.launch import crashes, cures
+from torchferry.launch.reporting import crashes, cures
 from torchferry.tensors import nests
 
 MIXED_DEVICES = Rule(
@@ -46,10 +46,9 @@ CUDA_LACKS_TYPE = Rule(
 )
 
 _CPU = torch.device("cpu")
-OLDEST_TORCH = (2, 6)  # an older one cannot tell the mode to step aside for compiled code
 # The result of these belongs where their first tensor is.
 _STAYS = re.compile(r"\w*[^_]_$|__(i(add|sub|mul|div|truediv|floordiv|mod|pow|and|or|xor)|[gs]etitem|set)__$")
-_Mode: Any = torch.overrides.TorchFunctionMode if _torch.VERSION >= OLDEST_TORCH else object
+_Mode: Any = torch.overrides.TorchFunctionMode if _release.CAN_PAUSE_COMPILED_CODE else object
 
 
 class _Mender(_Mode):  # type: ignore[misc]
@@ -141,7 +140,7 @@ def _is_in_a_worker() -> bool:
 
 
 def install(patches: Patches, log: Log) -> None:
-    if _torch.VERSION < OLDEST_TORCH:
+    if not _release.CAN_PAUSE_COMPILED_CODE:
         return
     mender = _Mender(log)
 

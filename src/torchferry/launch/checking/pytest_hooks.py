@@ -13,8 +13,8 @@ from _pytest.skipping import evaluate_xfail_marks
 from torchferry._patch.session import SESSION
 from torchferry.findings import catching
 from torchferry.findings.sites import Site
-from torchferry.launch import crashes
 from torchferry.launch import job as jobs
+from torchferry.launch.reporting import crashes
 
 
 @pytest.hookimpl(hookwrapper=True)

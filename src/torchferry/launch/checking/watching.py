@@ -9,11 +9,12 @@ import itertools
 import sys
 import traceback
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
 from torchferry.errors import TorchferryError
@@ -32,9 +33,10 @@ _STARTS_BACKWARD = ("torch.autograd", "torch.autograd.graph")
 def part(device_type: str, steps: int | None, note_fact: NoteFact, at_the_end: AtTheEnd) -> Part:
     def install(patches: Patches, log: Log) -> None:
         note_fact(torch=torch.__version__)
-        if _torch.VERSION >= (2, 1):
-            _blame_forward_lines(patches, log)
-        _leave_caught_errors(patches, log)
+        patches.set(log, "watcher", watcher := _Watcher(log))
+        if _release.NAMES_THE_RUNNING_AUTOGRAD_NODE:
+            patches.wrap(import_module("torch.fx.traceback"), "format_stack", watcher.make_format_stack)
+            _keep_anomaly_mode(patches)
         mixing.install(patches, log)
         if device_type == "cuda":
             at_the_end(lambda: _note_gpu_use(note_fact))
@@ -46,50 +48,43 @@ def part(device_type: str, steps: int | None, note_fact: NoteFact, at_the_end: A
     return Part("check", install)
 
 
-def _leave_caught_errors(patches: Patches, log: Log) -> None:
-    """A repair says what a Mac would raise. Where the program would catch that, it is raised after all."""
+class _Watcher:
+    """Tells the log which errors the program would catch, and which forward line a backward operator belongs to."""
 
-    def is_left_to_the_program(rule: Rule, problem: str) -> bool:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._sites: dict[str, Site] = {}  # by the text that an autograd node stores
+
+    def is_left_to_the_program(self, rule: Rule, problem: str) -> bool:
         if rule.kind == "refused":  # its caller raises
             return catching.fate_of(TorchferryError(problem), sys._getframe()) is Fate.HANDLED
         name, _, message = problem.partition(": ")
         kind = getattr(builtins, name, None) if name.endswith("Error") and rule.kind != "crash" else None
         # A script that applies the fix itself has it on a Mac too.
-        is_checks_repair = sum(tally.takes(rule) for tally in log.tallies) == 1
+        is_checks_repair = sum(tally.takes(rule) for tally in self._log.tallies) == 1
         if kind and is_checks_repair and catching.fate_of(error := kind(message), sys._getframe()) is Fate.HANDLED:
             raise error
         return False
 
-    patches.set(log, "is_left_to_the_program", is_left_to_the_program)
+    def forward_site(self) -> Site | None:
+        node = _torch.C._current_autograd_node() if self._sites else None
+        if node is None or _backward_runs_own_code():
+            return None
+        return self._sites.get("".join(node.metadata.get("traceback_", ())))
 
+    def make_format_stack(self, original: Any) -> Any:
+        """Anomaly mode stores a stack on each autograd node. Storing only the site makes that affordable."""
 
-def _blame_forward_lines(patches: Patches, log: Log) -> None:
-    """Anomaly mode stores a stack on each autograd node. Storing only the site makes that affordable."""
-    import torch.fx.traceback
-
-    by_text: dict[str, Site] = {}
-
-    def make(original: Any) -> Any:
         def format_stack() -> list[str]:
             if torch.fx.traceback.has_preserved_node_meta():
                 return original()
             site = sites.of_frame(sys._getframe())
             text = f'  File "{site.file}", line {site.line}, columns {site.column}-{site.end_column} {site.library}\n'
             text += f"    called at {site.caller}\n" * bool(site.caller)
-            by_text[text] = site
+            self._sites[text] = site
             return [text]
 
         return format_stack
-
-    def forward_site() -> Site | None:
-        node = _torch.C._current_autograd_node()
-        if node is None or _backward_runs_own_code():
-            return None
-        return by_text.get("".join(node.metadata.get("traceback_", ())))
-
-    patches.wrap(torch.fx.traceback, "format_stack", make)
-    patches.set(log, "forward_site", forward_site)
-    _keep_anomaly_mode(patches)
 
 
 def _backward_runs_own_code() -> bool:
@@ -124,7 +119,7 @@ def _note_gpu_use(note_fact: NoteFact) -> None:
 
 def _watch_mps_use(patches: Patches, note_fact: NoteFact, at_the_end: AtTheEnd) -> None:
     """The driver's figure grows with any use of the device. Emptying the cache resets it, so read it first."""
-    if _torch.VERSION < (2, 0):
+    if not _release.MPS_HAS_ITS_MODULE:
         note_fact(used_device=True)  # there is no way to tell
         return
     torch.mps.empty_cache()

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
-from torchferry.launch import cures
+from torchferry.launch.reporting import cures
 
 
 def install(patches: Patches, report: Callable[[BaseException], object]) -> None:

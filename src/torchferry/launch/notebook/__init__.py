@@ -1,1 +1,1 @@
-"""Running a notebook's cells in order, in a plain Python process, with or without IPython installed."""
+"""Running a notebook's cells in order, in a plain Python process. IPython is needed only for magics."""

@@ -1,15 +1,20 @@
+"""Runs the notebook that its first argument names."""
+
 from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
+import functools
 import linecache
 import os
 import sys
 from types import ModuleType
+from typing import Any
 
 from torchferry.findings import cells
 from torchferry.launch.checking import idle_gpu
-from torchferry.launch.notebook import magics, translation
+from torchferry.launch.notebook import translation
 
 
 def run(notebook: str) -> None:
@@ -20,18 +25,26 @@ def run(notebook: str) -> None:
     sys.argv[:] = [notebook, *sys.argv[2:]]
     os.environ["MPLBACKEND"] = "agg"
     main = sys.modules["__main__"] = ModuleType("__main__")
-    shell = magics.Shell(vars(main))
-    vars(builtins).update(get_ipython=lambda: shell, display=magics.display)
+    cell_stack = contextlib.ExitStack()
+
+    @functools.cache
+    def get_ipython() -> Any:
+        translation.require_ipython()
+        from torchferry.launch.notebook.magics import Shell
+
+        return Shell.start(cell_stack)
+
+    vars(builtins).update(get_ipython=get_ipython, display=lambda *values, **_: print(*map(repr, values), sep="\n"))
     for number, source in sources.items():
         name = cells.file_name(notebook, number)
         linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
         idle_gpu.rewrite(tree := ast.parse(source, name))
         code = compile(tree, name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
-        if waiting := eval(code, vars(main)):
-            import asyncio
+        with cell_stack:
+            if waiting := eval(code, vars(main)):
+                import asyncio
 
-            asyncio.run(waiting)
-        shell.end_cell()
+                asyncio.run(waiting)
 
 
 if __name__ == "__main__":

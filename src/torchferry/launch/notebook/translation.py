@@ -3,44 +3,42 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 import re
+import sys
 import textwrap
 
 from torchferry.errors import TorchferryError
 from torchferry.findings import cells
-from torchferry.launch.notebook import magics
 
-_ESCAPED = re.compile(r"(\s*)([\w.,\[\]() ]+=\s*)?(!!?|%)(.*)")
-_HELP = re.compile(r"(\s*)(\?\??[\w.*]+|[\w.*]+\?\??)\s*")
+_MAGIC = re.compile(r"\s*([\w.,\[\]() ]+=\s*)?[!%].*|\s*(\?\??[\w.*]+|[\w.*]+\?\??)\s*")
 _WITHOUT_ITS_MARK = re.compile(r"(\s*)((?:pip|conda|cd|ls|mkdir|cat|env|run|load_ext|matplotlib) +[^\s=(].*)")
 # These run Python, which must stay at its own line. It is run once, and not timed.
-_TIMERS = re.compile(r"(?:time|timeit|prun)\b(?: +-(?:[nrpsl] *\w+|[oqtc]\b))* *")
+_TIMER = re.compile(r"(\s*)([\w.,\[\]() ]+=\s*)?(%%?(?:time|timeit|prun)\b(?: +-(?:[nrpsl] *\w+|[oqtc]\b))* *)(.*)")
 
 
 def of_notebook(notebook: str) -> dict[int, str]:
-    translated = {}
-    for number, source in cells.code_of(notebook).items():
-        try:
-            translated[number] = as_python(source)
-        except LookupError as unknown:
-            raise TorchferryError(
-                f"{cells.file_name(notebook, number)} uses the magic {unknown.args[0]}, which torchferry cannot run. "
-                "Remove it, or run the notebook in Jupyter with `%load_ext torchferry`."
-            ) from None
-    return translated
+    """Return each code cell as Python, by its number."""
+    return {number: as_python(source) for number, source in cells.code_of(notebook).items()}
+
+
+def require_ipython() -> None:
+    if not importlib.util.find_spec("IPython"):
+        raise TorchferryError(
+            f"this notebook uses magics, which need IPython. Install it with: {sys.executable} -m pip install ipython"
+        )
 
 
 def as_python(cell: str) -> str:
     lines = textwrap.dedent(cell).split("\n")
     first = next((number for number, line in enumerate(lines) if line.strip()), 0)
-    if named := re.match(r"%%(\w+) *(.*)", lines[first]):
-        name, rest, body = named[1], named[2], "\n".join(lines[first + 1 :])
-        if name in ("time", "timeit", "prun"):
-            return "\n" * first + _TIMERS.sub("", f"{name} {rest}", count=1) + "\n" + as_python(body)
-        magics.require(f"%%{name}")
-        if name == "capture":
-            return "\n" * first + f"get_ipython().capture({rest!r})\n" + as_python(body)
-        return "\n" * first + f"get_ipython().run_cell_magic({name!r}, {rest!r}, {body!r})"
+    if lines[first].startswith("%%"):
+        line, body = lines[first], "\n".join(lines[first + 1 :])
+        if timed := _TIMER.fullmatch(line):
+            return "\n" * first + timed[4] + "\n" + as_python(body)
+        if line.split()[0] == "%%capture":
+            return "\n" * first + f"get_ipython().capture({line!r})\n" + as_python(body)
+        return "\n" * first + _by_ipython(f"{line}\n{body}")
     # Python says where the next magic is, so one inside a string or a bracket is left alone.
     while (at := _first_bad_line(lines)) is not None:
         end = next((end for end in range(at, len(lines)) if not lines[end].endswith("\\")), len(lines) - 1)
@@ -61,19 +59,17 @@ def _first_bad_line(lines: list[str]) -> int | None:
 
 
 def _line_as_python(line: str) -> str | None:
-    if asked := _HELP.fullmatch(line):
-        return f"{asked[1]}pass"
+    if timed := _TIMER.fullmatch(line):
+        indent, target, timer, code = timed[1], timed[2] or "", timed[3], timed[4] or "pass"
+        is_simple = not target and not re.match(r"(for|while|with|if)\b", code)
+        return indent + (target or "pass;".ljust(len(timer)) * is_simple) + code  # which keeps its columns
     if bare := _WITHOUT_ITS_MARK.fullmatch(line):
         line = f"{bare[1]}%{bare[2]}"
-    if not (escaped := _ESCAPED.fullmatch(line)):
-        return None
-    indent, target, mark, rest = escaped[1], escaped[2] or "", escaped[3], escaped[4]
-    if mark != "%":
-        return f"{indent}{target}get_ipython().{'getoutput' if target else 'system'}({rest!r})"
-    if timer := _TIMERS.match(rest):
-        code = rest[timer.end() :] or "pass"
-        is_simple = not target and not re.match(r"(for|while|with|if)\b", code)
-        return indent + (target or "pass;".ljust(timer.end() + 1) * is_simple) + code  # which keeps its columns
-    name, _, argument = rest.partition(" ")
-    magics.require(f"%{name}")
-    return f"{indent}{target}get_ipython().run_line_magic({name!r}, {argument!r})"
+    return line.removesuffix(line.lstrip()) + _by_ipython(line) if _MAGIC.fullmatch(line) else None
+
+
+def _by_ipython(magic: str) -> str:
+    require_ipython()
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    return TransformerManager().transform_cell(magic.lstrip()).rstrip("\n")

@@ -15,9 +15,10 @@ from torchferry._patch import imports
 from torchferry._patch.ledger import Patches
 from torchferry.errors import UnsupportedError
 from torchferry.simulator.core import Core
-from torchferry.simulator.gpu import data_parallel, streams
+from torchferry.simulator.gpu import streams
 from torchferry.simulator.gpu.driver import Driver, Properties
 from torchferry.simulator.gpu.memory import Allocator
+from torchferry.simulator.gpu.parallel import data_parallel
 from torchferry.simulator.gpu.settings import CAPABILITY, Gpus
 
 _C: Any = torch._C
@@ -155,6 +156,6 @@ def _answer_for_nvml(patches: Patches, driver: Driver, cuda: Any) -> None:
 
 
 def _add_nccl(patches: Patches) -> None:
-    from torchferry.simulator.gpu import nccl
+    from torchferry.simulator.gpu.parallel import nccl
 
     nccl.install(patches)

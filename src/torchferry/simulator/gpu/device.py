@@ -11,9 +11,11 @@ from torchferry import _torch
 from torchferry._patch.ledger import Patches
 from torchferry.simulator import common, kernel_table
 from torchferry.simulator.core import Core, Mode
-from torchferry.simulator.gpu import collectives, kernels, limits, mixing, recurrent, storages, tensor_types, widening
+from torchferry.simulator.gpu import storages, tensor_types
 from torchferry.simulator.gpu.driver import Driver
 from torchferry.simulator.gpu.memory import Allocator
+from torchferry.simulator.gpu.operators import kernels, limits, mixing, recurrent, widening
+from torchferry.simulator.gpu.parallel import collectives
 from torchferry.simulator.gpu.refusals import Refusals
 
 _IN_THE_CORE = ("empty.memory_format", "empty_strided")

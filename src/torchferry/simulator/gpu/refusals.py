@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from torchferry.simulator.consulting import Consultant, by_name
-from torchferry.simulator.gpu import limits, mixing
 from torchferry.simulator.gpu.bindings import refusal
-from torchferry.simulator.gpu.collectives import NcclRules
 from torchferry.simulator.gpu.driver import cuda_error
 from torchferry.simulator.gpu.memory import Allocator
+from torchferry.simulator.gpu.operators import limits, mixing
+from torchferry.simulator.gpu.parallel.collectives import NcclRules
 
 
 class Refusals(Consultant):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry._patch.ledger import Patches
 from torchferry.simulator import common, kernel_table
 from torchferry.simulator.core import Core, Mode
@@ -16,12 +16,12 @@ _UNREACHABLE = """_copy_from _copy_from_and_resize _fused_rms_norm"""
 
 
 def install(core: Core, mac: Mac, falls_back: bool) -> None:
-    applicable = limits.applicable(_torch.VERSION, mac.macos)
+    applicable = limits.applicable(_release.VERSION, mac.macos)
     allocator = memory.Allocator(core, mac)
     judge = refusals.Refusals(allocator, applicable, falls_back)
     core.state.most_dimensions = refusals.MOST_DIMENSIONS
     core.state.missing_types = core.type_mask(refusals.missing_types(core.type_names))
-    core.state.pinned_is_device_memory = _torch.VERSION < (2, 14)  # pytorch/pytorch#181374
+    core.state.pinned_is_device_memory = not _release.MPS_PINS_HOST_MEMORY
 
     patches = Patches()
     common.install(patches, core, judge)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release
 from torchferry.simulator.limit import Limit
 
 FLOAT64 = Limit(
@@ -101,7 +101,7 @@ LIMITS = (
 
 def check_copy(target: torch.Tensor, source: torch.Tensor) -> None:
     if target.dtype in (torch.float64, torch.complex128) and source.is_mps and target.numel():
-        if _COPY.applies(_torch.VERSION, ()):
+        if _COPY.applies(_release.VERSION, ()):
             raise _COPY.refusal()
-        if _CHECKED_COPY.applies(_torch.VERSION, ()):
+        if _CHECKED_COPY.applies(_release.VERSION, ()):
             raise _CHECKED_COPY.refusal("ComplexDouble" if target.is_complex() else "Double")

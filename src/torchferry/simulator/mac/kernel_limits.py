@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from torchferry.simulator.limit import COMPLEX, INTEGERS, SIXTEEN_BIT, Limit, Version
+from torchferry._versions import Version
+from torchferry.simulator.limit import COMPLEX, INTEGERS, SIXTEEN_BIT, Limit
 
 
 def _pool_sides(call: Any) -> list[tuple[int, int]]:

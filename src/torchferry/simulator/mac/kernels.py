@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry.simulator import common
 from torchferry.simulator.core import Core, Mode
 from torchferry.simulator.mac.refusals import ALWAYS_ON_CPU, Refusals
@@ -108,7 +108,11 @@ def _attention(
     """Choose the attention kernel as for the CPU. In a Linux build, torch's choice asserts on an MPS tensor."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     refusals.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
-    if _torch.VERSION < (2, 16) and torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value)):
+    if (
+        not _release.MPS_HAS_FUSED_ATTENTION_BACKWARD
+        and torch.is_grad_enabled()
+        and any(t.requires_grad for t in (query, key, value))
+    ):
         # A Mac has no fused backward, so it holds all of the scores, in float32.
         size = 4 * query.shape[:-1].numel() * key.shape[-2] if key.dim() > 1 and not _torch.is_compiling() else 0
         refusals.consult("buffer", "", [size])

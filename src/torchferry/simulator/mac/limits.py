@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from torchferry.simulator.limit import Limit, Version
+from torchferry._versions import Version
+from torchferry.simulator.limit import Limit
 from torchferry.simulator.mac import device_limits, kernel_limits, vision
 
 LIMITS = (*device_limits.LIMITS, *kernel_limits.LIMITS, *vision.LIMITS)

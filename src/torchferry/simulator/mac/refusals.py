@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release, _torch
+from torchferry._versions import version_text
 from torchferry.findings import callsite
 from torchferry.simulator.consulting import TWO_DEVICES, Consultant, by_name, check_generator, tensors_among
 from torchferry.simulator.limit import Limit
@@ -22,11 +23,11 @@ from torchferry.simulator.mac.settings import oldest_macos
 MOST_DIMENSIONS = 16
 
 # mps/MPSFallback.mm sends these to the CPU, with a warning, whatever the environment says.
-ALWAYS_ON_CPU = ("embedding_renorm_", *(("linalg_svd", "linalg_svd.U") if _torch.VERSION < (2, 14) else ()))
+ALWAYS_ON_CPU = ("embedding_renorm_", *(("linalg_svd", "linalg_svd.U") if not _release.MPS_HAS_SVD else ()))
 
 # getMPSDataType in native/mps/OperationUtils.mm.
 _MPS_TYPES = "Float Half BFloat16 Char Short Int Long Byte UInt16 UInt32 UInt64 Bool ComplexHalf ComplexFloat"
-if _torch.VERSION >= (2, 15):
+if _release.MPS_HAS_FLOAT8:
     _MPS_TYPES += " Float8_e4m3fn Float8_e8m0fnu Float4_e2m1fn_x2"
 
 _INDEXING = ("index.", "index_put", "_index_put_impl", "_unsafe_index")
@@ -47,7 +48,7 @@ class Refusals(Consultant):
 
     def _on_unavailable(self, _: str, arguments: list[Any]) -> None:
         """mps/EmptyTensor.cpp"""
-        oldest = _torch.version_text(oldest_macos(_torch.VERSION))
+        oldest = version_text(oldest_macos(_release.VERSION))
         raise RuntimeError(
             f"The MPS backend is supported on macOS {oldest}+. Current OS version can be queried using `sw_vers`"
         )

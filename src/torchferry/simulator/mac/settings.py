@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from torchferry._versions import Version, parse_version
 from torchferry.errors import SimulatorError
 from torchferry.simulator.sizes import parse_size
 
 
 class Mac(NamedTuple):
-    macos: tuple[int, int] = (15, 6)
+    macos: Version = (15, 6)
     memory: int = 16 * 2**30
     keeps_linux: bool = False  # only the device is a Mac's
 
@@ -18,10 +19,9 @@ class Mac(NamedTuple):
     def parse(cls, macos: str | float | None, memory: str | int | None, keep_linux: bool = False) -> Mac:
         mac = cls(keeps_linux=keep_linux)
         if macos is not None:
-            match = re.fullmatch(r"(\d\d)(?:\.(\d{1,2}))?(?:\.\d+)?", str(macos).strip())
-            if not match:
+            if not re.fullmatch(r"\d\d(\.\d{1,2}(\.\d+)?)?", text := str(macos).strip()):
                 raise SimulatorError(f"{macos!r} is not a macOS version; write it as 14.5 or 26")
-            mac = mac._replace(macos=(int(match[1]), int(match[2] or 0)))
+            mac = mac._replace(macos=parse_version(text)[:2])
         return mac if memory is None else mac._replace(memory=parse_size(memory))
 
     def to_text(self) -> str:
@@ -38,6 +38,6 @@ class Mac(NamedTuple):
         return self.memory * 2 // 3 if self.memory <= 32 * 2**30 else self.memory * 3 // 4
 
 
-def oldest_macos(torch_version: tuple[int, ...]) -> tuple[int, int]:
+def oldest_macos(torch_version: Version) -> Version:
     """From aten/src/ATen/mps/EmptyTensor.cpp."""
     return (15, 0) if torch_version >= (2, 15) else (14, 0)

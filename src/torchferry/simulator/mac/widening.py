@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from torchferry import _torch
+from torchferry import _release
 from torchferry.simulator.limit import INTEGERS, SIXTEEN_BIT
 
 _ALL = frozenset({*INTEGERS, *SIXTEEN_BIT, "ComplexHalf"})
@@ -37,12 +37,12 @@ _LACKING: list[tuple[str, Iterable[str]]] = [
         ("Bool",),
     ),
 ]
-if _torch.VERSION >= (2, 14):
+if _release.VERSION >= (2, 14):
     _LACKING += [
         ("log_sigmoid|batch_norm", INTEGERS),
         ("arange|median|nanmedian", ("Bool",)),
     ]
-if _torch.VERSION >= (2, 16):
+if _release.VERSION >= (2, 16):
     _LACKING += [("silu|huber", INTEGERS)]
 
 _PATTERNS = [(re.compile(rf"_*(?:native_)?(?:{names})"), types) for names, types in _LACKING]

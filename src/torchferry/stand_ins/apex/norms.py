@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry.stand_ins.apex.optimizer import wide_type
 from torchferry.stand_ins.definition import refuse_arguments
 
@@ -32,13 +32,8 @@ def _rms_norm(input: Tensor, weight: Any, shape: Shape, eps: float) -> Tensor:
 
 
 def _result_type(leader: Tensor) -> torch.dtype:
-    kind = leader.device.type
-    if _torch.VERSION >= (2, 4):
-        is_casting = kind != "meta" and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if is_casting else leader.dtype
-    else:
-        is_casting, dtype = _torch.autocast_state("cuda")
-    return dtype if is_casting and leader.dtype is not torch.float64 else leader.dtype
+    dtype = _torch.autocast_type(leader.device.type if _release.HAS_AUTOCAST_BY_DEVICE_NAME else "cuda")
+    return dtype if dtype and leader.dtype is not torch.float64 else leader.dtype
 
 
 def fused_layer_norm_affine(

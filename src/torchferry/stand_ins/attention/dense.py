@@ -11,9 +11,8 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor
 
-from torchferry import _torch
+from torchferry import _release, _torch
 
-_HAS_ATTENTION = _torch.VERSION >= (2, 1)
 _SCORES_IN_A_BLOCK = 2**21
 _FEWEST_ROWS = 32
 # Up to here a call keeps its scores for the backward pass, as torch's own does. Beyond, it computes them again.
@@ -81,7 +80,7 @@ def kept_scores(q: Tensor, k: Tensor, v: Tensor, options: Options) -> int:
     """How many scores or mask entries one call on all the rows would hold."""
     batch, queries, heads, width = q.shape
     keys = k.shape[1]
-    is_fused = _torch.VERSION >= (2, 3) and q.device.type == "cpu" and width == v.shape[-1]
+    is_fused = _release.HAS_CPU_FLASH_ATTENTION and q.device.type == "cpu" and width == v.shape[-1]
     if not is_fused or options.dropout or options.softcap or options.slopes is not None:
         return batch * heads * queries * keys
     needs_mask = _causal_flag(options.band, queries, keys, options.band.shift(queries, keys)) is None
@@ -90,7 +89,7 @@ def kept_scores(q: Tensor, k: Tensor, v: Tensor, options: Options) -> int:
 
 def without_autocast(tensor: Tensor) -> Any:
     kind = tensor.device.type
-    is_on = kind == "cpu" or (_torch.VERSION >= (2, 4) and kind != "meta" and _torch.C.is_autocast_enabled(kind))
+    is_on = kind == "cpu" or _torch.autocast_type(kind)
     return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
 
 
@@ -137,7 +136,7 @@ def _rows_in_a_block(q: Tensor, k: Tensor) -> int:
 
 
 def _block(q: Tensor, k: Tensor, v: Tensor, options: Options, shift: int) -> Tensor:
-    if options.softcap or not _HAS_ATTENTION or (options.bias is not None and options.bias.requires_grad):
+    if options.softcap or not _release.HAS_FUSED_ATTENTION or (options.bias is not None and options.bias.requires_grad):
         weights = F.dropout(_scores(q, k, options, shift).softmax(-1), options.dropout)
         return (weights @ _for_each_head(v, q).to(weights.dtype)).to(q.dtype)
     is_causal = _causal_flag(options.band, q.shape[2], k.shape[2], shift)
@@ -145,7 +144,7 @@ def _block(q: Tensor, k: Tensor, v: Tensor, options: Options, shift: int) -> Ten
     mask, dtype = None if is_plain else _added_to_scores(q, k, options, shift), q.dtype
     if options.slopes is not None or (options.bias is not None and options.bias.dtype != dtype):
         q, k, v = _widened(q), _widened(k), _widened(v)  # 16 bits would round the bias away
-    groups = q.shape[1] != k.shape[1] and _torch.VERSION >= (2, 9) and q.device.type == "cpu"
+    groups = q.shape[1] != k.shape[1] and _release.HAS_GROUPED_CPU_ATTENTION and q.device.type == "cpu"
     out = F.scaled_dot_product_attention(
         q,
         k if groups else _for_each_head(k, q),

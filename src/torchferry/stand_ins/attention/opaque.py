@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry.stand_ins.attention import packed
 from torchferry.stand_ins.attention.dense import Band, Options
 
-_HAS_OPERATORS = _torch.VERSION >= (2, 4)
 _TILE = 128  # the real kernel covers the longest sequence that it was told of, rounded up to this
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor q_starts, Tensor? q_used, Tensor k_starts, Tensor? k_used, Tensor? slopes, "
@@ -29,7 +28,7 @@ def spans_in(starts: Tensor, used: Tensor | None = None) -> packed.Spans:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bounds: list[Tensor | None], longest: Any, options: Options) -> Tensor:
     """`bounds` are the starts of the queries' sequences and how much of each is used, then the same for the keys."""
-    is_traced = _HAS_OPERATORS and (_torch.is_compiling() or _torch.C._len_torch_dispatch_stack())
+    is_traced = _release.HAS_CUSTOM_OPERATORS and (_torch.is_compiling() or _torch.C._len_torch_dispatch_stack())
     if not is_traced or options.dropout:  # the operator's backward pass could not repeat the draws
         return _attend(q, k, v, bounds, longest, options)
     band, longest = [int(number) for number in options.band], len(q) if isinstance(longest, Tensor) else longest
@@ -77,5 +76,5 @@ def _define_operators() -> None:
     forward.register_autograd(differentiate, setup_context=remember)
 
 
-if _HAS_OPERATORS:
+if _release.HAS_CUSTOM_OPERATORS:
     _define_operators()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchferry import devices
 from torchferry.stand_ins.attention import dense
 from torchferry.stand_ins.attention.dense import Options
 from torchferry.stand_ins.flash_attn import functions, rotary
@@ -59,7 +60,14 @@ def flash_attn_with_kvcache(
 
 
 @torch.no_grad()
-def decode(q: Tensor, k: Any, v: Any, cache: Cache, rotation: Rotation, options: Options, no_keys: float | None) -> Any:
+def decode(*args: Any) -> Any:
+    """Attend to a cache. CUDA's kernel reads its lengths on the device, so a graph must record this call whole."""
+    return devices.pretended.as_one_operator(_decode, *args)
+
+
+def _decode(
+    q: Tensor, k: Any, v: Any, cache: Cache, rotation: Rotation, options: Options, no_keys: float | None
+) -> Any:
     """With `no_keys`, it also returns the log-sum-exp, which has that value for a query that sees no key."""
     if (k is None) != (v is None) or (k is not None and cache.lengths is None):
         raise RuntimeError("to add to the cache, pass k, v and cache_seqlens together")

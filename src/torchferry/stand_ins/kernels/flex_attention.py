@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _release
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
@@ -28,7 +28,7 @@ FLEX_ATTENTION = Rule(
 
 
 def install(patches: Patches, log: Log) -> None:
-    if _torch.VERSION >= (2, 9):
+    if _release.FLEX_ATTENTION_TAKES_AUX:
         patches.when_imported("torch.nn.attention.flex_attention", lambda module: _patch(patches, log, module))
 
 
@@ -87,6 +87,6 @@ def _what_would_fail(validate: Function, device_type: str, needs_grad: bool, is_
         return f"{type(error).__name__}: {error}"
     if is_autocast and device_type == "mps":
         return "NotImplementedError: could not find kernel for HigherOrderOperator flex_attention at AutocastMPS."
-    if wants_max and (device_type == "cpu" or _torch.VERSION < (2, 14)):
+    if wants_max and (device_type == "cpu" or not _release.MPS_FLEX_ATTENTION_RETURNS_MAX):
         return "NotImplementedError: Returning max scores is not supported on CPU/MPS."
     return ""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry import _torch
+from torchferry import _release, _torch
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
@@ -79,7 +79,7 @@ def install(patches: Patches, log: Log) -> None:
 
         return make
 
-    if _torch.VERSION >= (2, 5):  # before, it took other arguments and returned a pair
+    if _release.SCALED_MM_RETURNS_ONE_TENSOR:
         wrap_function(patches, torch, "_scaled_mm", in_place_of(scaled_mm))
         wrap_function(patches, torch, "_scaled_mm_v2", in_place_of(scaled_mm_v2))
 

@@ -1,0 +1,70 @@
+"""What can be told of this machine and the user's choice of device without importing torch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import importlib
+import os
+import sys
+from typing import Any
+
+DEVICE_VARIABLE = "TORCHFERRY_DEVICE"
+GPU_DRIVERS = ("/dev/nvidia[0-9]*", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1", "C:/Windows/System32/nvcuda.dll")
+
+
+def requested_device(request: str = "auto") -> str:
+    """Return the name of the device that is asked for. "auto" yields to `TORCHFERRY_DEVICE`."""
+    return request if request != "auto" else os.environ.get(DEVICE_VARIABLE, "").strip().lower() or "auto"
+
+
+def requested_type(request: str = "auto") -> str:
+    return requested_device(request).partition(":")[0]
+
+
+def has_gpu_driver() -> bool:
+    """Return whether there is a GPU that `torch.cuda` could drive: NVIDIA's or AMD's."""
+    return any(map(glob.glob, GPU_DRIVERS))
+
+
+@functools.cache
+def processor_info() -> dict[str, str]:
+    """Return what Linux says of the first processor. It is empty on other systems."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        rows = (line.partition(":") for line in iter(lambda: file.readline().strip(), ""))
+        return {key.strip(): value.strip() for key, _, value in rows}
+    return {}
+
+
+@functools.cache
+def processor_name() -> str:
+    import platform
+    import subprocess
+
+    name = processor_info().get("model name")
+    if not name and sys.platform == "darwin":
+        name = subprocess.getoutput("/usr/sbin/sysctl -n machdep.cpu.brand_string 2>/dev/null")
+    return name or platform.machine()
+
+
+def physical_memory() -> int:
+    if os.name == "nt":
+        return _psutil().virtual_memory().total
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def resident_memory() -> int:
+    """Return the bytes of this process that are in memory."""
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as file:  # quicker than psutil
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return _psutil().Process().memory_info().rss
+
+
+def _psutil() -> Any:
+    """Import psutil. In a Python that `run` lends torchferry to, it may be only beside torchferry."""
+    sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+    try:
+        return importlib.import_module("psutil")
+    finally:
+        sys.path.pop()

@@ -1,0 +1,1 @@
+"""Moving bytes between memory and files quickly, with their checksums."""

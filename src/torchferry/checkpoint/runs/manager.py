@@ -1,0 +1,294 @@
+"""`torchferry.Checkpoints`."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import operator
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchferry._files.explaining import explaining
+from torchferry.checkpoint import files
+from torchferry.checkpoint.formats import torch_format
+from torchferry.checkpoint.pickling import pickler
+from torchferry.checkpoint.pickling.allowlist import Allowed, AllowedNames
+from torchferry.checkpoint.runs import folder, randomness, ranks, replicas, restoring, resuming, sharded
+from torchferry.checkpoint.runs.folder import Saved
+from torchferry.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    DamagedCheckpointError,
+    TorchferryWarning,
+    UnsupportedCheckpointError,
+)
+from torchferry.findings import callsite
+
+# How often `restore` starts again because another process has pruned the checkpoint that it was reading.
+_ATTEMPTS = 20
+
+
+def _checked_step(step: int) -> int:
+    if isinstance(step, bool) or (step := operator.index(step)) < 0:
+        raise ValueError(f"step must be a whole number, 0 or more, not {step!r}")
+    return step
+
+
+class Checkpoints:
+    """Numbered checkpoints of a training run, in a folder.
+
+    The state of Python's, numpy's and torch's random generators is saved too. Under torch.distributed, every rank
+    must make each call, and gets its own state back.
+
+    Args:
+        folder: Where the checkpoints go. The first `save` creates it.
+        keep: How many of the latest checkpoints to keep. None keeps all.
+        allow: As for `torchferry.save` and `torchferry.load`.
+        **stateful: What to save, by name: anything with `state_dict` and `load_state_dict`, or a `torch.Generator`.
+
+    Raises:
+        ValueError: `keep` is neither None nor a whole number, 1 or more.
+        TypeError: A value in `stateful` or an item of `allow` is of the wrong kind.
+
+    Examples:
+        >>> import torch, torchferry as ferry
+        >>> checkpoints = ferry.Checkpoints("run", keep=2, model=torch.nn.Linear(2, 1))
+        >>> for step in range(checkpoints.restore(), 3):  # from 0 on a first run
+        ...     path = checkpoints.save(step + 1)
+        >>> sorted(file.name for file in path.parent.iterdir())
+        ['step-00000002.pt', 'step-00000003.pt']
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], keep: int | None = None, *, allow: Allowed = (), **stateful: Any
+    ) -> None:
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise ValueError(f"keep must be 1 or more, or None to keep every checkpoint, not {keep!r}")
+        for name, obj in stateful.items():
+            if not isinstance(obj, torch.Generator) and not (
+                hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+            ):
+                raise TypeError(f"{name} is a {type(obj).__name__}, which has no state_dict() and load_state_dict()")
+        self._folder = Path(folder).absolute()
+        self._keep, self._allowed, self._stateful = keep, AllowedNames(allow), stateful
+        self._damaged: set[Path] = set()
+        self._writer: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def save(self, step: int, *, background: bool = False) -> Path:
+        """Save every object's state, then remove the older checkpoints beyond `keep`.
+
+        Args:
+            step: The number that `restore` will return for this checkpoint.
+            background: Copy the state, and write it while training goes on. The next `save`, `restore` or `wait`
+                raises any error in writing. With several ranks or sharded state, saving always blocks.
+
+        Returns:
+            The checkpoint's path: a file, or a folder if there are several ranks or sharded state.
+
+        Raises:
+            ValueError: `step` is negative or a bool.
+            TypeError: `step` is not a whole number.
+            UnsavableError: A state holds something that could not be loaded again.
+            CheckpointError: This checkpoint cannot be written, or the previous background save failed.
+            UnsupportedError: The state is sharded, and torch is older than 2.5.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> checkpoints.save(500).name
+            'step-00000500.pt'
+        """
+        with ranks.on_own_gpu(self._stateful.values()):
+            steps = ranks.gathered(ranks.together(lambda: _checked_step(step)))
+            if len(set(steps)) > 1:
+                callsite.warn(f"the ranks gave the steps {steps}; all will resume from {steps[0]}", TorchferryWarning)
+            self.wait()
+            return self._save(steps[0], background)
+
+    def wait(self) -> None:
+        """Wait for the background save to finish, if there is one.
+
+        Raises:
+            CheckpointIOError: The background save could not write its file.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> path = checkpoints.save(1, background=True)
+            >>> checkpoints.wait()
+            >>> path.exists()
+            True
+        """
+        if self._writer is not None:
+            self._writer.join()
+            self._writer = None
+            atexit.unregister(self._report_at_exit)
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
+
+    def restore(self) -> int:
+        """Load the newest checkpoint into the objects. A damaged one is skipped, with a warning.
+
+        Returns:
+            The checkpoint's step, or 0 if there is no checkpoint.
+
+        Raises:
+            CheckpointMismatchError: The checkpoint does not match the objects. The error's `keys` say where.
+                Also if the number of ranks has changed, and each had weights of its own.
+            DamagedCheckpointError: Every checkpoint in the folder is damaged.
+            CheckpointError: Any other error of `torchferry.load`, or the previous background save failed.
+            UnsupportedError: The checkpoint is sharded, and torch is older than 2.5.
+
+        Examples:
+            >>> import torch, torchferry as ferry
+            >>> checkpoints = ferry.Checkpoints("run", model=torch.nn.Linear(2, 1))
+            >>> checkpoints.restore()
+            0
+            >>> _ = checkpoints.save(500)
+            >>> checkpoints.restore()
+            500
+        """
+        self.wait()
+        with ranks.on_own_gpu(self._stateful.values()):
+            for _ in range(_ATTEMPTS):
+                if (step := self._restore_newest()) is not None:
+                    return step
+        cure = "Give the process that saves there a larger `keep`"
+        problem = f"cannot load {self._folder}: its checkpoints are removed before they can be read"
+        raise CheckpointNotFoundError(f"{problem}. {cure}.", path=str(self._folder), cure=cure)
+
+    def _save(self, step: int, background: bool) -> Path:
+        states = ranks.together(lambda: {name: restoring.state_of(obj) for name, obj in self._stateful.items()})
+        states, shards = sharded.take_out(states)
+        about = {name: restoring.describe(obj, self._stateful) for name, obj in self._stateful.items()}
+        contents = {"step": step, "state": states, "about": about, "random": randomness.capture()}
+        if shards or ranks.rank_and_size()[1] > 1:
+            return self._save_distributed(step, contents, shards)
+        path = folder.file_for(self._folder, step)
+        with explaining("save", path):
+            pickled = pickler.pickle_object(contents, self._allowed)
+        if background:
+            # Not a daemon, so Python waits for it before it exits.
+            self._writer = threading.Thread(
+                target=self._write_in_background, args=(torch_format.snapshot(pickled), path, step), daemon=False
+            )
+            self._writer.start()
+            atexit.register(self._report_at_exit)
+        else:
+            self._write(pickled, path)
+            self._prune(path, step)
+        return path
+
+    def _restore_newest(self) -> int | None:
+        """The step, or None if a checkpoint was pruned meanwhile and the folder must be listed again."""
+        skipped: list[CheckpointError] = []
+        for saved in ranks.gathered(ranks.together(self._listed))[0]:
+            try:
+                contents = ranks.together(functools.partial(resuming.read, saved, self._stateful, self._allowed))
+                if all(ranks.gathered(contents is not None)) and contents is not None:
+                    for error in skipped:
+                        callsite.warn(f"{error} Resuming from step {saved.step} instead.", TorchferryWarning)
+                    self._load(saved, contents)
+                    return int(contents["step"])
+            except Exception as error:
+                if any(ranks.gathered(not os.path.lexists(saved.path))):
+                    return None
+                if not isinstance(error, DamagedCheckpointError):
+                    raise
+                self._damaged.add(saved.path)
+                skipped.append(error)
+            else:
+                message = f"cannot load {saved.path}: it was not written by torchferry.Checkpoints."
+                skipped.append(UnsupportedCheckpointError(message, path=str(saved.path)))
+        if not skipped:
+            return 0
+        is_damage = all(isinstance(error, DamagedCheckpointError) for error in skipped)
+        raise (DamagedCheckpointError if is_damage else UnsupportedCheckpointError)(
+            f"every checkpoint in {self._folder} is {'damaged' if is_damage else 'unusable'}; "
+            f"to start afresh, move them away. The newest: {skipped[0]}",
+            path=str(self._folder),
+            cure="To start afresh, move them away",
+        )
+
+    def _listed(self) -> list[Saved]:
+        with explaining("load", self._folder):
+            return folder.listed(self._folder)
+
+    def _write(self, pickled: pickler.Pickled, path: Path, marks: dict[str, int] = folder.MARKS) -> None:
+        with explaining("save", path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with files.sink_for(path) as sink:
+                torch_format.write(sink, pickled, marks)
+
+    def _prune(self, newest: Path, step: int) -> None:
+        self._damaged.discard(newest)
+        folder.prune(newest, step, self._keep, self._damaged)
+
+    def _write_in_background(self, pickled: pickler.Pickled, path: Path, step: int) -> None:
+        try:
+            self._write(pickled, path)
+            self._prune(path, step)
+        except BaseException as error:
+            self._failure = error
+
+    def _report_at_exit(self) -> None:
+        if self._failure is not None:
+            print(f"torchferry: the last background save failed: {self._failure}", file=sys.stderr)
+
+    def _save_distributed(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
+        rank, size = ranks.rank_and_size()
+
+        def prepare() -> Path:
+            with explaining("save", self._folder):
+                if rank == 0:
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    folder.clear_unfinished(self._folder)
+                return folder.folder_for(self._folder, step)
+
+        def write_own() -> None:
+            path = unfinished / f"rank-{rank}.pt"
+            with explaining("save", path):
+                pickled = pickler.pickle_object({**contents, **mine, "ranks": size, "shards": checksums}, self._allowed)
+            self._write(pickled, path, folder.RANK_MARKS)
+
+        def commit() -> None:
+            if rank == 0:
+                with explaining("save", final):
+                    folder.commit(unfinished, final, size)
+                self._prune(final, step)
+
+        final = self._folder / ranks.gathered(ranks.together(prepare).name)[0]
+        unfinished = final.with_name(f".{final.name}.unfinished")
+        checksums = sharded.write(unfinished / "shards", shards) if any(ranks.gathered(bool(shards))) else {}
+        mine = replicas.divide(self._stateful, contents["state"])
+        ranks.together(write_own)
+        ranks.together(commit)
+        return final
+
+    def _load(self, saved: Saved, contents: dict[str, Any]) -> None:
+        contents = resuming.with_own_generators(saved, contents, self._stateful)
+        random_before, placer = randomness.capture(), sharded.Placer()
+        states = sharded.mark_shards(contents["state"]) if contents.get("shards") else contents["state"]
+
+        def prepare() -> restoring.Restoration:
+            with explaining("restore", saved.path):
+                return restoring.Restoration(self._stateful, states, contents["about"], placer)
+
+        try:
+            restoration = ranks.together(prepare)
+            placer.fill(saved.path / "shards")
+            with explaining("restore", saved.path):
+                restoration.load()
+        except BaseException:
+            randomness.restore(random_before)
+            raise
+        randomness.restore(contents["random"] or random_before)
+        if unused := [repr(name) for name in states if name not in self._stateful]:
+            callsite.warn(f"{saved.path} also holds {', '.join(unused)}, which was not restored", TorchferryWarning)

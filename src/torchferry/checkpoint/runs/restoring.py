@@ -1,0 +1,255 @@
+"""Restoring saved state into live objects: find every mismatch first, then load all of it or none."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchferry import _torch, tensors
+from torchferry.checkpoint.runs import module_loading, optimizer_state, randomness, ranks
+from torchferry.checkpoint.runs.module_loading import unwrapped
+from torchferry.errors import CheckpointMismatchError, TorchferryWarning
+from torchferry.findings import callsite
+from torchferry.tensors import aliasing, nests
+
+# Given a saved tensor, or the stand-in for a sharded one, and the live tensor whose layout it should have.
+Place = Callable[[Any, torch.Tensor | None], Any]
+
+# How an optimizer runs depends on the device, so these stay as the live one has them.
+_DEVICE_OPTIONS = ("fused", "foreach", "capturable")
+
+
+def state_of(obj: Any) -> Any:
+    if optimizer_state.is_partitioned(obj):
+        return optimizer_state.own_partition(obj)
+    return obj.get_state() if isinstance(obj, torch.Generator) else obj.state_dict()
+
+
+def describe(obj: Any, live: dict[str, Any]) -> dict[str, Any]:
+    """What is needed to detect a mismatch but is not in a state dict: the class, and an optimizer's parameters."""
+    about: dict[str, Any] = {"class": type(obj).__name__}
+    if isinstance(obj, torch.optim.Optimizer):
+        about["shapes"] = [
+            [None if aliasing.is_lazy(parameter) else list(parameter.shape) for parameter in group["params"]]
+            for group in obj.param_groups
+        ]
+        about.update(names=optimizer_state.names_of(obj, live), partitioned=optimizer_state.is_partitioned(obj))
+    return about
+
+
+class Restoration:
+    """Building one checks the saved states against the live objects. Only `load` changes them."""
+
+    def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
+        self._live, self._place = live, place
+        self._problems: list[str] = []
+        self._mismatched_keys: list[str] = []
+        for name in live:
+            if name not in states:
+                self._mismatch(f"it has no {name!r}, only {', '.join(map(repr, states))}", name)
+        self._undo: dict[str, Callable[[], object]] = {}
+        self._adapting: set[str] = set()
+        self._prepared = {
+            name: self._prepare(name, obj, states[name], about[name]) for name, obj in live.items() if name in states
+        }
+        self._raise_mismatches()
+
+    def load(self) -> None:
+        """Load, and roll back on failure. Plain modules go last: they cannot fail, so they need no backup."""
+        touched: list[str] = []
+
+        def load_each(names: list[str]) -> None:
+            for name in names:
+                touched.append(name)
+                self._load_one(name)
+
+        try:
+            ranks.together(lambda: load_each(list(self._undo)))
+        except Exception:
+            for name in reversed(touched):
+                try:
+                    self._undo[name]()
+                except Exception as error:  # the others must still be put back
+                    callsite.warn(f"{name!r} may have changed: it refused its own state ({error})", TorchferryWarning)
+            raise
+        ranks.together(lambda: load_each([name for name in self._prepared if name not in self._undo]))
+
+    def _load_one(self, name: str) -> None:
+        obj, state, failure = self._live[name], self._prepared[name], None
+        try:
+            _load(name, obj, state)
+        except Exception as error:
+            if _torch.is_out_of_memory(error):
+                raise
+            failure = error
+        if name in self._adapting:
+            self._compare(name, obj.state_dict(), state)
+            self._raise_mismatches()
+        if failure is not None:
+            problem = f"{name!r} rejected its state ({type(failure).__name__}: {failure})"
+            raise CheckpointMismatchError(problem, keys=(name,)) from failure
+
+    def _prepare(self, name: str, obj: Any, saved: Any, about: dict[str, Any]) -> Any:
+        """The saved state in the form that `obj` can load. Mismatches are recorded, not raised."""
+        if isinstance(obj, torch.nn.Module):
+            return self._module(name, obj, saved, about)
+        if isinstance(obj, torch.optim.Optimizer):
+            return self._optimizer(name, obj, saved, about)
+        return self._other(name, obj, saved, about)
+
+    def _module(self, name: str, module: torch.nn.Module, saved: Any, about: dict[str, Any]) -> Any:
+        live = module.state_dict()
+        if not isinstance(saved, dict):
+            return self._mismatch(f"{name!r} was a {about['class']}, and is now a module", name)
+        is_unambiguous = all(len(set(map(unwrapped, keys))) == len(keys) for keys in (live, saved))
+        canonical = unwrapped if is_unambiguous else str
+        live_keys = {canonical(key): key for key in live}
+        live_prefixes = {canonical(prefix): prefix for prefix, _ in module.named_modules()}
+
+        def as_live(key: str) -> str:
+            prefix, _, last = canonical(key).rpartition(".")
+            return live_keys.get(canonical(key)) or f"{live_prefixes.get(prefix, prefix)}.{last}".lstrip(".")
+
+        state: Any = collections.OrderedDict(
+            (as_live(key), self._place(value, live.get(as_live(key)))) for key, value in saved.items()
+        )
+        versions = {canonical(key): value for key, value in getattr(saved, "_metadata", {}).items()}
+        state._metadata = {
+            key: versions.get(canonical(key), value) for key, value in getattr(live, "_metadata", {}).items()
+        }
+        if module_loading.may_refuse(module):
+            self._undo[name] = module_loading.backup(module)
+        if module_loading.may_adapt(module) and _differences(live, state) != ([], [], {}):
+            self._adapting.add(name)  # it is compared once it has had the chance
+        else:
+            self._compare(name, live, state)
+        self._report(name, [], [], module_loading.resized_by(module, state))
+        if untied := module_loading.tied_only_in(module, {as_live(key): value for key, value in saved.items()}):
+            problem = f"in {name!r}, {nests.name_some(untied)} are now tied, but were saved with different values"
+            self._mismatch(problem, *(f"{name}.{key}" for key in untied))
+        return state
+
+    def _compare(self, name: str, live: dict[str, Any], saved: dict[str, Any]) -> None:
+        self._report(name, *_differences(live, saved))
+        if empty := [key for key in live if _is_meta(live[key]) and key in saved and not _is_meta(saved[key])]:
+            problem = f"in {name!r}, {nests.name_some(empty)} cannot hold values on meta; call to_empty(device=...)"
+            self._mismatch(problem, *(f"{name}.{key}" for key in empty))
+
+    def _optimizer(self, name: str, optimizer: torch.optim.Optimizer, saved: Any, about: dict[str, Any]) -> Any:
+        live, now = state_of(optimizer), describe(optimizer, self._live)
+        self._undo[name] = functools.partial(_load, name, optimizer, live)
+        shapes = now["shapes"]
+        if "shapes" not in about or (
+            about["class"] != type(optimizer).__name__
+            and saved["param_groups"][0].keys() != live["param_groups"][0].keys()
+        ):
+            return self._mismatch(f"{name!r} was a {about['class']}, and is now a {type(optimizer).__name__}", name)
+        counts = [[len(group) for group in groups] for groups in (about["shapes"], shapes)]
+        if counts[0] != counts[1]:
+            return self._mismatch(f"{name!r} had groups of {counts[0]} parameters, and now has {counts[1]}", name)
+        names = about.get("names", now["names"])
+        if moved := optimizer_state.misplaced(names, now["names"]):
+            return self._mismatch(f"{name!r} had {nests.name_some(moved)} in another group or place", name)
+        orders = list(map(optimizer_state.saved_positions, names, now["names"]))
+        if about.get("partitioned") and not (now["partitioned"] and all(order == sorted(order) for order in orders)):
+            return self._mismatch(f"{name!r} was divided among the ranks, and is not divided in that way now", name)
+        reshaped = {
+            f"param_groups[{number}][{index}]": (old, new)
+            for number, order in enumerate(orders)
+            for index, position in enumerate(order)
+            if (old := about["shapes"][number][position]) != (new := shapes[number][index]) and None not in (old, new)
+        }
+        self._report(name, [], [], reshaped)
+        parameters: dict[Any, torch.Tensor] = {}
+        groups = []
+        saved = optimizer_state.reordered(saved, orders)
+        for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+            parameters.update(zip(old["params"], new["params"], strict=True))
+            groups.append(
+                {**old, **{option: new[option] for option in (*_DEVICE_OPTIONS, "param_names") if option in new}}
+            )
+        state = {
+            key: nests.Rebuilder(lambda leaf, key=key: self._place(leaf, parameters.get(key)))(entry)  # type: ignore[misc]
+            for key, entry in saved["state"].items()
+        }
+        return {**saved, "state": state, "param_groups": groups}
+
+    def _other(self, name: str, obj: Any, saved: Any, about: dict[str, Any]) -> Any:
+        live = state_of(obj)
+        self._undo[name] = functools.partial(_load, name, obj, copy.deepcopy(tensors.detach(live)))
+        if isinstance(obj, torch.Generator):
+            return saved
+        if isinstance(live, dict) and "_growth_tracker" in live and isinstance(saved, dict) and not saved:
+            return live  # a gradient scaler that was disabled then has no state, and starts afresh
+        # Do not compare the keys if either state is empty, as a disabled scaler's is.
+        if (
+            about["class"] != type(obj).__name__
+            and isinstance(live, dict)
+            and isinstance(saved, dict)
+            and live
+            and saved
+        ):
+            self._report(
+                name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], {}
+            )
+        now = dict(tensors.named_tensors(live))
+        counterparts = {id(leaf): now.get(path) for path, leaf in nests.leaves(saved)}
+
+        def place(leaf: Any) -> Any:
+            like = counterparts.get(id(leaf))
+            placed = self._place(leaf, like)
+            return tensors.move(placed, like.device) if like is not None and placed is leaf else placed
+
+        return nests.Rebuilder(place)(saved)
+
+    def _report(self, name: str, missing: list[str], extra: list[str], reshaped: dict[str, Any]) -> None:
+        """`reshaped` has each key's saved shape and live shape."""
+        shapes = [f"{key} (saved {tuple(old)}, now {tuple(new)})" for key, (old, new) in reshaped.items()]
+        for problem, keys, shown in (
+            ("the checkpoint lacks", missing, missing),
+            ("only the checkpoint has", extra, extra),
+            ("the shape differs for", list(reshaped), shapes),
+        ):
+            if keys:
+                self._mismatch(f"in {name!r}, {problem} {nests.name_some(shown)}", *(f"{name}.{key}" for key in keys))
+
+    def _raise_mismatches(self) -> None:
+        if self._problems:
+            message = "; ".join(self._problems) + ". Nothing was changed"
+            raise CheckpointMismatchError(message, keys=tuple(self._mismatched_keys))
+
+    def _mismatch(self, problem: str, *keys: str) -> None:
+        self._problems.append(problem)
+        self._mismatched_keys += keys
+
+
+def _differences(live: dict[str, Any], saved: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
+    """The keys that are missing, extra and of another shape."""
+    reshaped = {
+        key: (saved[key].shape, value.shape)
+        for key, value in live.items()
+        if all(isinstance(side, torch.Tensor) and not aliasing.is_lazy(side) for side in (value, saved.get(key)))
+        if saved[key].shape != value.shape
+    }
+    return [key for key in live if key not in saved], sorted(saved.keys() - live.keys()), reshaped
+
+
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
+def _load(name: str, obj: Any, state: Any) -> None:
+    if isinstance(obj, torch.Generator):
+        randomness.set_generator(obj, state, name)
+    else:
+        if optimizer_state.is_partitioned(obj):
+            obj.optim.state.clear()  # its loader only adds to this
+        obj.load_state_dict(state)
+        if isinstance(obj, torch.utils.data.DataLoader):
+            # torchdata's loader draws a seed when it makes its iterator. Have it do so before the RNG is restored.
+            obj.state_dict()  # type: ignore[attr-defined]

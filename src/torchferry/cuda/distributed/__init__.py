@@ -1,0 +1,1 @@
+"""Several GPUs on one device: process groups without nccl, DataParallel and SyncBatchNorm."""

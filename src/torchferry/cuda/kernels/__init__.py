@@ -1,0 +1,1 @@
+"""Kernels that make the CPU compute as a GPU does."""

@@ -1,0 +1,131 @@
+"""A move to another side makes a copy, and a move within a side makes none. Factories mark what they make."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torchferry import _torch
+from torchferry._patch import factories, moves
+from torchferry._patch.interceptor import Function, Stage, wrap_method
+from torchferry._patch.ledger import Patches
+from torchferry.cuda import sides
+from torchferry.cuda.sides import HOST, following, gradients
+from torchferry.cuda.sides.following import Follower
+from torchferry.tensors import nests
+
+# These can return their argument's memory.
+_ALIASING_FACTORIES = ("as_tensor", "asarray", "from_dlpack", "sparse_")
+
+
+def install(patches: Patches, follower: Follower) -> None:
+    def on_move(move: moves.Move) -> bool:
+        follower.join_this_thread()
+        return _place_move(move)
+
+    def on_creation(call: factories.Creation) -> None:
+        follower.join_this_thread()
+        _place_creation(call)
+
+    moves.add_handler(patches, on_move, Stage.REPAIR, ["cpu", "type", "type_as"])
+    factories.add_handler(patches, on_creation, Stage.RETYPE)  # after the fixes have chosen its device
+    wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
+    wrap_method(patches, torch.Tensor, "set_", _make_set)
+    patches.wrap(torch.Tensor, "_make_wrapper_subclass", _make_wrapping)
+
+
+def _place_move(move: moves.Move) -> bool:
+    tensor = move.tensor
+    if move.operator == "Tensor.type":
+        if move.dtype is None and not move.type_name:
+            move.afterwards = functools.partial(sides.name_for, sides.of(tensor))
+            return False
+        if sides.is_gpu(named := sides.named_by(move.type_name)):
+            move.device = named
+    source = sides.of(tensor)
+    destination = source if move.device is None else sides.destination(move.device)
+    if destination is None and sides.is_gpu(source) and torch.device(move.device).type == sides.real_type(source):
+        destination = source  # MPS, by a name that tells no side
+    named = sides.named_by(move.device)
+    move.is_varying |= named is not None and named is not destination  # it is whichever GPU is current
+    if destination is None or not sides.is_side(destination):
+        return False
+    if hasattr(move, "type_name") and sides.is_gpu(source) and sides.is_gpu(destination):
+        destination = source  # a type names no index
+    if source is destination and move.dtype in (None, tensor.dtype) and move.options.keys() <= {"non_blocking"}:
+        return False
+    needs_a_copy = source is not destination and sides.real_type(source) == sides.real_type(destination)
+    move.afterwards = functools.partial(_arrive, source if needs_a_copy else None, destination, move.afterwards)
+    if move.device is not None:
+        move.device = destination
+    if needs_a_copy:
+        move.options["copy"] = True
+    return needs_a_copy
+
+
+def _arrive(source: torch.device | None, destination: torch.device, next_step: Any, moved: Any) -> Any:
+    if isinstance(moved, torch.Tensor):
+        sides.mark(destination, moved)
+        if source is not None and moved.requires_grad:
+            gradients.send_back_through(moved, source)
+    return next_step(moved) if next_step else moved
+
+
+def _place_creation(call: factories.Creation) -> None:
+    request = call.kwargs.get("device")
+    if request is None and call.source is None:
+        parts = nests.operands(call.args[:1]) if call.name.endswith(("nested_tensor", "dlpack")) else None
+        request = sides.of(parts[0]) if parts and sides.is_side(sides.of(parts[0])) else _torch.default_device()
+    if request is not None:
+        side = sides.destination(request)
+        if side is not None and call.name != "from_dlpack":
+            call.kwargs["device"] = side
+    else:
+        side = None if call.source is None else sides.of(call.source)
+    if side is None or not sides.is_side(side) or call.kwargs.get("out") is not None:
+        return
+    data = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
+    if call.name.startswith(_ALIASING_FACTORIES) and not isinstance(data, list | tuple | int | float):
+        source = sides.of(data) if isinstance(data, torch.Tensor) else HOST
+        if source is not side and sides.real_type(source) == sides.real_type(side):
+            call.afterwards += (functools.partial(_independent, data),)
+    if side is not HOST or not following.takes_no_operands(call.name) or call.source is not None:
+        call.afterwards += (functools.partial(_arrive, None, side, None),)
+
+
+def _independent(data: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """Copy a factory's result. A new leaf stays a leaf, while gradients flow back to a tensor that it was given."""
+    if tensor is data or not tensor.is_leaf:
+        return tensor.clone()
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _make_numpy(original: Function) -> Function:
+    def numpy(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor.detach().cpu() if kwargs.get("force") else tensor, *args, **kwargs)
+
+    return numpy
+
+
+def _make_wrapping(original: Function) -> Any:
+    """No mode sees a subclass make its wrapper, which has no memory of its own."""
+
+    def wrap(*args: Any, **kwargs: Any) -> torch.Tensor:
+        wrapper, side = original(*args, **kwargs), sides.destination(kwargs.get("device"))
+        is_marked_by_its_parts = hasattr(wrapper, "__tensor_flatten__")
+        return sides.mark(side, wrapper) if side and sides.is_gpu(side) and not is_marked_by_its_parts else wrapper
+
+    return staticmethod(wrap)
+
+
+def _make_set(original: Function) -> Function:
+    """Without arguments it gives the tensor new memory, and no mode sees the call."""
+
+    def set_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args or kwargs:
+            return original(tensor, *args, **kwargs)
+        return sides.mark(sides.of(tensor), original(tensor))
+
+    return set_

@@ -1,0 +1,1 @@
+"""Fixes that let MPS tensors take part in collectives, DDP and FSDP."""

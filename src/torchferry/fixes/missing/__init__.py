@@ -1,0 +1,1 @@
+"""Fixes for what MPS lacks and refuses with an error: types, operators, options and sizes."""

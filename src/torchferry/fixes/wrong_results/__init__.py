@@ -1,0 +1,1 @@
+"""Fixes for MPS kernels that silently give wrong values or gradients."""

@@ -1,0 +1,1 @@
+"""Fixes for MPS kernels that silently misread a tensor that is not contiguous."""

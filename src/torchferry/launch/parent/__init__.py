@@ -1,0 +1,1 @@
+"""The command's side of a launch: working out what to start, starting it, and staying to watch it."""

@@ -1,0 +1,153 @@
+"""What the user asked to start: a script or module, which gets a fresh Python, or any other command."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import itertools
+import os
+import re
+import sys
+from typing import NamedTuple
+
+from torchferry._patch import children
+from torchferry.errors import TorchferryError
+from torchferry.findings import cells
+
+# These would make Python ignore the PYTHONPATH that carries torchferry in.
+_ISOLATING_FLAGS = ("-E", "-I", "-S")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+_SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
+_BINARIES = (b"\x7fELF", b"MZ\x90", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+_SHELL_HINT = "For a shell's own syntax, write: bash -c '...'"
+_TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
+
+
+class Program(NamedTuple):
+    name: str  # the file, module or command, for reports
+    command: list[str]
+    assignments: dict[str, str]  # as in `CUDA_VISIBLE_DEVICES=0 python train.py`
+    is_our_python: bool  # it is a script or module for the Python that is running
+
+    @classmethod
+    def parse(cls, words: list[str]) -> Program:
+        leading = list(itertools.takewhile(lambda word: _ASSIGNMENT.match(word) and not os.path.exists(word), words))
+        assignments, words = dict(word.split("=", 1) for word in leading), words[len(leading) :]
+        if words in ([], ["-m"]):
+            raise TorchferryError("name a script, a module after -m, or a command")
+        if words[0].endswith(".ipynb"):
+            cells.code_of(notebook := os.path.abspath(words[0]))  # a bad one is refused before it starts
+            runner = cls.parse([*leading, "-m", "torchferry.launch.notebook", notebook, *words[1:]])
+            return runner._replace(name=notebook)
+        if not _is_for_python(words[0]):
+            return cls(words[0], _with_unix_lines([*_command_for(words[0]), *words[1:]]), assignments, False)
+        name = words[1] if words[0] == "-m" else os.path.abspath(words[0])
+        if python := _users_python():
+            return cls(name, [python, *words], assignments, False)
+        if words[0] == "-m" and "PYTHONPATH" not in assignments:
+            _require_module(name)
+        require_torch()
+        flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+        kept = [flag for flag in flags if flag not in (*_ISOLATING_FLAGS, "-m", "-c")]
+        return cls(name, [sys.executable, *kept, *words], assignments, True)
+
+    @property
+    def can_replace_this_process(self) -> bool:
+        """Another program needs a parent that reports for it, and Windows has no exec."""
+        return self.is_our_python and os.name != "nt"
+
+    def environment(self, variables: dict[str, str]) -> dict[str, str]:
+        return dict(children.with_boot_folder({**os.environ, **self.assignments, **variables}))
+
+    def replace_this_process(self, variables: dict[str, str]) -> None:
+        """Signals, the terminal and the exit status are then the program's own."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os.execve(sys.executable, self.command, self.environment(variables))
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise TorchferryError(f"torch is not installed. Install it with: {sys.executable} -m pip install torch")
+
+
+def scripts_folder() -> str:
+    """Where this environment's commands are, whether or not it is activated."""
+    return os.path.dirname(sys.executable)
+
+
+def _is_for_python(first: str) -> bool:
+    if first in ("-", "-m"):
+        return True
+    if os.path.isdir(first):  # a repository may have a folder with the name of a command
+        return os.path.exists(os.path.join(first, "__main__.py")) or not _which(first)
+    if not os.path.isfile(first):
+        return os.path.exists(first)  # such as /dev/stdin, which must not be read here
+    if first.endswith(".py"):
+        return True
+    start = _first_line(first)
+    if start.startswith(b"#!"):
+        return b"python" in start or b" uv " in start
+    return not (start.startswith(_BINARIES) or first.lower().endswith((*_SHELL_SUFFIXES, ".bat", ".cmd")))
+
+
+def _command_for(first: str) -> list[str]:
+    """A script in a fresh clone often may not be executed, so its interpreter is started instead."""
+    if not os.path.isfile(first):
+        if found := _which(first):
+            return [found]
+        raise TorchferryError(
+            f"cannot open {first!r}: there is no such file, and no such command on PATH. {_SHELL_HINT}"
+        )
+    start = _first_line(first)
+    if start.startswith(b"#!"):
+        interpreter, *options = os.fsdecode(start[2:]).split() or ["bash"]
+        if os.path.basename(interpreter) == "env" and options and not options[0].startswith("-"):
+            interpreter, *options = options
+        found = _which(interpreter) or _which(os.path.basename(interpreter))
+        return [found or interpreter, *options, first]
+    return [_which("bash") or "sh", first] if first.endswith(_SHELL_SUFFIXES) else [os.path.abspath(first)]
+
+
+def _with_unix_lines(command: list[str]) -> list[str]:
+    """A shell takes the carriage returns of a script that was saved on Windows for parts of its words."""
+    at = next((position for position, word in enumerate(command) if position and not word.startswith("-")), 0)
+    if not at or os.path.basename(command[0]) not in ("bash", "sh", "zsh") or not os.path.isfile(command[at]):
+        return command
+    with open(command[at], "rb") as script:
+        saved = script.read()
+    clean = saved.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n" if b"\n" in saved else b"\r", b"\n")
+    if clean == saved or "-c" in command[:at]:
+        return command
+    text = re.sub(r"BASH_SOURCE(\[0\])?", "0", os.fsdecode(clean))  # with -c, only $0 has the script's path
+    return [*command[:at], "-c", text, *command[at:]]
+
+
+def _first_line(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.readline(256).removeprefix(b"\xef\xbb\xbf").partition(b"\r")[0]
+    except OSError as error:
+        raise TorchferryError(f"cannot open {path!r}: {error.strerror}") from None
+
+
+def _which(command: str) -> str | None:
+    import shutil
+
+    return shutil.which(command) or shutil.which(command, path=scripts_folder())
+
+
+def _users_python() -> str | None:
+    """The Python on PATH, where torchferry is installed apart: by pipx or `uv tool`, or without torch."""
+    is_tool = any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in _TOOL_MARKERS)
+    if not is_tool and importlib.util.find_spec("torch"):
+        return None
+    found = filter(None, map(_which, ("python", "python3")))
+    return next((python for python in found if os.path.dirname(python) != scripts_folder()), None)
+
+
+def _require_module(module: str) -> None:
+    package = module.partition(".")[0]
+    in_folder = importlib.machinery.PathFinder.find_spec(package, [os.getcwd()])
+    if not package or not (in_folder or importlib.util.find_spec(package)):
+        raise TorchferryError(f"no module named {module!r} here or in this environment")

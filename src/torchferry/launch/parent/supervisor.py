@@ -1,0 +1,130 @@
+"""Running a program as a child: signals and the exit status pass through, and this process stays to report."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torchferry._patch import children
+from torchferry.errors import TorchferryError
+from torchferry.launch.parent import processes, shims
+from torchferry.launch.parent.group_witness import GroupWitness
+from torchferry.launch.parent.program import Program
+from torchferry.launch.parent.roll_call import RollCall
+
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_SECONDS_FOR_ORPHANS = 10
+
+
+class Outcome(NamedTuple):
+    status: int  # negative for a signal
+    has_reached_all: bool
+
+
+def run(program: Program, variables: dict[str, str], **streams: Any) -> Outcome:
+    with _scratch_folder() as folder:
+        environment = program.environment({**variables, children.ROLL_VARIABLE: folder})
+        if folder and not program.is_our_python:
+            environment["PATH"] = shims.on_path(os.path.join(folder, "bin"), environment.get("PATH", os.defpath))
+        try:
+            child = subprocess.Popen(program.command, env=environment, close_fds=False, **streams)
+        except OSError as error:
+            raise TorchferryError(f"cannot start {program.command[0]!r}: {error.strerror}") from None
+        roll_call = RollCall(folder)
+        with _forwarding_signals(child):
+            pause = 0.05
+            while _is_running_after(pause, child):
+                if folder and os.path.isdir(folder):
+                    roll_call.take(processes.tree(child.pid))
+                pause = min(pause * 1.1, 1)
+        if folder and os.path.isdir(folder):
+            roll_call.take([])
+        return Outcome(child.returncode, not roll_call.unreached)
+
+
+def end_as(status: int) -> int:
+    """Die of the signal that the program died of, so that a calling shell stops too. Otherwise return its status."""
+    if status < 0:
+        sys.stdout.flush()
+        with contextlib.suppress(OSError):  # SIGKILL has no handler
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status if status >= 0 else 128 - status
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """Empty if none can be made. The job's journal is then lost too, and that is reported."""
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="torchferry-", ignore_cleanup_errors=True))
+        except OSError:
+            folder = ""
+        yield folder
+
+
+def _is_running_after(seconds: float, child: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(seconds)
+    return child.returncode is None
+
+
+@contextlib.contextmanager
+def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
+    """A shell that is terminated leaves its training run behind, so such orphans get the signal too."""
+    orphans: dict[int, int] = {}
+
+    def forward(number: int, frame: Any) -> None:
+        is_a_key = signal.Signals(number).name in ("SIGINT", "SIGQUIT")
+        if is_a_key and os.name == "nt":
+            return  # the console has sent it to all
+        below = [process for process in processes.tree(child.pid) if process.pid != child.pid]
+        pythons = {process.pid for process in below if process.is_python}
+        if witness.has_received(number) and not _has_left_our_group(child.pid):
+            orphans.update(dict.fromkeys(pythons, 0))  # to be waited for, with no second signal
+            return
+        child.send_signal(number)
+        for process in below:
+            if is_a_key:  # as a terminal would; a shell acts on it only after its command has ended
+                _signal(process.pid, number)
+            elif process.is_python and process.parent not in pythons:  # `tee` must stay, for a last checkpoint's log
+                orphans[process.pid] = number
+
+    numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
+    witness = GroupWitness()
+    before = {n: signal.signal(n, forward) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}
+    try:
+        yield
+        was_ended = child.returncode < 0
+        left = {pid: number for pid, number in list(orphans.items()) if was_ended and number in (0, -child.returncode)}
+        alive = [pid for pid, number in left.items() if _signal(pid, number)]
+        deadline = time.monotonic() + _SECONDS_FOR_ORPHANS
+        while any(map(processes.tree, alive)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        witness.close()
+
+
+def _signal(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True
+
+
+def _has_left_our_group(pid: int) -> bool:
+    """As `timeout` does."""
+    try:
+        return os.getpgid(pid) != os.getpgrp()
+    except OSError:  # it has ended
+        return False

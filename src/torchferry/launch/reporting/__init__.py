@@ -1,0 +1,1 @@
+"""What a job tells the user: its summary, where it crashed, and the cure."""

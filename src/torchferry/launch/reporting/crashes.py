@@ -1,0 +1,138 @@
+"""Where an uncaught exception came from, and what to do about it."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import traceback
+
+from torchferry._patch import children
+from torchferry.errors import UnsupportedError
+from torchferry.findings import callsite, sites
+from torchferry.findings.log import Log
+from torchferry.findings.rules import CUDA_ONLY, TAKE_THE_OTHER_BRANCH, Rule
+from torchferry.launch import job as jobs
+from torchferry.launch.reporting import cures, summary
+from torchferry.stand_ins import PACKAGES
+from torchferry.stand_ins.importing import finder
+
+CRASH = Rule(
+    "crash",
+    "crash",
+    "The program ended with an error that torchferry cannot repair, so nothing after that point was checked.",
+    "Mend this error, then check again: nothing after it has run.",
+    "the run ended here",
+)
+
+UNSEEN_ERROR = Rule(
+    "unseen-error",
+    "crash",
+    "An error that torchferry cannot repair ended a thread or a worker, or met a handler that only gives up.",
+    "Mend this error, then check again: the work after it has not run.",
+    "that work ended here",
+)
+FAILED_TEST = Rule(
+    "failed-test",
+    "crash",
+    "A test failed under `check`, with every repair in place.",
+    "Run this test on the CPU. If it passes there, its device is the cause.",
+    "the test ended here",
+)
+
+_PLAIN_PATH = "Switch the script to its plain PyTorch implementation."
+_ASK_FOR_IT = "`--stand-in {}` supplies a stand-in even where the script tests for the package."
+_OR_ADD_ONE = " Or supply your own with `--stand-in {}=FILE.py`."
+_ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
+
+_PACKAGES = {
+    **dict.fromkeys(("flash_attn", "flash_attn_2_cuda", "flash_attn_interface", "xformers", "flashinfer"), _ATTENTION),
+    **dict.fromkeys(
+        ("apex", "amp_C", "fused_layer_norm_cuda"), "Use torch.amp, and torch's own optimizers and layers."
+    ),
+    **dict.fromkeys(("cupy", "pycuda"), "Use numpy or torch."),
+    **dict.fromkeys(("triton", "tinycudann", "transformer_engine", "mamba_ssm", "causal_conv1d"), _PLAIN_PATH),
+    **dict.fromkeys(("selective_scan_cuda", "nvdiffrast", "diff_gaussian_rasterization", "spconv"), _PLAIN_PATH),
+}
+_CUDA_ONLY_FAILURE = re.compile(
+    r"libcu\w+\.so|0 active drivers|must be a CUDA tensor|[Nn]ot implemented on the CPU|only available for.*\[CUDA"
+    r"|not compiled with CUDA|Found no NVIDIA driver",
+    re.DOTALL,
+)
+
+
+def is_about_the_setup(error: BaseException) -> bool:
+    """A broken file or environment says nothing about the device."""
+    return isinstance(error, SyntaxError | ImportError) and not cuda_only(error)
+
+
+def is_beyond_the_simulator(error: BaseException) -> bool:
+    """A package, kernel or feature of CUDA's that is not here says nothing about the program. `check` is told of it."""
+    checks = [job for job in jobs.inherited() if job.checking and job.device == "cuda"]
+    is_beyond = isinstance(error, UnsupportedError) or (cuda_only(error) and cures.of(error) is not cures.MOVE_THEM)
+    for job in checks if is_beyond else ():
+        job.journal.append(f"beyond-{os.getpid()}", [{"beyond_the_simulator": f"{type(error).__name__}: {error}"}])
+    return bool(checks and is_beyond)
+
+
+def record(error: BaseException, log: Log) -> None:
+    """For `check`, the error is the last finding."""
+    if not isinstance(error, UnsupportedError | KeyboardInterrupt):  # a refusal has been recorded already
+        _record(CRASH, error, log, sites.of_error(error))
+
+
+def record_unseen(error: BaseException, log: Log) -> None:
+    if not (is_beyond_the_simulator(error) or isinstance(error, UnsupportedError)):
+        _record(UNSEEN_ERROR, error, log, sites.of_error(error, outside=sys._getframe()))
+
+
+def record_failed_test(error: BaseException, log: Log, definition: sites.Site) -> None:
+    if is_beyond_the_simulator(error):
+        return
+    site = sites.of_error(error)
+    _record(FAILED_TEST, error, log, site if site.line and callsite.is_own_file(site.file) else definition)
+
+
+def _record(rule: Rule, error: BaseException, log: Log, site: sites.Site) -> None:
+    said = "".join(traceback.format_exception_only(error)).strip()
+    log.record(rule, type(error).__name__, problem=said, cure=_cure(error), site=site)
+
+
+def explain(error: BaseException, log: Log) -> None:
+    """For `run`, name the CUDA-only feature behind the error, if there is one."""
+    if not isinstance(error, UnsupportedError) and (explanation := cuda_only(error)):
+        feature, way_round = explanation
+        cure = f"{way_round} {TAKE_THE_OTHER_BRANCH}"
+        log.record(CUDA_ONLY, feature, "refused", f"{feature} needs CUDA", cure, sites.of_error(error))
+        summary.say(f"{feature} needs CUDA. {cure}")
+    elif package := _missed_stand_in(error):
+        summary.say(f"this code seems to need {package}. {_ASK_FOR_IT.format(package)}")
+
+
+def _missed_stand_in(error: BaseException) -> str | None:
+    """A package that the error speaks of, or whose guarded import left a name undefined."""
+    absent = [package for package in PACKAGES if package not in sys.modules]
+    named = [package for package in absent if re.search(package.replace("_", "[-_]"), str(error), re.IGNORECASE)]
+    file = sites.of_error(error).file
+    is_undefined = isinstance(error, NameError) or "'NoneType' object" in str(error)
+    guarded = [name for name, site in finder.withheld.items() if is_undefined and name in absent and site.file == file]
+    return next(iter([*named, *guarded]), None) if callsite.is_own_file(file) else None
+
+
+def _cure(error: BaseException) -> str | None:
+    explanation = cuda_only(error)
+    return explanation[1] if explanation and children.simulated_type() != "cuda" else cures.of(error)
+
+
+def cuda_only(error: BaseException) -> tuple[str, str] | None:
+    """What CUDA-only thing an uncaught error stems from, and the way round.
+
+    A failed import is only explained afterwards, since scripts and libraries catch it to choose a fallback.
+    """
+    package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
+    if package in _PACKAGES:
+        hint = f" {_ASK_FOR_IT}" if package in finder.withheld else _OR_ADD_ONE
+        return f"The CUDA extension {package!r}", _PACKAGES[package] + hint.format(package)
+    if _CUDA_ONLY_FAILURE.search(str(error)):
+        return "A CUDA extension or kernel", _PLAIN_PATH
+    return None

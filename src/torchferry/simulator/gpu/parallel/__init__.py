@@ -1,0 +1,1 @@
+"""Several simulated GPUs at once: NCCL's collectives, and DataParallel's copies."""

@@ -1,0 +1,1 @@
+"""Deciding which imports get a stand-in, and building the modules that they get."""

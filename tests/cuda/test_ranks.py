@@ -1,0 +1,57 @@
+"""Two ranks really synchronise, whichever library starts and wraps them. `two_ranks.py` makes the checks."""
+
+import pytest
+import torch
+from host import SUPPORT
+
+pytestmark = [
+    pytest.mark.torch_from(2, 6),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works"),
+]
+PROGRAM = SUPPORT / "two_ranks.py"
+FLAGS = {"cpu": ["--device", "cpu"], "mps": ["--simulate"]}
+MPS = pytest.param("mps", marks=pytest.mark.mps)
+
+
+def passes_on_both_ranks(shell, device, launcher, *checks):
+    env = {"MASTER_ADDR": "127.0.0.1", "HF_HOME": str(shell.folder)}
+    printed = shell.ferry("run", *FLAGS[device], *launcher, PROGRAM, device, *checks, env=env).stdout
+    return all(printed.count(f"{check} passed\n") == 2 for check in checks)
+
+
+@pytest.mark.parametrize("device", ["cpu", MPS])
+def test_collectives_and_torchs_own_wrappers(shell, device):
+    assert passes_on_both_ranks(shell, device, shell.torchrun(2), "collectives", "inputs_are_moved", "fsdp1")
+
+
+@pytest.mark.parametrize("device", ["cpu", MPS])
+def test_shards_draw_their_own_numbers_and_graphs_replay_collectives(shell, device):
+    checks = "random_shards", "graphed_collectives", "graphed_fsdp2"
+    assert passes_on_both_ranks(shell, device, shell.torchrun(2), *checks)
+
+
+@pytest.mark.parametrize("device", ["cpu", MPS])
+def test_libraries_under_torchrun(shell, device):
+    pytest.importorskip("lightning")
+    pytest.importorskip("transformers")
+    checks = [name + suffix for name in ("accelerate", "trainer", "lightning") for suffix in ("", "_variants")]
+    assert passes_on_both_ranks(shell, device, shell.torchrun(2), *checks, "fabric")
+
+
+@pytest.mark.parametrize(("device", "flags"), [("cpu", []), pytest.param("mps", ["--multi_gpu"], marks=MPS.marks)])
+def test_accelerate_launch(shell, device, flags):
+    pytest.importorskip("accelerate")
+    port = shell.torchrun(2)[-1].replace("master", "main_process")
+    launcher = ["-m", "accelerate.commands.launch", "--num_processes=2", port, *flags]
+    assert passes_on_both_ranks(shell, device, launcher, "accelerate")
+
+
+@pytest.mark.mps
+def test_lightning_starts_its_own_ranks(shell):
+    pytest.importorskip("lightning")
+    assert passes_on_both_ranks(shell, "mps", [], "lightning_starts_ranks")
+
+
+def test_lightning_spawns_its_own_ranks(shell):
+    pytest.importorskip("lightning")
+    shell.ferry("run", *FLAGS["cpu"], PROGRAM, "cpu", "lightning_spawns_ranks", env={"MASTER_ADDR": "127.0.0.1"})
