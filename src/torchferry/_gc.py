@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """For code that makes many lasting objects. Each full collection has to visit all of torch's objects too."""
+    """Pause garbage collection, for code that makes many lasting objects: each full pass visits all of torch's too."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -1,1 +1,4 @@
-"""Writing files atomically, and explaining why one cannot be read or written."""
+"""Helpers for the files that torchferry stores. Start with `atomic.py`, which replaces one atomically.
+
+`explaining.py` words the errors for a file that cannot be read or written.
+"""

@@ -55,9 +55,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing_by_name(path: str) -> Iterator[str]:
-    """As `replacing`, for a writer that takes a path. It gets the same file name, which torch stores in the file.
+    """Yield a temporary path that then replaces `path`. It has the same file name, which torch stores in the file.
 
-    What cannot be replaced, such as a pipe or a file in a folder that is missing or read-only, is left to the writer.
+    What cannot be replaced, such as a pipe or a file in a folder that is missing or read-only, is yielded as it is.
     """
     target = os.path.realpath(path)
     folder, name = os.path.split(target)
@@ -89,7 +89,8 @@ def replacing_by_name(path: str) -> Iterator[str]:
 
 
 def _may_be_renamed_over(path: str) -> bool:
-    """Not a file that this process has open for writing, such as a NamedTemporaryFile, whose handle would go stale."""
+    """Return whether `path` is a regular file that this process does not have open for writing."""
+    # An open handle, such as a NamedTemporaryFile's, would go stale.
     found = os.stat(path)
     for descriptor in map(int, os.listdir("/dev/fd") if os.path.isdir("/dev/fd") else ()):
         with contextlib.suppress(OSError):

@@ -15,13 +15,13 @@ _CURE_FOR_DAMAGE = "Copy or download it again, or use an earlier checkpoint"
 
 
 def name_of(path: Any) -> str:
-    """The name of a path or an open file. Empty for a file object that has none."""
+    """Return the name of a path or an open file, or "" for a file object that has none."""
     name = path if isinstance(path, str | bytes | os.PathLike) else getattr(path, "name", None)
     return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
 
 
 def with_cure(kind: type[E], problem: str, cure: str, **facts: object) -> E:
-    """An error whose message ends with the cure, and that has the cure as an attribute too."""
+    """Return an error whose message ends with the cure, and that has the cure as an attribute too."""
     return kind(f"{problem}. {cure}", cure=cure, **facts)
 
 

@@ -1,4 +1,7 @@
-"""Mixed precision that behaves the same on every device."""
+"""Mixed precision that behaves the same on every device.
+
+Start with `region.py` (`autocast`) and `scaler.py` (`GradScaler`).
+"""
 
 from torchferry.amp.region import autocast
 from torchferry.amp.scaler import GradScaler

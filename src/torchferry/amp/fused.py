@@ -11,7 +11,7 @@ from torchferry import _release, devices
 
 
 def takes_scaler(optimizer: Any) -> bool:
-    """The older convention, under which `step` is given the scaler itself."""
+    """Return whether the optimizer follows the older convention, under which `step` is given the scaler itself."""
     return "grad_scaler" in inspect.signature(optimizer.step).parameters
 
 
@@ -21,10 +21,8 @@ def uses_mps(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def mps_obeys_scaler() -> bool:
-    """MPS's kernels took `grad_scale` and `found_inf` but ignored them until pytorch/pytorch#186360.
-
-    A version cannot tell whether a nightly build has that change, so newer releases are also tried.
-    """
+    """Return whether MPS's fused optimizers honour `grad_scale` and `found_inf`, by trying them."""
+    # They ignored both until pytorch/pytorch#186360, and a version cannot tell whether a nightly build has that.
     if not _release.MPS_OPTIMIZERS_CAN_SKIP:
         return False
     skipped, stepped, gradient, one = (torch.ones(1, dtype=torch.float32, device="mps") for _ in range(4))

@@ -21,7 +21,7 @@ def has_fused(device_type: str) -> bool:
 
 
 def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy to a device. The copy blocks, since only one between CUDA devices is safe to make asynchronously."""
+    """Return the tensor on a device. Only a copy between CUDA devices is asynchronous, since no other safely can be."""
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=tensor.device.type == device.type == "cuda")
@@ -60,7 +60,7 @@ def unscale(
 
 
 def _by_device_and_type(gradients: list[torch.Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Any]]:
-    """Reading each tensor's attributes in Python would be most of a small step's cost."""
+    # Reading each tensor's attributes in Python would be most of a small step's cost.
     if gradients and _release.GROUPS_TENSORS_IN_CPP:
         grouped = _torch.C._group_tensors_by_device_and_dtype([gradients], False)
         # Some releases key a group by its type's name, so ask its first tensor.
@@ -115,7 +115,7 @@ def combine(flags: Iterable[torch.Tensor], device: torch.device) -> torch.Tensor
 def next_scale(
     scale: float, clean_steps: int, overflowed: bool, growth: float, backoff: float, interval: int
 ) -> tuple[float, int]:
-    """The next scale and count of clean steps. Like torch, multiply in double precision and round to float32."""
+    """Return the next scale and count of clean steps. Like torch, multiply in float64 and round to float32."""
     if overflowed:
         return ctypes.c_float(scale * backoff).value, 0
     if clean_steps + 1 != interval:

@@ -16,7 +16,7 @@ def require(condition: bool, rule: str, given: object) -> None:
 
 
 def check_device(device: object) -> None:
-    """`torch.cuda.amp.GradScaler` takes the scale first, so a number here is one unless it can be a device's index."""
+    """Raise if `device` is neither a name nor a possible index: `torch.cuda.amp.GradScaler` takes the scale first."""
     is_name = isinstance(device, torch.device) or (isinstance(device, str) and not device[:1].isdecimal())
     if device is not None and not is_name:
         ranks = torch.distributed.get_world_size() if _torch.is_distributed() else 1

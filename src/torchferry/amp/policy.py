@@ -19,7 +19,7 @@ class Choice(NamedTuple):
 
 @functools.cache
 def _native_types(device: torch.device) -> tuple[torch.dtype, ...]:
-    """Best first: bfloat16 has float32's range, so it needs no loss scaling."""
+    """Return the 16-bit types that the device autocasts to natively. bfloat16 is first: it needs no loss scaling."""
     able = devices.capabilities(device)
     native = {torch.bfloat16: able.native_bfloat16, torch.float16: able.native_float16}
     runnable = devices.backend_of(device).autocast_types(device)
@@ -32,7 +32,7 @@ def fastest(device: torch.device) -> torch.dtype:
 
 @functools.cache
 def choose(device: torch.device, wanted: torch.dtype, insist: bool) -> Choice:
-    """Keep `wanted` if the hardware has it or, with `insist`, if torch can run it at all."""
+    """Choose `wanted` if the hardware has it or, with `insist`, if torch can run it at all; else a safe substitute."""
     if wanted is torch.float32 or wanted in _native_types(device):
         return Choice(wanted)
     name = _torch.dtype_name(wanted)

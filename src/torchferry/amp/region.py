@@ -1,4 +1,4 @@
-"""`torchferry.autocast`."""
+"""`torchferry.autocast`: a mixed-precision region in a type that the device can run."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _decide(device: devices.DeviceLike | None, precision: str | torch.dtype) -> tuple[str, torch.dtype, bool]:
-    """The device type, the dtype, and whether this torch has autocast there at all."""
+    """Return the device type, the dtype, and whether this torch has autocast there at all."""
     wanted = policy.PRECISIONS.get(precision) if isinstance(precision, str) else precision
     if precision != "auto" and wanted not in policy.PRECISIONS.values():
         raise ValueError(f"precision must be 'auto', 'fp32', 'bf16', 'fp16' or one of those dtypes, not {precision!r}")

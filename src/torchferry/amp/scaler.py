@@ -1,4 +1,4 @@
-"""`torchferry.GradScaler`."""
+"""`torchferry.GradScaler`: loss scaling on any device, with torch's interface."""
 
 from __future__ import annotations
 
@@ -391,7 +391,7 @@ class GradScaler(TorchScaler):
     def _let_optimizer_unscale(
         self, optimizer: Any, state: dict[str, Any], scale: torch.Tensor, args: Any, kwargs: dict[str, Any]
     ) -> float | None:
-        """A fused optimizer unscales and skips on the device, so there is no need to synchronise."""
+        """Step a fused optimizer, which unscales and skips on the device, so there is no need to synchronise."""
         if fused.takes_scaler(optimizer):
             return optimizer.step(*args, **kwargs, grad_scaler=self)
         own_scale = getattr(optimizer, "grad_scale", None)

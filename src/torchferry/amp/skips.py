@@ -104,7 +104,7 @@ def _non_finite_names(optimizers: Iterable[Any]) -> Iterator[str]:
 
 
 def _names_in_models(wanted: set[int]) -> dict[int, str]:
-    """An optimizer rarely knows its parameters' names, so look for the outermost modules that hold them."""
+    """Return each wanted parameter's longest name in any live module, by id. An optimizer rarely knows the names."""
     names: dict[int, str] = {}
     for candidate in gc.get_objects():
         if issubclass(type(candidate), torch.nn.Module) and "_modules" in vars(candidate):

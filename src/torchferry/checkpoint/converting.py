@@ -29,7 +29,7 @@ _SHARE_OF_ZEROS_TO_REPORT = 0.01
 def convert(
     source: str, destination: str, dtype: torch.dtype | None, allowed: AllowedNames, progress: raw.Progress
 ) -> list[str]:
-    """Returns what the user should know about the result."""
+    """Rewrite `source` as `destination`, retyped if there is a `dtype`. Return notes for the user on what was lost."""
     contents = files.read(source, Builder(CPU), allowed, progress=progress)
     with explaining("save", destination):
         if len(contents.files) > 1 and os.path.realpath(destination) in map(os.path.realpath, contents.files):
@@ -70,7 +70,7 @@ def _last_name(path: nests.Path) -> str:
 
 
 def _optimizer_state(obj: Any) -> Iterator[int]:
-    """The ids of the tensors in optimizers, in their state dicts, and under the names that torch gives their state."""
+    """Yield the ids of the tensors in optimizers, in their state dicts, or named as torch names optimizer state."""
 
     def is_optimizer(node: Any) -> bool:
         return isinstance(node, torch.optim.Optimizer) or (isinstance(node, Mapping) and "param_groups" in node)

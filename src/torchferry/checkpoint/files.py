@@ -102,7 +102,7 @@ def write(
     marks: Mapping[str, Any] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """`marks` go in a zip's comment, and `metadata` in a safetensors header."""
+    """Save `obj` in the format that `path` selects. `marks` go in a zip's comment, `metadata` in safetensors."""
     with explaining("save", path), _gc.paused():
         if selects_safetensors(path):
             flattened = safetensors_writer.Flattened(obj)

@@ -74,7 +74,7 @@ def _size_of(origin: Origin) -> int:
 
 
 def _other_keys(obj: Any) -> dict[str, str]:
-    """The top-level values that hold no tensor, with their types."""
+    """Return the type's name of each top-level value that holds no tensor."""
     items = nests.children(obj) or ()
     return {
         nests.path_text((step,)): type(value).__name__
@@ -98,7 +98,7 @@ def _mac_problems(rows: list[dict[str, Any]]) -> list[str]:
 
 
 def _torch_load_problems(contents: Contents, unknown: dict[str, type]) -> list[str]:
-    """Why `torch.load` with its default `weights_only=True` would refuse the file."""
+    """Return the reasons why `torch.load`, with its default `weights_only=True`, would refuse the file."""
 
     def is_accepted(name: str) -> bool:
         module, _, last = name.rpartition(".")

@@ -26,7 +26,7 @@ _LINKS = {types.MethodType: ("__self__", "__func__"), types.FunctionType: ("__cl
 
 
 def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """Like `tensors.contents`, but also enter helper objects, closures and classes, as `forward` can."""
+    """Return a node's items as `tensors.contents` does, but also enter helper objects, closures and classes."""
     if isinstance(node, torch.Tensor | types.ModuleType) or _package_of(type(node)) in _UNRELATED_PACKAGES:
         return None
     items = tensors.contents(node)
@@ -70,7 +70,8 @@ def _may_hold_state(kind: type) -> bool:
 
 
 def _class_state(kind: type) -> Items:
-    """Its tensors and, unless it is a library's, its other data. An import may fill a library's tables meanwhile."""
+    """Return a class's tensors and, unless it is a library's, its other data attributes."""
+    # An import during the export may fill a library's tables, which must not be undone.
     is_own = _is_own(kind)
     return [
         (Attribute(name), value)
@@ -81,7 +82,7 @@ def _class_state(kind: type) -> Items:
 
 
 def _stores_of(node: Any) -> Iterator[Store]:
-    """Each part of an object that can be edited in place."""
+    """Yield a reader and a writer for each part of an object that can be edited in place."""
     if isinstance(node, dict | list | set | collections.deque):
         yield lambda: list(nests.children(node) or ()), functools.partial(_write_collection, node)
     yield from _attribute_stores(node)

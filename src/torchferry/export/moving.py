@@ -32,13 +32,13 @@ def keep_on_cpu(node: torch.fx.Node) -> None:
 
 
 def home_of(program: ExportedProgram) -> torch.device:
-    """The accelerator that the program uses, or else the CPU."""
+    """Return the accelerator that the program uses, or else the CPU."""
     found = (device for node in programs.all_nodes(program) for device in _devices_of(node))
     return next((device for device in found if device.type != "cpu"), torch.device("cpu"))
 
 
 def move_program(program: ExportedProgram, device: torch.device) -> ExportedProgram:
-    """A copy of the program on a device. It shares the tensors that did not have to move."""
+    """Return a copy of the program on a device. It shares the tensors that did not have to move."""
     programs.require_export()
     state, retype = programs.state(program), tensors.retype_for(device)
     is_from_accelerator = home_of(program).type != "cpu"
@@ -87,7 +87,7 @@ def _is_assertion(node: torch.fx.Node) -> bool:
 
 
 def _devices_of(node: torch.fx.Node) -> list[torch.device]:
-    """Where a node puts its results."""
+    """Return the devices of a node's results, or the device of an autocast region."""
     if _is_autocast(node):
         return [torch.device(str(node.args[0]))]
     values = torch.utils._pytree.tree_leaves(node.meta.get("val"))

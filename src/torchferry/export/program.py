@@ -23,7 +23,7 @@ def require_export() -> None:
 
 
 def state(program: ExportedProgram) -> dict[str, torch.Tensor]:
-    """Parameters, buffers and constants. No name is in both of the program's tables."""
+    """Return the parameters, buffers and constants by name. No name is in both of the program's tables."""
     both = {**program.state_dict, **program.constants}
     return {name: value for name, value in both.items() if isinstance(value, torch.Tensor)}
 
@@ -40,7 +40,7 @@ def with_roles(originals: Any, twins: dict[int, torch.Tensor]) -> dict[int, torc
 
 
 def lifted_inputs(program: ExportedProgram) -> list[tuple[Any, torch.fx.Node]]:
-    """Each input's specification with its placeholder."""
+    """Return each input's specification with its placeholder."""
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
     return list(zip(program.graph_signature.input_specs, placeholders, strict=True))
 
@@ -59,7 +59,7 @@ def recompile(program: ExportedProgram) -> None:
 
 
 def duplicate(program: ExportedProgram, memo: dict[int, Any]) -> ExportedProgram:
-    """A deep copy in which the objects whose ids are in `memo` are replaced as it says."""
+    """Return a deep copy in which the objects whose ids are in `memo` are replaced as it says."""
     twin = object.__new__(type(program))
     fields = {name: value for name, value in vars(program).items() if name != "__deepcopy__"}
     vars(twin).update(copy.deepcopy(fields, memo))

@@ -155,7 +155,7 @@ def _if_present(device: devices.DeviceLike) -> torch.device | None:
 
 
 class _ErrorDeferringFile(io.RawIOBase):
-    """torch's archive writer can abort the process when a write raises, so the error is kept for afterwards."""
+    """Wraps a file, and keeps a failed write's error in `failure`: torch's writer can abort if a write raises."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -167,7 +167,7 @@ class _ErrorDeferringFile(io.RawIOBase):
     seekable = writable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """torch rewinds a file when it is done, ready for loading."""
+        # torch rewinds a file when it is done, ready for loading.
         return self._file.seek(offset, whence) if self.failure is None and self._file.seekable() else 0
 
     def write(self, data: Any) -> int:
@@ -235,7 +235,7 @@ def _absent_devices_as_cpu() -> Iterator[set[str]]:
 
 
 def _give_regions_a_result(program: ExportedProgram) -> None:
-    """A no_grad or autocast region that only writes to a buffer returns nothing, and torch cannot load that."""
+    """Add a result to each no_grad or autocast region that only writes to a buffer. torch cannot load one without."""
     for module in reversed(list(programs.graph_modules(program))):
         for node in list(module.graph.nodes):
             if not getattr(node.target, "__name__", "").startswith("wrap_with_"):

@@ -1,4 +1,7 @@
-"""Nests of tensors: walking, converting and moving them, with identity and shared storage kept."""
+"""Nests of tensors: walking, converting and moving them, with identity and shared storage kept.
+
+A nest is any structure of containers and dataclasses. Start with `nests.py`, then `conversion.py`.
+"""
 
 from torchferry.tensors.conversion import (
     NARROWED,

@@ -17,7 +17,7 @@ _HAS_NESTED = hasattr(torch.Tensor, "is_nested")
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is an ordinary strided view of one storage that holds data."""
+    """Return whether the tensor is an ordinary strided view of one storage that holds data."""
     return (
         tensor.layout is torch.strided
         and not (tensor.is_quantized or tensor.is_meta or (_HAS_NESTED and tensor.is_nested))
@@ -39,7 +39,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def alias_groups(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
-    """Distinct tensors, grouped by storage. Each that is not dense gets its own group."""
+    """Group the distinct tensors by storage. Each that is not dense gets its own group."""
     groups: dict[Any, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(storage_id(tensor) if is_dense(tensor) else ("alone", id(tensor)), {})[id(tensor)] = tensor
@@ -47,12 +47,12 @@ def alias_groups(tensors: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def storage_bytes(storage: Any) -> torch.Tensor:
-    """A whole untyped storage as a flat uint8 tensor."""
+    """View a whole untyped storage as a flat uint8 tensor."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def extent(size: Sequence[int], stride: Sequence[int]) -> int:
-    """How many elements lie between a view's first and last, both included."""
+    """Count the elements between a view's first and last, both included."""
     return 0 if 0 in size else 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
 
 
@@ -100,7 +100,7 @@ class Packing:
                 self._add_span(cluster)
 
     def gather(self) -> torch.Tensor:
-        """The packed bytes, on the views' device. Where they lie in one run, this copies nothing."""
+        """Return the packed bytes, on the views' device. Where they lie in one run, this copies nothing."""
         if len(self._pieces) == 1 and self._pieces[0][1].dim() == 1:
             return self._pieces[0][1]
         packed = torch.zeros(self.nbytes, dtype=torch.uint8, device=self._source.device)
@@ -148,7 +148,7 @@ def _geometry(view: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _are_disjoint(views: Sequence[torch.Tensor]) -> bool:
-    """Whether no element is reached twice, within a view or between two."""
+    """Return whether no element is reached twice, within a view or between two. False if their widths differ."""
     if len({view.element_size() for view in views}) > 1:
         return False
     if len(views) == 1:
@@ -168,7 +168,7 @@ def _are_disjoint(views: Sequence[torch.Tensor]) -> bool:
 
 
 def reinterpret(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Flat bytes as elements of a type, sharing their memory."""
+    """View flat bytes as elements of a type."""
     if not data.numel():
         return torch.empty(0, dtype=dtype, device=data.device)
     width = torch.empty(0, dtype=dtype, device="cpu").element_size()
@@ -178,7 +178,7 @@ def reinterpret(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def view_in(
     data: torch.Tensor, dtype: torch.dtype, size: Sequence[int], at: Placement, conj: bool = False, neg: bool = False
 ) -> torch.Tensor:
-    """A tensor over flat bytes. `conj` and `neg` are torch's lazy sign bits."""
+    """Return a strided view of flat bytes. `conj` and `neg` are torch's lazy sign bits."""
     flat = reinterpret(data, dtype)
     view = flat.as_strided(size, at.stride, flat.storage_offset() + at.offset)
     view = view.conj() if conj else view
@@ -188,7 +188,7 @@ def view_in(
 def copy_group(
     views: Sequence[torch.Tensor], device: torch.device, retype: dict[torch.dtype, torch.dtype], whole: bool
 ) -> list[torch.Tensor]:
-    """Detached copies of dense views of one storage, as views of one new storage.
+    """Return detached copies of dense views of one storage, as views of one new storage.
 
     `retype` must cover all of the views or none, and change their widths by one ratio.
     """
@@ -210,6 +210,6 @@ def copy_group(
 
 
 def write_through(view: torch.Tensor, values: torch.Tensor) -> None:
-    """`view.copy_(values)`, also where an expanded axis makes elements share memory."""
+    """Copy `values` into `view`, even where an expanded axis makes its elements share memory."""
     once = tuple(slice(None) if step else slice(1) for step in view.stride())
     view[once].copy_(values[once])

@@ -74,11 +74,12 @@ def map_tensors(obj: Any, replace: Callable[[torch.Tensor], Any]) -> Any:
 
 
 def named_tensors(obj: Any) -> Iterator[tuple[nests.Path, torch.Tensor]]:
-    """Every tensor in a nest under each of its names, modules' plain attributes and optimizers' state included."""
+    """Yield each tensor in a nest under each of its paths, with modules' plain attributes and optimizers' state."""
     return ((path, leaf) for path, leaf in nests.leaves(obj, contents) if isinstance(leaf, torch.Tensor))
 
 
 def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Return what is inside a node as `nests.children` does, but enter modules and optimizers too."""
     if isinstance(node, torch.nn.Module):
         registered = [item for store in _MODULE_STORES for item in getattr(node, store).items()]
         return [*registered, *(item for item in vars(node).items() if item[0] not in _MODULE_STORES)]
@@ -89,7 +90,7 @@ def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
 
 @functools.cache
 def retype_for(device: torch.device) -> Retype:
-    """The types that a device lacks, and what stands in for each."""
+    """Map each type that a device lacks to the one that stands in for it."""
     if device.type in ("cpu", "cuda") or device.type not in devices.BACKENDS:
         return {}
     held = devices.backend_of(device).float8_types()
@@ -111,7 +112,7 @@ def warn_of_retyping(named: Iterable[tuple[nests.Path, torch.dtype, bool]], devi
 
 
 def overflows(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> bool:
-    """Whether narrowing to `dtype`, by default single precision, would turn a finite value into infinity."""
+    """Return whether narrowing to `dtype`, by default single precision, would turn a finite value into infinity."""
     dtype = dtype or NARROWED.get(tensor.dtype)
     if dtype is None or tensor.dtype in WIDENED or not aliasing.is_dense(tensor) or _torch.is_compiling():
         return False
@@ -126,7 +127,7 @@ def convert(
     copy: bool = False,
     whole: bool = False,
 ) -> dict[int, torch.Tensor]:
-    """Detached copies (twins) of the tensors that must change, by the original's id. `device=None` moves none.
+    """Return detached copies (twins) of the tensors that must change, by the original's id. `device=None` moves none.
 
     With `whole`, a view's entire storage is copied, so it keeps its offset and strides.
     """

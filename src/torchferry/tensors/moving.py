@@ -147,13 +147,13 @@ class _Move:
                 optimizer.state[key] = value if has_stayed else self.rebuild(value)
 
     def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
-        """For a module's own `_apply`, which may also pass tensors that it has just made."""
+        """Move and retype a tensor for a module's own `_apply`, which may also pass ones that it has just made."""
         known = self.rebuild(tensor)
         return known.to(self.retype.get(known.dtype, known.dtype)).to(self.device)
 
 
 def _shared(found: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Those that appear twice, or share their storage with another."""
+    """Return the tensors that appear twice, or share their storage with another."""
     counts = collections.Counter(aliasing.storage_id(tensor) for tensor in found if aliasing.is_dense(tensor))
     return [tensor for tensor in found if aliasing.is_dense(tensor) and counts[aliasing.storage_id(tensor)] > 1]
 
@@ -169,7 +169,7 @@ def _is_trainable_leaf(tensor: torch.Tensor) -> bool:
 
 
 def _host_side_steps(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    """torch's optimizers count steps on the CPU unless they are fused or capturable."""
+    """Yield the step counts that must stay on the CPU, as torch's do unless the optimizer is fused or capturable."""
     for group in optimizer.param_groups:
         if not (group.get("fused") or group.get("capturable")):
             for parameter in group["params"]:

@@ -38,7 +38,7 @@ def name_some(names: Iterable[str], most: int = 8) -> str:
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """The steps and values inside a container, or None for a leaf."""
+    """Return the (step, value) pairs inside a container, or None for a leaf."""
     if type(node) in ATOMS or isinstance(node, torch.Tensor):
         return None
     if isinstance(node, Mapping):
@@ -57,7 +57,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
 
 
 def operands(values: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors among an operator's arguments, which nest only one list deep. Much faster than `leaves`."""
+    """Return the tensors among an operator's arguments, which nest only one list deep. Much faster than `leaves`."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -68,7 +68,7 @@ def operands(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def leaves(root: Any, inside: Inside = children) -> Iterator[tuple[Path, Any]]:
-    """Each leaf other than a number or string, with its path. A shared container is entered once."""
+    """Yield each leaf with its path, leaving out containers' `ATOMS`. A shared container is entered once."""
     entered: dict[int, Any] = {}
     pending: list[tuple[Path, Any]] = [((), root)]
     while pending:

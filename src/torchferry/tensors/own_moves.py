@@ -33,7 +33,7 @@ def running(obj: Any) -> Iterator[None]:
 
 
 def overrides(obj: Any, method: str) -> bool:
-    """Whether a module's or tensor's method is not that of torch's own classes."""
+    """Return whether a module or tensor overrides torch's method, and is not running its own now."""
     return _overrides(type(obj), method) and id(obj) not in _RUNNING.ids  # type: ignore[arg-type]
 
 
@@ -46,7 +46,7 @@ def _overrides(kind: type, method: str) -> bool:
 
 
 def moves_itself(obj: Any) -> bool:
-    """Whether it is no module or tensor, and has a `to` that is about devices, not units or time zones."""
+    """Return whether `obj` is no module or tensor, and has a `to` that is about devices, not units or time zones."""
     method = getattr(type(obj), "to", None)
     if not callable(method) or isinstance(obj, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | PackedSequence):
         return False
@@ -89,14 +89,14 @@ def call_to(obj: Any, device: torch.device) -> Any:
 
 
 def outermost(modules: Iterable[torch.nn.Module], method: str) -> list[torch.nn.Module]:
-    """Those that override a method and lie in no other that does."""
+    """Return the modules that override a method and lie in no other that does."""
     overriding = [module for module in modules if overrides(module, method)]
     inner = {id(child) for module in overriding for child in module.modules() if child is not module}
     return [module for module in overriding if id(module) not in inner]
 
 
 def passed_by_apply(module: torch.nn.Module) -> dict[int, torch.Tensor]:
-    """The tensors that a module's own `_apply` would move. Nothing is changed."""
+    """Return the tensors that a module's own `_apply` would move, by id. Nothing is changed."""
     seen: dict[int, torch.Tensor] = {}
     with running(module):
         module._apply(lambda tensor: seen.setdefault(id(tensor), tensor))
@@ -104,7 +104,7 @@ def passed_by_apply(module: torch.nn.Module) -> dict[int, torch.Tensor]:
 
 
 def left_behind(module: torch.nn.Module, passed: dict[int, torch.Tensor]) -> set[int]:
-    """The ids of all tensors in the submodules that an `_apply` passes over, such as an offloaded table."""
+    """Return the ids of the tensors that a module's own `_apply` does not move, such as an offloaded table's."""
     left = set()
     for child in module.modules():
         registered = {id(tensor) for tensor in (*child.parameters(), *child.buffers())}

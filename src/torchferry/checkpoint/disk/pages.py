@@ -15,14 +15,14 @@ _WORTH_A_CALL_BYTES = 1 << 17
 
 
 def prefer_huge(memory: memoryview) -> None:
-    """Huge pages make the faults fewer. numpy asks for them too."""
+    """Ask for huge pages, as numpy does, to make the faults fewer."""
     if _IS_LINUX and len(memory) >= _HUGE_PAGE_BYTES:
         start, length = _whole_pages(memory)
         _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
 
 
 def fault_in(memory: memoryview) -> None:
-    """Take all the faults in one call. That would slow memory that is being reused, so look at one page first."""
+    """Take all the page faults in one call, unless a sample page is resident: the call would slow reused memory."""
     if _IS_LINUX and len(memory) >= _WORTH_A_CALL_BYTES:
         start, length = _whole_pages(memory)
         middle, is_resident = start + length // 2 // mmap.PAGESIZE * mmap.PAGESIZE, ctypes.c_ubyte()
@@ -38,7 +38,7 @@ def release_freed(freed_bytes: int) -> None:
 
 
 def _whole_pages(memory: memoryview) -> tuple[int, int]:
-    """Their address and length."""
+    """Return the address and length of the whole pages inside `memory`."""
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     skipped = -start % mmap.PAGESIZE
     return start + skipped, (len(memory) - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

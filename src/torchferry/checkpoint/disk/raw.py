@@ -28,7 +28,7 @@ _THREADS = min(os.cpu_count() or 1, 4)
 
 
 def in_threads(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-    """Return every job's result. No thread outlives the call, since the caller may free the memory that they fill."""
+    """Run jobs in threads and return their results. No thread outlives the call, so their memory may then be freed."""
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
             results = pool.map(lambda job: job(), jobs)
@@ -39,19 +39,19 @@ def in_threads(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
 
 
 def memory_at(address: int, count: int) -> memoryview:
-    """A view of raw memory. The caller must keep the memory's owner alive."""
+    """Return a view of raw memory. The caller must keep the memory's owner alive."""
     return memoryview((ctypes.c_char * count).from_address(address)).cast("B") if count else memoryview(bytearray())
 
 
 def memory_of(host: Any) -> memoryview:
-    """The bytes of a storage or a contiguous tensor on the CPU."""
+    """Return a view of the bytes of a storage or a contiguous tensor on the CPU."""
     return memory_at(
         host.data_ptr(), host.numel() * host.element_size() if isinstance(host, torch.Tensor) else host.nbytes()
     )
 
 
 def resolved(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's values, in order, on the CPU."""
+    """Return a tensor's values as a contiguous CPU tensor, with lazy conj and neg applied."""
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
@@ -66,7 +66,7 @@ def with_bytes(tensor: torch.Tensor, use: Callable[[memoryview], Any]) -> Any:
 
 
 class Sink:
-    """A file that is being written, from any position and perhaps with no way to seek."""
+    """Writes to a file from its current position on, joining small writes. It counts bytes, and never seeks."""
 
     def __init__(self, file: BinaryIO, is_ours: bool, progress: Progress | None = None) -> None:
         self.position = 0
@@ -130,7 +130,7 @@ class Source(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        """The file is the caller's to close."""
+        """Do nothing: the file is the caller's to close."""
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))
@@ -162,7 +162,7 @@ class Source(io.RawIOBase):
         return bytes(buffer)
 
     def leave_at(self, offset: int) -> None:
-        """Put the caller's file there, for whatever follows in it."""
+        """Seek the caller's file to `offset`, so that the caller can read whatever follows the checkpoint."""
         self._file.seek(self._start + offset)
 
     def require(self, offset: int, count: int) -> None:
@@ -182,7 +182,7 @@ class Source(io.RawIOBase):
         return checksum
 
     def checksum(self, offset: int, count: int) -> int:
-        """The CRC-32 of a range, in little memory."""
+        """Return the CRC-32 of a range, using little memory."""
         scratch, checksum = memoryview(bytearray(min(count, _WRITTEN_AT_ONCE))), 0
         for start in range(0, count, _WRITTEN_AT_ONCE):
             part = scratch[: count - start]

@@ -40,7 +40,7 @@ _ENCRYPTED = 1
 
 
 def write(sink: Sink, entries: Iterable[tuple[str, bytes | memoryview, bytes]], marks: dict[str, Any]) -> None:
-    """`entries` yields a name, the data and a comment. Its data may be freed once the next entry is asked for."""
+    """Write a zip of (name, data, comment) entries. An entry's data may be freed once the next one is asked for."""
     directory, count, structure = bytearray(), 0, 0
     for short_name, data, comment in entries:
         name, offset, size, checksum = (_FOLDER + short_name).encode(), sink.position, len(data), crc32(data)
@@ -174,7 +174,7 @@ class Archive:
         return marks
 
     def _error_for_hidden_start(self, offset: int) -> CheckpointError:
-        """zipfile reads the last zip in a file, and passes over whatever comes before it."""
+        """Return the error for bytes before the first entry. zipfile reads a file's last zip, and skips the rest."""
         before = self._source.read_at(max(offset - 256, 0), min(offset, 256))
         if b"PK\x05\x06" in before:
             return other_formats.unsupported("several checkpoints, one after another", "Save each to a file of its own")

@@ -50,7 +50,8 @@ def unsupported(what: str, cure: str) -> UnsupportedCheckpointError:
 
 
 def refuse_part_of_distributed(name: str) -> None:
-    """A `.distcp` file is a run of torch's zips, so it could pass for the last of them."""
+    """Raise if `name` is one file of a torch.distributed checkpoint."""
+    # A `.distcp` file is a run of torch's zips, so it could pass for the last of them.
     if name.endswith(".distcp") or os.path.basename(name) == ".metadata":
         raise unsupported("one file of a distributed checkpoint", DISTRIBUTED)
 
@@ -64,7 +65,7 @@ def _is_tar(start: bytes) -> bool:
 
 
 def error_for(start: bytes, name: str) -> CheckpointError:
-    """The error for a file that starts with these bytes."""
+    """Return the error for a file that starts with these bytes and is in no format that we read."""
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not start:
         return DamagedCheckpointError("it is empty")
@@ -96,7 +97,7 @@ def error_for(start: bytes, name: str) -> CheckpointError:
 
 
 def error_for_zip(names: list[str]) -> CheckpointError:
-    """The error for a whole zip that is not one torch checkpoint."""
+    """Return the error for an undamaged zip that is not one torch checkpoint."""
     last_parts = {name.rpartition("/")[2] for name in names}
     if {"constants.pkl", "data.pkl"} <= last_parts:
         return unsupported("a TorchScript program", "Open it with torch.jit.load")

@@ -16,7 +16,7 @@ LAYOUT, CHECKSUM = "torchferry", "checksum_by_ferry"
 
 
 def max_storage_bytes(data_bytes: int) -> int:
-    """The size limit for shared storages. They are rebuilt with their gaps, so a small file could claim any size."""
+    """Return the size limit for shared storages. Their gaps are not stored, so a small file could claim any size."""
     return 64 * data_bytes + 4096
 
 

@@ -105,7 +105,7 @@ class _Reader:
         )
 
     def _own_layout(self) -> tuple[dict[str, Any], Any]:
-        """What torchferry noted, unless the tensors have changed since, and the nesting, in a list of one."""
+        """Return torchferry's notes ({} if absent or outdated), and the nesting in a list of one (None if unusable)."""
         text, checksum = self._metadata.pop(LAYOUT, None), self._metadata.pop(CHECKSUM, None)
         if text is None and (checksum is None or self._is_rewritten):
             return {}, None
@@ -169,7 +169,7 @@ class _Reader:
         return checksum == self._notes[key].get("crc32", checksum)
 
     def _fill_shared(self, number: int, memory: memoryview) -> bool:
-        """Each view was written out by itself. Put them back where they overlap."""
+        """Rebuild a shared storage from its views, which were written apart. Return whether their checksums hold."""
         storage = (
             torch.frombuffer(memory, dtype=torch.uint8).zero_()
             if len(memory)

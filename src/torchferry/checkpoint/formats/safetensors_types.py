@@ -34,7 +34,7 @@ _PAIRED = "F4"  # the file counts its values, and torch its pairs of them
 
 
 def encode(tensor: torch.Tensor) -> tuple[str, list[int]] | None:
-    """A tensor's type and shape in a file, or None if the format cannot hold it."""
+    """Return a tensor's type code and shape in a file, or None if the format cannot hold it."""
     code, shape = _CODES.get(_torch.dtype_name(tensor.dtype)), list(tensor.shape)
     if code == _PAIRED:
         return (code, [*shape[:-1], shape[-1] * 2]) if shape else None

@@ -74,7 +74,7 @@ class Flattened:
 
 
 def _repeated_values(root: Any) -> int:
-    """How many values a tree has beyond those of the nest that it spells out."""
+    """Count the extra values that writing each shared container out wherever it appears would add."""
     sizes: dict[int, int] = {}
     distinct = 1
 

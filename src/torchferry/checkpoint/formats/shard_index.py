@@ -22,14 +22,15 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 
 
 def is_index(start: bytes, name: str) -> bool:
-    """Under an index's name there may also be nothing, a Git LFS pointer or an error page."""
+    """Return whether a file that starts with these bytes is an index of shards."""
+    # The name is not enough: the file may be empty, a Git LFS pointer or an error page.
     if _INDEX.fullmatch(name):
         return b"{" in start[:16]
     return re.match(rb'(?s)\W{0,8}\{\s*".*weight_map"', start) is not None and start[4:8] != bytes(4)
 
 
 def files_by_key(index: bytes, name: str) -> dict[str, str]:
-    """The path of the file that holds each key."""
+    """Parse an index, and return the path of the shard that holds each key."""
     try:
         parsed = json.loads(index)
     except (ValueError, RecursionError) as error:
@@ -48,7 +49,7 @@ def files_by_key(index: bytes, name: str) -> dict[str, str]:
 
 
 def joined(index: str, files: dict[str, str], parts: dict[str, Contents]) -> Contents:
-    """One dict of every shard's keys, in the index's order. Keys that the index leaves out come last."""
+    """Join the shards into one dict, in the index's order. Keys that the index leaves out come last."""
     held = {file: part.obj if isinstance(part.obj, dict) else {} for file, part in parts.items()}
     if missing := tuple(key for key, file in files.items() if key not in held[file]):
         problem = f"its shards lack {nests.name_some(missing)}, so they and the index are from different saves"
@@ -67,7 +68,7 @@ def joined(index: str, files: dict[str, str], parts: dict[str, Contents]) -> Con
 
 
 def model_in(folder: str) -> str:
-    """The path of a folder's one index or file of weights. Warns of the other state that the folder holds."""
+    """Return the path of a folder's one index or file of weights. Warn of the other state that the folder holds."""
     everything = sorted(os.listdir(folder))
     if ".metadata" in everything or any(name.endswith(".distcp") for name in everything):
         raise unsupported("a distributed checkpoint", other_formats.DISTRIBUTED)

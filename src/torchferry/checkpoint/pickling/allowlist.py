@@ -83,7 +83,7 @@ def _ordered_dict(pairs: Any = ()) -> collections.OrderedDict[Any, Any]:
 
 
 def _default_dict(factory: Any = None) -> collections.defaultdict[Any, Any]:
-    """Loading never calls the factory, and a file can only reach classes that are listed here or allowed."""
+    # Loading never calls the factory, and a file can only reach classes that are listed here or allowed.
     if factory is not None and not callable(factory):
         problem = "it holds a defaultdict whose factory is a function of numpy's or torch's"
         raise with_cure(UnsupportedCheckpointError, problem, "If you trust the file, open it with torch.load")
@@ -158,7 +158,7 @@ _PLAIN_NAMES = frozenset(map(id, (*NAMES.values(), *_NUMPY_NAMES, codecs.encode)
 
 
 def is_plain_data(obj: Any) -> bool:
-    """Whether `obj` is sure to load if what it holds does. If not, it may load all the same."""
+    """Return whether `obj` is sure to load, provided that its contents do. False means unknown."""
     kind = type(obj)
     if kind in _PLAIN_KINDS:
         return kind is not collections.defaultdict or isinstance(obj.default_factory, type | None)
@@ -173,7 +173,7 @@ def is_plain_data(obj: Any) -> bool:
 
 
 def shadows_method(target: Any, names: Iterable[str]) -> bool:
-    """Such an attribute would be called in the method's place."""
+    """Return whether an attribute with one of these names would hide a method of `target`."""
     return any(callable(getattr(type(target), name, None)) for name in names)
 
 
@@ -215,5 +215,5 @@ class AllowedNames:
         raise with_cure(UnsafeCheckpointError, problem, cure, name=name)
 
     def option_for(self, name: str) -> str:
-        """What the caller must write to allow a name."""
+        """Return what the caller must write to allow a name."""
         return f"allow=[{name!r}]"

@@ -1,4 +1,4 @@
-"""numpy's pickles, under numpy 1 and 2. Its own `__setstate__` methods trust their input, so it is checked first."""
+"""Rebuilding numpy 1 and 2 objects from a pickle. numpy's `__setstate__` trusts its input, so it is checked first."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def _from_buffer(data: Any, dtype: Any, shape: Any, order: str) -> Array:
 
 
 class Arrays:
-    """The numpy objects of one pickle."""
+    """Rebuilds the numpy objects of one pickle."""
 
     def __init__(self, chains: Chains) -> None:
         self._chains = chains
@@ -65,7 +65,7 @@ class Arrays:
         }
 
     def _empty(self, kind: Any, *placeholders: Any) -> Array:
-        """A subclass is here only if it was allowed."""
+        """Make an empty array for `set_state` to fill. `kind` can be a subclass only if that was allowed."""
         require(isinstance(kind, type) and issubclass(kind, np.ndarray | Placeholder), "numpy array")
         array: Array = np.ndarray.__new__(kind if issubclass(kind, np.ndarray) else np.ndarray, 0, np.int8)
         self._unfilled[id(array)] = array

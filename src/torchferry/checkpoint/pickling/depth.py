@@ -20,7 +20,8 @@ def too_deep() -> CheckpointError:
 
 
 def check_depth(root: Any) -> None:
-    """Walks a level at a time, with little work for each value, since a log can hold millions of numbers."""
+    """Raise if `root` is nested more than `MAX_DEPTH` levels deep."""
+    # A level at a time, with little work for each value, since a log can hold millions of numbers.
     level, seen = [root], {}
     for depth in range(_DEEPEST_PICKLED):
         below: list[Any] = []

@@ -72,7 +72,7 @@ def _pickle(obj: Any, allowed: allowlist.AllowedNames) -> Pickled:
 
 
 def _try_loading(pickled: Pickled, builder: Builder, allowed: allowlist.AllowedNames) -> None:
-    """Saving refuses whatever loading would."""
+    """Load a pickle that was just made, so that saving refuses whatever loading would."""
     found: dict[str, Stored] = {}
 
     def find_storage(key: str, dtype: torch.dtype, count: int, tag: str) -> Stored:
@@ -145,13 +145,13 @@ class _Pickler(pickle.Pickler):
         return data[:2] + _EMPTY_BYTES + data[2:] if spell_empty_bytes else data
 
     def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
-        """Called for every value, so it must be quick to say no."""
+        """Return torch's reference for a storage, or else None. pickle calls this for every value, so keep it fast."""
         if type(obj) not in _STORAGE_KINDS:
             return None
         return tuple(obj if type(obj) is _Reference else self._resolved(obj, reductions.with_storages_marked))
 
     def reducer_override(self, obj: Any) -> Any:
-        """Called once for everything but numbers, strings and the built-in containers."""
+        """Reduce tensors, and note what may not load. pickle skips this for numbers, strings and containers."""
         kind = type(obj)
         if kind is _NoHooks:
             return collections.OrderedDict, ()
@@ -173,7 +173,7 @@ class _Pickler(pickle.Pickler):
         return _utils._rebuild_tensor_v3, (*arguments, tensor.requires_grad, _NoHooks(), dtype)
 
     def _resolved(self, obj: Any, reduce: Callable[[Any], Any]) -> Any:
-        """A reduction, with each storage in it given its place in the file."""
+        """Return `reduce(obj)`, with each storage in it replaced by its place in the file."""
 
         def resolve(value: Any) -> Any:
             if type(value) is StorageOf:

@@ -58,7 +58,7 @@ def needs_torch(what: str, version: str) -> UnsupportedCheckpointError:
 
 
 def dtype_named(name: str) -> torch.dtype | None:
-    """The dtype with this name, or None if no torch has one. Raises if it needs a newer torch."""
+    """Return the dtype with this name, or None if no torch has one. Raise if it needs a newer torch."""
     if isinstance(dtype := vars(torch).get(name), torch.dtype):
         return dtype
     introduced = {"float4_": "2.8", "float8_e8m0": "2.7", "float8_e4m3fnuz": "2.2", "float8_e5m2fnuz": "2.2"}
@@ -117,7 +117,7 @@ class Builder:
             self._unread = None
 
     def finish_reading(self) -> None:
-        """Call this before anything looks at a tensor's values."""
+        """Read the storages that were put off, in threads. Call this before anything looks at a tensor's values."""
         if self._unread:
             unread, self._unread = self._unread, []
             raw.in_threads([functools.partial(self._read, stored, data) for stored, data in unread])
@@ -208,7 +208,8 @@ class Builder:
         return [(path, self.origins[id(t)]) for path, t in tensors.named_tensors(root) if id(t) in self.origins]
 
     def _storage(self, stored: Stored, dtype: torch.dtype) -> Any:
-        """Each storage goes to the device as soon as it is read, so the host holds only one at a time."""
+        """Return the storage for a run of bytes, on the device and in a type that it has. Each is read once."""
+        # Each goes to the device as soon as it is read, so the host holds only one at a time.
         real = _real_part(dtype) if dtype in self.retype else None
         if real not in stored.placed:
             data = torch.empty(stored.nbytes, dtype=torch.uint8, device=CPU)
@@ -237,7 +238,7 @@ def _too_expanded() -> UnsupportedCheckpointError:
 
 
 def _is_hugely_expanded(tensor: torch.Tensor) -> bool:
-    """Whether a copy of an expanded tensor would be far larger than its storage."""
+    """Return whether a copy of an expanded tensor would be far larger than its storage."""
     return tensor.numel() > _torch.untyped_storage(tensor).size() + 2**20
 
 

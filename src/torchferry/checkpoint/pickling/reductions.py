@@ -32,7 +32,7 @@ class ArgumentsOf(NamedTuple):
 
 
 def reduce_tensor(tensor: torch.Tensor, allowed: AllowedNames) -> Any:
-    """The function and its arguments, as pickle takes them."""
+    """Return the function and arguments that rebuild a tensor, as `__reduce__` does. Raise if it cannot be saved."""
     kind = type(tensor)
     is_nested = getattr(tensor, "is_nested", False)
     is_special = aliasing.is_lazy(tensor) or aliasing.wraps_other_tensors(kind) or is_nested

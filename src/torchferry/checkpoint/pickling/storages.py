@@ -32,7 +32,10 @@ class Slot(NamedTuple):
 
 
 class Storages:
-    """At first each storage is taken whole. If that would waste room or lose a view, `packed` gives a better plan."""
+    """Assigns tensors to the zip's entries, taking each storage whole.
+
+    If that would waste room or lose a view, `need_packing` is set, and `packed` returns a better plan.
+    """
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []

@@ -19,7 +19,8 @@ class TensorCalls:
         self.bare_storages = 0  # those that the pickle has named and no tensor has taken
 
     def functions(self) -> dict[str, Callable[..., Any]]:
-        """Not an attribute, since that cycle would keep every tensor until the next collection."""
+        """Return our stand-in for each of torch's rebuilding functions, by dotted name."""
+        # Not an attribute, since that cycle would keep every tensor until the next collection.
         return {
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": self._tensor,

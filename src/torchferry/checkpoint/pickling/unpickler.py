@@ -95,7 +95,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         return self._tensors.with_real_storages(result)
 
     def load(self) -> Any:
-        """pickle's main loop without its frame buffering, which doubles the time. Frames are safe to ignore."""
+        """Run pickle's main loop without its frame buffering, which doubles the time. Frames are safe to ignore."""
         self.read, self.readline = self._file_read, self._file_readline
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
@@ -183,7 +183,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         return made
 
     def _run_allowed(self, owner: Any, function: Callable[..., Any], *args: Any) -> Any:
-        """Run code that the caller allowed. Its errors are its own, and say nothing against the file."""
+        """Call code that the caller allowed. An error in it is reported as `owner`'s, not as damage to the file."""
         args = self._tensors.with_real_storages(args)
         self._builder.finish_reading()
         try:
@@ -200,7 +200,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         return result
 
     def _is_trusted(self, value: Any) -> bool:
-        """An instance of an allowed class, or what allowed code returned."""
+        """Return whether `value` is an instance of an allowed class, or was returned by allowed code."""
         return id(type(value)) in self._trusted or id(value) in self._made
 
     # Tensors that carry attributes or a class
@@ -348,7 +348,7 @@ def _put_pairs(target: Any, items: list[Any]) -> None:
 
 
 def _append_each(target: Any, items: list[Any]) -> None:
-    """As pickle does."""
+    """Add items as pickle does: with `extend` if the target has it, or else with `append`."""
     if hasattr(target, "extend"):
         target.extend(items)
     else:

@@ -18,7 +18,7 @@ def digest(*parts: object) -> str:
 
 
 class Fingerprints:
-    """Equal values get equal digests in every process. Each object is read once."""
+    """Digests any value, so that equal values get equal digests in every process. Each object is read once."""
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Any, str]] = {}

@@ -35,7 +35,7 @@ class Saved(NamedTuple):
 
 
 def listed(folder: Path) -> list[Saved]:
-    """Newest first."""
+    """Return the checkpoints in a folder, newest first."""
     matches = filter(None, map(_NAME.fullmatch, os.listdir(folder) if folder.exists() else ()))
     found = [Saved(int(match[1]), int(match[2] or 0), folder / match[0]) for match in matches]
     return sorted(found, key=lambda saved: (saved.step, saved.repeat, _modified(saved.path)), reverse=True)

@@ -1,4 +1,4 @@
-"""`torchferry.Checkpoints`."""
+"""`torchferry.Checkpoints`: the order of the steps in saving and restoring a run."""
 
 from __future__ import annotations
 
@@ -187,7 +187,7 @@ class Checkpoints:
         return path
 
     def _restore_newest(self) -> int | None:
-        """The step, or None if a checkpoint was pruned meanwhile and the folder must be listed again."""
+        """Restore the newest usable checkpoint. Return its step, 0 if there are none, or None if pruned meanwhile."""
         skipped: list[CheckpointError] = []
         for saved in ranks.gathered(ranks.together(self._listed))[0]:
             try:

@@ -1,4 +1,4 @@
-"""How a module loads its state. One that takes part in that may accept other shapes, or fail half way."""
+"""Predicting and undoing `load_state_dict`. A module with its own loader may accept other shapes, or fail half way."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def unwrapped(key: str) -> str:
 
 
 def tied_only_in(model: torch.nn.Module, saved: dict[str, Any]) -> list[str]:
-    """The keys of parameters that are one in the model and differ in the state. Loading would keep only the last."""
+    """Return the keys of parameters that the model ties but that differ in `saved`. Loading would keep the last."""
     keys = collections.defaultdict(list)
     for key, tensor in model.state_dict(keep_vars=True).items():
         value = saved.get(key)
@@ -35,7 +35,7 @@ def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def resized_by(model: torch.nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
-    """torch's lazy and quantized layers take a weight of any shape. Gives each misfit's saved and built shapes."""
+    """Return the (saved, built) shapes of lazy and quantized layers' weights that differ: torch would accept any."""
     misfits = {}
     for prefix, layer in model.named_modules():
         if not (built := _built_shape(layer)):
@@ -51,7 +51,7 @@ def resized_by(model: torch.nn.Module, saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def _built_shape(layer: Any) -> tuple[int, ...]:
-    """The shape of a lazy or quantized layer's weight, with 0 for a size that is not known yet."""
+    """Return the shape of a lazy or quantized layer's weight, with 0 for a size not known yet; () for other layers."""
     if type(layer).__module__.startswith("torch.") and callable(getattr(type(layer), "weight", None)):
         return tuple(layer.weight().shape)  # quantized layers unpack it on demand
     if isinstance(layer, torch.nn.LazyLinear):
@@ -63,7 +63,7 @@ def _built_shape(layer: Any) -> tuple[int, ...]:
 
 
 def may_adapt(model: torch.nn.Module) -> bool:
-    """Whether it may resize or create tensors to fit the state, as a quantization observer does."""
+    """Return whether the model may resize or create tensors to fit a state, as a quantization observer does."""
     return _is_custom(type(model).load_state_dict) or any(
         _is_custom(type(module)._load_from_state_dict)
         or any(map(_is_custom, module._load_state_dict_pre_hooks.values()))
@@ -72,7 +72,7 @@ def may_adapt(model: torch.nn.Module) -> bool:
 
 
 def may_refuse(model: torch.nn.Module) -> bool:
-    """Whether loading can fail even though every key and shape matches."""
+    """Return whether loading can fail even though every key and shape matches."""
     return may_adapt(model) or any(
         _is_custom(type(module).set_extra_state)
         or any(map(_is_custom, getattr(module, "_load_state_dict_post_hooks", {}).values()))
@@ -81,7 +81,7 @@ def may_refuse(model: torch.nn.Module) -> bool:
 
 
 def _is_custom(function: Any) -> bool:
-    """The loaders of torch's own layers and wrappers only copy."""
+    """Return whether a loader or hook is not one of torch's layers' and wrappers' own, which only copy."""
     function = getattr(function, "hook", function)
     home = getattr(getattr(function, "func", function), "__module__", None) or ""
     return not home.startswith(("torch.nn.", "torch.distributed.", "torch._dynamo."))

@@ -14,7 +14,7 @@ Names = list[list[str | None]]  # by group; None where it is not known
 
 
 def names_of(optimizer: torch.optim.Optimizer, live: Mapping[str, Any]) -> Names:
-    """As the modules that are saved with the optimizer call its parameters, or else as it does itself."""
+    """Name the optimizer's parameters as the modules in `live` do, or else by its own `param_names`."""
     known = {
         id(parameter): f"{name}.{unwrapped(key)}"
         for name, obj in sorted(live.items())
@@ -33,14 +33,14 @@ def _own_names(group: dict[str, Any]) -> list[Any]:
 
 
 def saved_positions(saved: list[str | None], live: list[str | None]) -> list[int]:
-    """For each parameter of a live group, its position in the saved one."""
+    """Return the position in the saved group of each parameter of a live one: by name, or else in order."""
     positions = {name: position for position, name in enumerate(saved)}
     is_by_name = None not in positions and len(positions) == len(live) and positions.keys() == set(live)
     return [positions[name] for name in live] if is_by_name else list(range(len(live)))
 
 
 def misplaced(saved: Names, live: Names) -> list[str]:
-    """The parameters that both have, but that would get another's state."""
+    """Return the names of the parameters that both have, but that would get another parameter's state."""
     were = {name for group in saved for name in group}
     return [
         name
@@ -51,7 +51,7 @@ def misplaced(saved: Names, live: Names) -> list[str]:
 
 
 def reordered(saved: dict[str, Any], orders: list[list[int]]) -> dict[str, Any]:
-    """The state dict, with each entry under the number that its parameter has now."""
+    """Return the state dict, with each entry under the number that its parameter has now."""
     numbers = {
         group["params"][position]: number
         for group, order in zip(saved["param_groups"], orders, strict=True)
@@ -61,13 +61,13 @@ def reordered(saved: dict[str, Any], orders: list[list[int]]) -> dict[str, Any]:
 
 
 def is_partitioned(obj: Any) -> bool:
-    """Each rank of a ZeroRedundancyOptimizer has the state of some of the parameters."""
+    """Return whether `obj` is a ZeroRedundancyOptimizer, whose ranks each hold some of the parameters' state."""
     module = sys.modules.get("torch.distributed.optim")
     return isinstance(obj, getattr(module, "ZeroRedundancyOptimizer", ()))
 
 
 def own_partition(optimizer: Any) -> dict[str, Any]:
-    """This rank's part of the state dict. The optimizer's own method wants all of it sent to one rank first."""
+    """Return this rank's part of the state dict. The optimizer's own method wants it all sent to one rank first."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     held = optimizer.optim.state
     state = {index: held[parameter] for index, parameter in enumerate(parameters) if parameter in held}
@@ -75,7 +75,7 @@ def own_partition(optimizer: Any) -> dict[str, Any]:
 
 
 def joined(partitions: Iterable[dict[str, Any]]) -> dict[str, Any] | None:
-    """The whole state dict, or None if the parts are of several optimizers, as those of pipeline stages are."""
+    """Join the ranks' state dicts, or return None if they are of several optimizers, as in pipeline stages."""
     parts = list(partitions)
     state = {index: entry for part in parts for index, entry in part["state"].items()}
     return {**parts[0], "state": state} if len(state) == sum(len(part["state"]) for part in parts) else None

@@ -14,7 +14,8 @@ from torchferry.findings import callsite
 
 
 def _device_generators(in_use_only: bool) -> dict[str, torch.Generator]:
-    """The current device's is named by its type alone, so a run may resume on another. The others have an index."""
+    """Return every device's default generator by name, such as "cuda" for the current GPU and "cuda:1" for another."""
+    # The current device's name has no index, so that a run may resume on another.
     generators = {}
     for backend in devices.BACKENDS.values():
         # Asking for CUDA's generator would start CUDA in a run that never used it.
@@ -27,7 +28,7 @@ def _device_generators(in_use_only: bool) -> dict[str, torch.Generator]:
 
 
 def capture() -> dict[str, Any]:
-    """The generators' states, as tensors and plain containers so that `weights_only=True` can load them."""
+    """Return the generators' states, as tensors and plain containers so that `weights_only=True` can load them."""
     state: Any = np.random.get_state(legacy=False)
     inner = {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in state["state"].items()}
     return {

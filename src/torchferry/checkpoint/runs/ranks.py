@@ -20,7 +20,8 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def on_own_gpu(objects: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
-    """NCCL exchanges objects through the current GPU, which is the first on every rank unless the program set it."""
+    """Return a context in which the current GPU is one that this rank's modules use."""
+    # NCCL exchanges objects through the current GPU, which is the first on every rank unless the program set it.
     if rank_and_size()[1] > 1 and torch.cuda.is_initialized():
         modules = [obj for obj in objects if isinstance(obj, torch.nn.Module)]
         used = {parameter.device.index for module in modules for parameter in module.parameters() if parameter.is_cuda}
@@ -30,7 +31,7 @@ def on_own_gpu(objects: Iterable[Any]) -> contextlib.AbstractContextManager[Any]
 
 
 def gathered(value: T) -> list[T]:
-    """Every rank's value."""
+    """Return every rank's value, in the order of the ranks."""
     values = [value] * rank_and_size()[1]
     if len(values) > 1:
         dist.all_gather_object(values, value)
@@ -55,7 +56,8 @@ def together(step: Callable[[], T]) -> T:
 
 
 def _first_of(failures: list[Any]) -> Exception | None:
-    """Damage comes last: callers recover from it, which they must not do while another rank has a worse error."""
+    """Return the error to raise for the ranks' failures, or None if there are none."""
+    # Damage comes last: callers recover from it, which they must not do while another rank has a worse error.
     found = [
         failure[0](f"on rank {rank}: {failure[1]}", **failure[2]) for rank, failure in enumerate(failures) if failure
     ]

@@ -21,7 +21,7 @@ _SMALLEST_BORROWED_BYTES = 1024
 
 
 def divide(live: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
-    """This rank's `state`, `lends`, `lenders` and `differs`, as docs/checkpoints.md describes them."""
+    """Return this rank's `state`, `lends`, `lenders` and `differs`, as docs/checkpoints.md describes them."""
     fingerprint = Fingerprints()
 
     def measure() -> tuple[dict[str, list[torch.Tensor]], dict[str, tuple[str, str]]]:
@@ -57,7 +57,7 @@ def borrow(states: Any, lent_by: Callable[[int], dict[str, list[torch.Tensor]]])
 
 
 def differing(live: dict[str, Any], kind: type) -> list[str]:
-    """The names of the modules, or of the generators, that are not the same on every rank now."""
+    """Return the names of the live objects of `kind` (modules or generators) that now differ between ranks."""
 
     def values_of(obj: Any) -> Any:
         if isinstance(obj, torch.Generator):
@@ -70,7 +70,7 @@ def differing(live: dict[str, Any], kind: type) -> list[str]:
 
 
 def _groups(states: Any, fingerprint: Fingerprints) -> dict[str, list[torch.Tensor]]:
-    """Tensors that share a storage, by a digest of their names, places and values. A group is borrowed whole."""
+    """Group tensors by storage, under a digest of their names, places and values. A group is borrowed whole."""
     named = [(path, leaf) for path, leaf in nests.leaves(states) if isinstance(leaf, torch.Tensor)]
     names = collections.defaultdict(list)
     for path, tensor in named:
@@ -85,7 +85,7 @@ def _groups(states: Any, fingerprint: Fingerprints) -> dict[str, list[torch.Tens
 
 
 def _learned(obj: Any, state: Any) -> Any:
-    """The part of a state whose loss would lose training, unlike a position in the data or a count."""
+    """Return the part of a state whose loss would lose training, unlike a position in the data or a count."""
     if isinstance(obj, torch.nn.Module) and isinstance(state, dict):
         estimates = _estimates(obj)
         return {key: value for key, value in state.items() if unwrapped(key) not in estimates}
@@ -95,7 +95,7 @@ def _learned(obj: Any, state: Any) -> Any:
 
 
 def _estimates(model: torch.nn.Module) -> set[str]:
-    """Buffers for which rank 0's values serve every rank: running statistics, and those that DDP broadcasts."""
+    """Name the buffers for which rank 0's values serve every rank: running statistics, and what DDP broadcasts."""
     names: set[str] = set()
     for prefix, module in model.named_modules():
         is_broadcast = isinstance(module, torch.nn.parallel.DistributedDataParallel) and module.broadcast_buffers
@@ -113,7 +113,7 @@ def _is_floating(leaf: Any) -> bool:
 
 
 def _differences(summaries: list[dict[str, tuple[str, str]]]) -> dict[str, bool]:
-    """The objects that differ between ranks, and whether it is in what they have learned."""
+    """Map each object that differs between ranks to whether the difference is in what it has learned."""
     found = {}
     for name in dict.fromkeys(name for summary in summaries for name in summary):
         wholes, learned = zip(*(summary.get(name, ("", "")) for summary in summaries), strict=True)

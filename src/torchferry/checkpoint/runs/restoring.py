@@ -31,7 +31,7 @@ def state_of(obj: Any) -> Any:
 
 
 def describe(obj: Any, live: dict[str, Any]) -> dict[str, Any]:
-    """What is needed to detect a mismatch but is not in a state dict: the class, and an optimizer's parameters."""
+    """Return what detecting a mismatch needs and a state dict lacks: the class, and an optimizer's parameters."""
     about: dict[str, Any] = {"class": type(obj).__name__}
     if isinstance(obj, torch.optim.Optimizer):
         about["shapes"] = [
@@ -43,7 +43,7 @@ def describe(obj: Any, live: dict[str, Any]) -> dict[str, Any]:
 
 
 class Restoration:
-    """Building one checks the saved states against the live objects. Only `load` changes them."""
+    """A pending load of saved states into live objects. Building one checks them, and only `load` changes them."""
 
     def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
         self._live, self._place = live, place
@@ -95,7 +95,7 @@ class Restoration:
             raise CheckpointMismatchError(problem, keys=(name,)) from failure
 
     def _prepare(self, name: str, obj: Any, saved: Any, about: dict[str, Any]) -> Any:
-        """The saved state in the form that `obj` can load. Mismatches are recorded, not raised."""
+        """Return the saved state in the form that `obj` can load. Mismatches are recorded, not raised."""
         if isinstance(obj, torch.nn.Module):
             return self._module(name, obj, saved, about)
         if isinstance(obj, torch.optim.Optimizer):
@@ -208,7 +208,7 @@ class Restoration:
         return nests.Rebuilder(place)(saved)
 
     def _report(self, name: str, missing: list[str], extra: list[str], reshaped: dict[str, Any]) -> None:
-        """`reshaped` has each key's saved shape and live shape."""
+        """Record a mismatch for missing, extra and reshaped keys. `reshaped` has (saved, live) shapes."""
         shapes = [f"{key} (saved {tuple(old)}, now {tuple(new)})" for key, (old, new) in reshaped.items()]
         for problem, keys, shown in (
             ("the checkpoint lacks", missing, missing),
@@ -229,7 +229,7 @@ class Restoration:
 
 
 def _differences(live: dict[str, Any], saved: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Any]]:
-    """The keys that are missing, extra and of another shape."""
+    """Return the keys that `saved` lacks, those that only it has, and the (saved, live) shapes that differ."""
     reshaped = {
         key: (saved[key].shape, value.shape)
         for key, value in live.items()

@@ -27,7 +27,7 @@ _KEYS = {"step", "state", "about", "random"}
 
 
 def read(saved: Saved, live: dict[str, Any], allowed: AllowedNames) -> dict[str, Any] | None:
-    """The contents for this rank, or None if `Checkpoints` did not write the file."""
+    """Return a checkpoint's contents for this rank, or None if `Checkpoints` did not write the file."""
     rank, size = ranks.rank_and_size()
     file_of = functools.cache(lambda number: _read_file(saved.file_of(number), allowed))
     has_own = saved.path.is_dir() and saved.file_of(rank).exists()
@@ -58,7 +58,10 @@ def read(saved: Saved, live: dict[str, Any], allowed: AllowedNames) -> dict[str,
 
 
 def with_own_generators(saved: Saved, contents: dict[str, Any], live: dict[str, Any]) -> dict[str, Any]:
-    """For a checkpoint that does not record what differs by rank: one of version 1, or of a single process."""
+    """Return the contents, changed so that a rank that the saving run lacked keeps its own generators.
+
+    Only a checkpoint that does not record what differs by rank needs this: one of version 1, or of a single process.
+    """
     (rank, size), then = ranks.rank_and_size(), contents.get("ranks", 1)
     if "differs" in contents or size == 1:
         return contents
@@ -82,7 +85,7 @@ def _read_file(path: Path, allowed: AllowedNames) -> dict[str, Any] | None:
 
 
 def _with_partitions_joined(first: dict[str, Any], part_of: Callable[[int], dict[str, Any]]) -> dict[str, Any]:
-    """Rank 0's contents, with all of each optimizer that was divided among the ranks."""
+    """Return rank 0's contents, with all of each optimizer that was divided among the ranks."""
     for name in [name for name, about in first["about"].items() if about.get("partitioned")]:
         states = [part_of(number)["state"] for number in range(first.get("ranks", 1))]
         if whole := optimizer_state.joined(state[name] for state in states if name in state):
@@ -93,7 +96,8 @@ def _with_partitions_joined(first: dict[str, Any], part_of: Callable[[int], dict
 
 
 def _for_another_size(first: dict[str, Any], own: dict[str, Any] | None, live: dict[str, Any]) -> dict[str, Any]:
-    """Every rank takes rank 0's state, but its own generators. A new rank has none: with rank 0's it would repeat."""
+    """Return this rank's contents when the number of ranks has changed: rank 0's state, but its own generators."""
+    # A new rank keeps its live generators, since with rank 0's it would repeat that rank's draws.
     then, now = first.get("ranks", 1), ranks.rank_and_size()[1]
     differs = first.get("differs", {})
     if lost := [name for name in live if differs.get(name)]:

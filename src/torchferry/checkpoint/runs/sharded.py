@@ -43,10 +43,8 @@ def take_out(states: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _with_mesh_in_key(shards: dict[str, Any]) -> dict[str, Any]:
-    """torch takes equal keys for one tensor, which they are not if each pipeline stage has a mesh of its own.
-
-    So a tensor on only some of the ranks gets a digest of its values in its key. Replicas still share one key.
-    """
+    """Add a digest of its values to the key of each DTensor that is on only some ranks. Replicas still share a key."""
+    # torch takes equal keys for one tensor, which they are not if each pipeline stage has a mesh of its own.
     fingerprint, size = Fingerprints(), rank_and_size()[1]
     partial = {key: tensor for key, tensor in shards.items() if tensor.device_mesh.size() < size}
     parts = gathered({key: fingerprint(tensor.to_local()) for key, tensor in partial.items()})
