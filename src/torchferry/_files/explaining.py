@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from torchferry.errors import CheckpointError, CheckpointIOError, CheckpointNotFoundError, DamagedCheckpointError
+from torchferry import errors
+from torchferry.errors import CheckpointError
 
 E = TypeVar("E", bound=CheckpointError)
 
@@ -25,6 +26,11 @@ def with_cure(kind: type[E], problem: str, cure: str, **facts: object) -> E:
     return kind(f"{problem}. {cure}", cure=cure, **facts)
 
 
+def left_to_torch(problem: str) -> errors.UnsupportedCheckpointError:
+    """Return the error for a sound file that we refuse, and that `torch.load` can open."""
+    return with_cure(errors.UnsupportedCheckpointError, problem, "If you trust the file, open it with torch.load")
+
+
 @contextlib.contextmanager
 def explaining(verb: str, path: Any) -> Iterator[None]:
     """Add the file's name to each error raised inside, and a general cure to damage that has none of its own."""
@@ -34,13 +40,13 @@ def explaining(verb: str, path: Any) -> Iterator[None]:
         yield
     except CheckpointError as error:
         message = f"{start}: {error}."
-        if isinstance(error, DamagedCheckpointError) and not error.cure:
+        if isinstance(error, errors.DamagedCheckpointError) and not error.cure:
             error.cure = _CURE_FOR_DAMAGE
             message += f" {error.cure}."
         error.args, error.path = (message,), error.path or name
         raise
     except OSError as error:
-        kind = CheckpointNotFoundError if isinstance(error, FileNotFoundError) else CheckpointIOError
+        kind = errors.CheckpointNotFoundError if isinstance(error, FileNotFoundError) else errors.CheckpointIOError
         reason, cure = error.strerror or str(error), ""
         if verb == "save" and isinstance(error, FileNotFoundError):
             cure = "Create it first"

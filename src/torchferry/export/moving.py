@@ -141,10 +141,8 @@ def _update_assertion(node: torch.fx.Node) -> None:
     """Make the assertion that torch puts before each conversion expect its input's new device and type."""
     value = node.all_input_nodes[0].meta.get("val") if _is_assertion(node) else None
     if value is not None:
-        node.kwargs = {
-            **node.kwargs,
-            **{name: getattr(value, name) for name in ("device", "dtype") if node.kwargs.get(name)},
-        }
+        expected = {name: getattr(value, name) for name in ("device", "dtype") if node.kwargs.get(name)}
+        node.kwargs = {**node.kwargs, **expected}
 
 
 def to(obj: T, device: devices.DeviceLike) -> T:

@@ -20,12 +20,10 @@ _HIDDEN_VIEWS = ("dropout", "type_as", "atleast_", "broadcast_tensors", "meshgri
 
 
 def written_targets(program: ExportedProgram) -> set[str]:
-    written = {
-        spec.target for spec in program.graph_signature.output_specs if "MUTATION" in spec.kind.name and spec.target
-    }
-    _trace_writes(
-        program.graph_module, [frozenset([spec.target or ""]) for spec, _ in programs.lifted_inputs(program)], written
-    )
+    outputs = program.graph_signature.output_specs
+    written = {spec.target for spec in outputs if "MUTATION" in spec.kind.name and spec.target}
+    inputs = [frozenset([spec.target or ""]) for spec, _ in programs.lifted_inputs(program)]
+    _trace_writes(program.graph_module, inputs, written)
     return written
 
 
@@ -55,10 +53,8 @@ def _trace_writes(module: torch.fx.GraphModule, inputs: list[Roots], written: se
             results = [_trace_writes(body, given, written) for body in bodies if isinstance(body, torch.fx.GraphModule)]
             roots[node] = frozenset().union(*(results or given))
             continue
-        arguments = {
-            **dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)),
-            **node.kwargs,
-        }
+        names = [argument.name for argument in schema.arguments]
+        arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
         is_training = arguments.get("training", arguments.get("use_input_stats", False))
         may_return_input = any(part in schema.name for part in _HIDDEN_VIEWS)
         aliased: set[str] = set()
@@ -66,9 +62,8 @@ def _trace_writes(module: torch.fx.GraphModule, inputs: list[Roots], written: se
             reached = roots_of(arguments.get(argument.name))
             if argument.alias_info or may_return_input:
                 aliased |= reached
-            if (argument.alias_info and argument.alias_info.is_write) or (
-                is_training and argument.name in _HIDDEN_WRITES
-            ):
+            is_write = argument.alias_info and argument.alias_info.is_write
+            if is_write or (is_training and argument.name in _HIDDEN_WRITES):
                 written |= reached
         roots[node] = frozenset(aliased)
     return frozenset()

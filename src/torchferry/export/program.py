@@ -39,6 +39,11 @@ def with_roles(originals: Any, twins: dict[int, torch.Tensor]) -> dict[int, torc
     return {key: tensors.restore_role(tensor, twins[key]) for key, tensor in distinct.items()}
 
 
+def copies_of(originals: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Copy tensors with their classes and their whole, shared storages. Return the copies by the originals' ids."""
+    return with_roles(originals, tensors.convert(originals, None, {}, copy=True, whole=True))
+
+
 def lifted_inputs(program: ExportedProgram) -> list[tuple[Any, torch.fx.Node]]:
     """Return each input's specification with its placeholder."""
     placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
@@ -73,8 +78,7 @@ def keep_aliasing_in_copies(program: ExportedProgram) -> ExportedProgram:
     """Make `copy.deepcopy` keep shared storage. A Parameter's own `__deepcopy__` separates it from its views."""
 
     def deep_copy(memo: dict[int, Any]) -> ExportedProgram:
-        originals = [tensor for tensor in state(program).values() if id(tensor) not in memo]
-        memo.update(with_roles(originals, tensors.convert(originals, None, {}, copy=True, whole=True)))
+        memo.update(copies_of([tensor for tensor in state(program).values() if id(tensor) not in memo]))
         return duplicate(program, memo)
 
     vars(program)["__deepcopy__"] = deep_copy

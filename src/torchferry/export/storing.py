@@ -246,10 +246,8 @@ def _give_regions_a_result(program: ExportedProgram) -> None:
                 result = next(n for n in reversed(body.graph.nodes) if isinstance(n.meta.get("val"), torch.Tensor))
                 output.args, node.meta["val"] = ((result,),), (result.meta["val"],)
                 with module.graph.inserting_after(node):
-                    module.graph.call_function(operator.getitem, (node, 0)).meta = {
-                        **node.meta,
-                        "val": result.meta["val"],
-                    }
+                    item = module.graph.call_function(operator.getitem, (node, 0))
+                    item.meta = {**node.meta, "val": result.meta["val"]}
     programs.recompile(program)
 
 
@@ -285,12 +283,8 @@ def _restore_aliasing(program: ExportedProgram, groups: list[dict[str, Any]]) ->
     # Detach buffers: torch may load one with an autograd history, depending on what shares its storage.
     replacements = {id(t): t.detach() for t in state.values() if not isinstance(t, torch.nn.Parameter)}
     for group in groups:
-        replacements.update(
-            {
-                id(state[name]): replacements.get(id(state[group["same"][0]]), state[group["same"][0]])
-                for name in group.get("same", ())
-            }
-        )
+        if same := [state[name] for name in group.get("same", ())]:
+            replacements.update(dict.fromkeys(map(id, same), replacements.get(id(same[0]), same[0])))
         data = torch.zeros(group.get("bytes", 0), dtype=torch.uint8, device=_CPU)
         for names, offset, stride, conj, neg in group.get("views", ()):
             loaded = replacements.get(id(state[names[0]]), state[names[0]])

@@ -119,10 +119,9 @@ def _view_key(tensor: torch.Tensor) -> Any:
 
 
 def _as_written(path: nests.Path) -> str:
-    """A path as the model's author would name it: `blocks.0.gains[1]` or `table['key']`."""
-    return "".join(f".{step}" if isinstance(step, nests.Attribute) else f"[{step!r}]" for step in path).removeprefix(
-        "."
-    )
+    """Write a path as the model's author would: `blocks.0.gains[1]` or `table['key']`."""
+    text = "".join(f".{step}" if isinstance(step, nests.Attribute) else f"[{step!r}]" for step in path)
+    return text.removeprefix(".")
 
 
 def _merge_registered(program: ExportedProgram, model: torch.nn.Module, registered: dict[int, str]) -> None:
@@ -147,9 +146,8 @@ def _merge_registered(program: ExportedProgram, model: torch.nn.Module, register
         else:
             _register(program, spec, node, registered[id(tensor)], tensor)
             proper[id(tensor)] = node
-    in_use = {spec.target for spec in program.graph_signature.input_specs} | dict(
-        model.named_buffers(remove_duplicate=False)
-    ).keys()
+    in_use = {spec.target for spec in program.graph_signature.input_specs}
+    in_use.update(name for name, _ in model.named_buffers(remove_duplicate=False))
     for name in [name for name, value in program.constants.items() if id(value) in registered and name not in in_use]:
         del program.constants[name]
 
@@ -167,9 +165,8 @@ def _register(program: ExportedProgram, spec: Any, node: torch.fx.Node, name: st
     position = sum(other.kind is InputKind.PARAMETER for other, _ in others)
     if position < len(others):
         others[position][1].prepend(node)
-    program.graph_signature.input_specs[:] = (
-        [other for other, _ in others[:position]] + [spec] + [other for other, _ in others[position:]]
-    )
+    specs = [other for other, _ in others]
+    program.graph_signature.input_specs[:] = [*specs[:position], spec, *specs[position:]]
 
 
 def _apply_grad_constants(
@@ -213,10 +210,5 @@ def _apply_grad_constants(
 def _copy_written(program: ExportedProgram) -> None:
     state = programs.state(program)
     written = {id(state[name]) for name in mutations.written_targets(program) if name in state}
-    groups = [
-        group for group in aliasing.alias_groups(state.values()) if any(id(tensor) in written for tensor in group)
-    ]
-    originals = [tensor for group in groups for tensor in group]
-    programs.replace_state(
-        program, programs.with_roles(originals, tensors.convert(originals, None, {}, copy=True, whole=True))
-    )
+    groups = [group for group in aliasing.alias_groups(state.values()) if not written.isdisjoint(map(id, group))]
+    programs.replace_state(program, programs.copies_of([tensor for group in groups for tensor in group]))

@@ -3,7 +3,7 @@
 A nest is any structure of containers and dataclasses. Start with `nests.py`, then `conversion.py`.
 """
 
-from torchferry.tensors.conversion import (
+from torchferry.tensors.conversion import (  # noqa: F401
     NARROWED,
     WIDENED,
     Retype,
@@ -19,22 +19,4 @@ from torchferry.tensors.conversion import (
     to_numpy,
     warn_of_retyping,
 )
-from torchferry.tensors.moving import move
-
-__all__ = [
-    "NARROWED",
-    "WIDENED",
-    "Retype",
-    "contents",
-    "convert",
-    "detach",
-    "map_tensors",
-    "move",
-    "named_tensors",
-    "overflows",
-    "restore_role",
-    "retype_for",
-    "substitute",
-    "to_numpy",
-    "warn_of_retyping",
-]
+from torchferry.tensors.moving import move  # noqa: F401

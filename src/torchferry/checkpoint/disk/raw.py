@@ -45,9 +45,8 @@ def memory_at(address: int, count: int) -> memoryview:
 
 def memory_of(host: Any) -> memoryview:
     """Return a view of the bytes of a storage or a contiguous tensor on the CPU."""
-    return memory_at(
-        host.data_ptr(), host.numel() * host.element_size() if isinstance(host, torch.Tensor) else host.nbytes()
-    )
+    count = host.numel() * host.element_size() if isinstance(host, torch.Tensor) else host.nbytes()
+    return memory_at(host.data_ptr(), count)
 
 
 def resolved(tensor: torch.Tensor) -> torch.Tensor:

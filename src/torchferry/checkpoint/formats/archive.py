@@ -112,9 +112,8 @@ class Archive:
         # torch.serialization.set_crc32_options(False) writes zeros.
         self.has_checksums = bool(self.marks) or self._entries["data.pkl"].CRC != 0
         if "byteorder" in self._entries and self.read("byteorder") != b"little":
-            raise with_cure(
-                UnsupportedCheckpointError, "it was written on a big-endian machine", "Open it with torch.load"
-            )
+            problem = "it was written on a big-endian machine"
+            raise with_cure(UnsupportedCheckpointError, problem, "Open it with torch.load")
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -209,10 +208,6 @@ class Archive:
             structure = crc32(self._source.read_at(end, max(self._source.size - end - 10, 0)), structure)
             if self.marks.get("structure") != f"{structure:08x}" and not self.is_repacked:
                 raise DamagedCheckpointError("the checksum of its zip directory is wrong")
-            if int(self.marks["torchferry"]) > FORMAT_VERSION:
-                raise with_cure(
-                    UnsupportedCheckpointError,
-                    f"it has format version {self.marks['torchferry']}, and this torchferry reads up to "
-                    f"{FORMAT_VERSION}",
-                    "Upgrade torchferry, or open it with torch.load",
-                )
+            if int(version := self.marks["torchferry"]) > FORMAT_VERSION:
+                problem = f"it has format version {version}, and this torchferry reads up to {FORMAT_VERSION}"
+                raise with_cure(UnsupportedCheckpointError, problem, "Upgrade torchferry, or open it with torch.load")

@@ -87,11 +87,8 @@ def error_for(start: bytes, name: str) -> CheckpointError:
     if _PICKLE.match(start) and (len(start) > 16 or start.endswith(b".")):
         return unsupported("a plain pickle, not a torch checkpoint", "If you trust it, open it with pickle.load")
     # Under a checkpoint's name, text is what a server sent in its place.
-    if (
-        suffix
-        and not name.lower().endswith(CHECKPOINT_SUFFIXES)
-        and all(byte >= 32 or byte in b"\t\r\n" for byte in start)
-    ):
+    is_text = all(byte >= 32 or byte in b"\t\r\n" for byte in start)
+    if is_text and suffix and not name.lower().endswith(CHECKPOINT_SUFFIXES):
         return unsupported("a text file, not a checkpoint", "Name the file that holds the weights, or its folder")
     return DamagedCheckpointError("it is not a torch or safetensors checkpoint, or its start is damaged")
 

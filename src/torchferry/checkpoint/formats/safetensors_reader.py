@@ -15,16 +15,7 @@ import torch
 from torchferry import _torch
 from torchferry._files.explaining import with_cure
 from torchferry.checkpoint.disk import raw
-from torchferry.checkpoint.formats import safetensors_types
-from torchferry.checkpoint.formats.safetensors_format import (
-    CHECKSUM,
-    CONTAINERS,
-    FORMAT_VERSION,
-    LARGEST_HEADER,
-    LAYOUT,
-    header_checksum,
-    max_storage_bytes,
-)
+from torchferry.checkpoint.formats import safetensors_format as spec
 from torchferry.checkpoint.formats.torch_format import Contents
 from torchferry.checkpoint.pickling import depth, rebuild
 from torchferry.checkpoint.pickling.allowlist import AllowedNames, require
@@ -49,7 +40,7 @@ class _Reader:
     def __init__(self, source: raw.Source, builder: Builder) -> None:
         self._source, self._builder = source, builder
         (length,) = struct.unpack("<Q", source.read_at(0, 8))
-        require(length <= LARGEST_HEADER, "header length")
+        require(length <= spec.LARGEST_HEADER, "header length")
         text = source.read_at(8, length)
         self._header = json.loads(text)
         # We write the metadata last and add no spaces. The safetensors library writes it first.
@@ -58,12 +49,11 @@ class _Reader:
         self._metadata = dict(self._header.pop("__metadata__", None) or {})
         self._layout, self._tree = self._own_layout()
         self._start = end = 8 + length
-        self._forms = {key: safetensors_types.decode(key, e["dtype"], e["shape"]) for key, e in self._header.items()}
+        self._forms = {key: spec.decode(key, e["dtype"], e["shape"]) for key, e in self._header.items()}
         for key, entry in sorted(self._header.items(), key=lambda item: item[1]["data_offsets"]):
             size = self._size_of(key)
-            require(
-                entry["data_offsets"] == [end - self._start, end - self._start + size], f"position for {key!r}", key
-            )
+            start = end - self._start
+            require(entry["data_offsets"] == [start, start + size], f"position for {key!r}", key)
             end += size
         source.require(0, end)
         require(end == source.size, "end: there are bytes after the last tensor")
@@ -73,10 +63,8 @@ class _Reader:
             if "view" in note:
                 self._members[note["view"][0]].append(key)
         sizes = self._layout.get("storages", [])
-        require(
-            sum(sizes) <= max_storage_bytes(source.size) + max_storage_bytes(0) * len(sizes),
-            "size of a shared storage",
-        )
+        limit = spec.max_storage_bytes(source.size) + spec.max_storage_bytes(0) * len(sizes)
+        require(sum(sizes) <= limit, "size of a shared storage")
         self._shared = [
             Stored(torch.uint8, size, "cpu", functools.partial(self._fill_shared, number))
             for number, size in enumerate(sizes)
@@ -106,14 +94,14 @@ class _Reader:
 
     def _own_layout(self) -> tuple[dict[str, Any], Any]:
         """Return torchferry's notes ({} if absent or outdated), and the nesting in a list of one (None if unusable)."""
-        text, checksum = self._metadata.pop(LAYOUT, None), self._metadata.pop(CHECKSUM, None)
+        text, checksum = self._metadata.pop(spec.LAYOUT, None), self._metadata.pop(spec.CHECKSUM, None)
         if text is None and (checksum is None or self._is_rewritten):
             return {}, None
-        is_current = checksum == header_checksum(text or "", self._header)
+        is_current = checksum == spec.header_checksum(text or "", self._header)
         if not is_current and not self._is_rewritten:
             raise DamagedCheckpointError("the checksum of its header is wrong")
         layout = json.loads(text)
-        if layout["version"] > FORMAT_VERSION:
+        if layout["version"] > spec.FORMAT_VERSION:
             problem = f"it has format version {layout['version']}"
             raise with_cure(UnsupportedCheckpointError, problem, "Upgrade torchferry")
         tree = {"list": [layout["tree"]]}
@@ -143,8 +131,8 @@ class _Reader:
         if kind == "tensor":
             return self._tensor(self._notes[items].get("same", items))
         if kind in ("list", "tuple"):
-            return CONTAINERS[kind](self._unflatten(item, level + 1) for item in items)
-        mapping = CONTAINERS[kind]((key, self._unflatten(value, level + 1)) for key, value in items)
+            return spec.CONTAINERS[kind](self._unflatten(item, level + 1) for item in items)
+        mapping = spec.CONTAINERS[kind]((key, self._unflatten(value, level + 1)) for key, value in items)
         if "_metadata" in tree:
             mapping._metadata = self._unflatten(tree["_metadata"], level + 1)
         return mapping
@@ -182,8 +170,6 @@ class _Reader:
             values = torch.empty(shape, dtype=dtype, device="cpu")
             is_sound &= self._fill(key, raw.memory_of(values))
             if values.numel():
-                view = aliasing.view_in(
-                    storage, values.dtype, values.shape, aliasing.Placement(offset, stride), conj, neg
-                )
+                view = aliasing.view_in(storage, dtype, values.shape, aliasing.Placement(offset, stride), conj, neg)
                 aliasing.write_through(view, values)
         return is_sound

@@ -13,16 +13,7 @@ from torchferry import _torch
 from torchferry._files.explaining import with_cure
 from torchferry.checkpoint.disk import raw
 from torchferry.checkpoint.disk.checksums import crc32
-from torchferry.checkpoint.formats import safetensors_types
-from torchferry.checkpoint.formats.safetensors_format import (
-    CHECKSUM,
-    CONTAINERS,
-    FORMAT_VERSION,
-    LARGEST_HEADER,
-    LAYOUT,
-    header_checksum,
-    max_storage_bytes,
-)
+from torchferry.checkpoint.formats import safetensors_format as spec
 from torchferry.checkpoint.pickling import depth
 from torchferry.errors import UnsavableError
 from torchferry.tensors import aliasing, nests
@@ -55,13 +46,13 @@ class Flattened:
             key = ".".join(map(str, path)) if path else "tensor"
             if not aliasing.is_dense(node) or type(node) not in (torch.Tensor, torch.nn.Parameter):
                 raise refuse("safetensors holds only plain dense tensors")
-            if safetensors_types.encode(node) is None:
+            if spec.encode(node) is None:
                 raise refuse(f"safetensors has no {_torch.dtype_name(node.dtype)}")
             if key in self.tensors or key == "__metadata__":
                 raise refuse(f"its name in the file, {key!r}, is taken")
             self.tensors[key] = node
             return {"tensor": key}
-        if type(node) not in CONTAINERS.values():
+        if type(node) not in spec.CONTAINERS.values():
             raise refuse(f"safetensors cannot hold a {type(node).__name__}")
         if not isinstance(node, dict):
             return {type(node).__name__: [self._flatten(item, (*path, n)) for n, item in enumerate(node)]}
@@ -80,7 +71,7 @@ def _repeated_values(root: Any) -> int:
 
     def size(node: Any, level: int) -> int:
         nonlocal distinct
-        if type(node) not in CONTAINERS.values() or level > depth.MAX_DEPTH:
+        if type(node) not in spec.CONTAINERS.values() or level > depth.MAX_DEPTH:
             return 1
         if id(node) not in sizes:
             sizes[id(node)] = 1  # a cycle is refused later, as too deep
@@ -105,7 +96,7 @@ def write(sink: raw.Sink, flattened: Flattened, metadata: Mapping[str, str]) -> 
     for group in aliasing.alias_groups(named.values()):
         if len(group) > 1:
             packing = aliasing.Packing(group)
-            if packing.nbytes > max_storage_bytes(sum(v.numel() * v.element_size() for v in group)):
+            if packing.nbytes > spec.max_storage_bytes(sum(v.numel() * v.element_size() for v in group)):
                 name = first_names[id(group[0])]
                 problem = f"cannot store {name}: it overlaps other views in a far larger storage"
                 keys = tuple(first_names[id(view)] for view in group)
@@ -120,12 +111,15 @@ def write(sink: raw.Sink, flattened: Flattened, metadata: Mapping[str, str]) -> 
     end = 0
     for key in order:
         start, end = end, end + named[key].numel() * named[key].element_size()
-        code, shape = safetensors_types.encode(named[key]) or (None, None)
+        code, shape = spec.encode(named[key]) or (None, None)
         header[key] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
-    layout = json.dumps({"version": FORMAT_VERSION, "tree": flattened.tree, "tensors": notes, "storages": storages})
-    header["__metadata__"] = {"format": "pt", **metadata, LAYOUT: layout, CHECKSUM: header_checksum(layout, header)}
+    layout = json.dumps(
+        {"version": spec.FORMAT_VERSION, "tree": flattened.tree, "tensors": notes, "storages": storages}
+    )
+    ours = {spec.LAYOUT: layout, spec.CHECKSUM: spec.header_checksum(layout, header)}
+    header["__metadata__"] = {"format": "pt", **metadata, **ours}
     text = json.dumps(header, separators=(",", ":")).encode()
-    if len(text) > LARGEST_HEADER:
+    if len(text) > spec.LARGEST_HEADER:
         problem = f"what is not tensors takes {len(text)} bytes, more than safetensors allows"
         raise with_cure(UnsavableError, problem, _USE_TORCH_FORMAT)
     text += b" " * (-len(text) % 8)

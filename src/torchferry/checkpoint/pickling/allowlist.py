@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch.torch_version import TorchVersion
 
-from torchferry._files.explaining import with_cure
+from torchferry._files.explaining import left_to_torch, with_cure
 from torchferry.checkpoint.pickling.depth import MAX_DEPTH, TOO_DEEP
 from torchferry.errors import DamagedCheckpointError, UnsafeCheckpointError, UnsupportedCheckpointError
 
@@ -85,8 +85,7 @@ def _ordered_dict(pairs: Any = ()) -> collections.OrderedDict[Any, Any]:
 def _default_dict(factory: Any = None) -> collections.defaultdict[Any, Any]:
     # Loading never calls the factory, and a file can only reach classes that are listed here or allowed.
     if factory is not None and not callable(factory):
-        problem = "it holds a defaultdict whose factory is a function of numpy's or torch's"
-        raise with_cure(UnsupportedCheckpointError, problem, "If you trust the file, open it with torch.load")
+        raise left_to_torch("it holds a defaultdict whose factory is a function of numpy's or torch's")
     return collections.defaultdict(factory)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from torchferry._files.explaining import with_cure
+from torchferry._files.explaining import left_to_torch, with_cure
 from torchferry.checkpoint.pickling.allowlist import require
 from torchferry.checkpoint.pickling.depth import Chains
 from torchferry.checkpoint.pickling.placeholders import Placeholder
@@ -17,18 +17,14 @@ from torchferry.errors import UnsupportedCheckpointError
 
 Array = np.ndarray[Any, Any]
 
-_USE_TORCH = "If you trust the file, open it with torch.load"
-
 
 def _dtype(code: str, *flags: Any) -> np.dtype[Any]:
     if isinstance(code, type):
-        problem = f"it holds a numpy array of {code.__name__}, which is not one of numpy's own types"
-        raise with_cure(UnsupportedCheckpointError, problem, _USE_TORCH)
+        raise left_to_torch(f"it holds a numpy array of {code.__name__}, which is not one of numpy's own types")
     require(isinstance(code, str) and re.fullmatch(r"[biufcSUMmOV]\d{1,7}", code), "numpy type")
     if code[0] == "V":
-        raise with_cure(
-            UnsupportedCheckpointError, "it holds a structured numpy array", "Store its fields as separate arrays"
-        )
+        problem = "it holds a structured numpy array"
+        raise with_cure(UnsupportedCheckpointError, problem, "Store its fields as separate arrays")
     return np.dtype("O" if code[0] == "O" else code, False, True)
 
 
@@ -37,10 +33,9 @@ def _as_bytes(data: Any) -> Any:
 
 
 def _scalar(dtype: Any, data: Any) -> Any:
-    require(
-        isinstance(dtype, np.dtype) and not dtype.hasobject and len(_as_bytes(data)) == dtype.itemsize, "numpy scalar"
-    )
-    return np.frombuffer(_as_bytes(data), dtype)[0] if dtype.itemsize else dtype.type()
+    data = _as_bytes(data)
+    require(isinstance(dtype, np.dtype) and not dtype.hasobject and len(data) == dtype.itemsize, "numpy scalar")
+    return np.frombuffer(data, dtype)[0] if dtype.itemsize else dtype.type()
 
 
 def _from_buffer(data: Any, dtype: Any, shape: Any, order: str) -> Array:
@@ -77,9 +72,8 @@ class Arrays:
             model: Any = target
             if target.kind in "Mm":
                 unit, count = state[8][1][:2]
-                model = np.dtype(
-                    target.str[1:3] if unit == b"generic" else f"{target.str[1:3]}[{count:d}{unit.decode()}]"
-                )
+                units = "" if unit == b"generic" else f"[{count:d}{unit.decode()}]"
+                model = np.dtype(target.str[1:3] + units)
             own: Any = model.__reduce__()[2]  # use numpy's own state; take only the byte order from the file
             type(model).__setstate__(target, (own[0], state[1], *own[2:]))
             return
@@ -87,10 +81,8 @@ class Arrays:
         *_, shape, dtype, is_fortran, data = state
         if isinstance(dtype, Placeholder):
             return
-        require(
-            isinstance(dtype, np.dtype) and len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape),
-            "numpy array",
-        )
+        require(isinstance(dtype, np.dtype), "numpy array")
+        require(len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape), "numpy array")
         if dtype.hasobject:
             require(type(data) is list and len(data) == math.prod(shape), "numpy array")
             self._chains.link(target, (item for item in data if isinstance(item, np.ndarray)))

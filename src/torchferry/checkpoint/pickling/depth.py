@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from torchferry._files.explaining import with_cure
-from torchferry.errors import CheckpointError, DamagedCheckpointError, UnsupportedCheckpointError
+from torchferry._files.explaining import left_to_torch
+from torchferry.errors import DamagedCheckpointError
 from torchferry.tensors import nests
 
 MAX_DEPTH = 100
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _DEEPEST_PICKLED = 10_000  # pickle itself stops before this, so no program wrote a deeper file
 _SEQUENCES = frozenset({list, tuple})
-
-
-def too_deep() -> CheckpointError:
-    return with_cure(UnsupportedCheckpointError, TOO_DEEP, "If you trust the file, open it with torch.load")
 
 
 def check_depth(root: Any) -> None:
@@ -36,7 +32,7 @@ def check_depth(root: Any) -> None:
                     below += [value for _, value in nests.children(node) or ()]
         if not below:
             if depth > MAX_DEPTH:
-                raise too_deep()
+                raise left_to_torch(TOO_DEEP)
             return
         level = [node for node in below if type(node) not in nests.ATOMS]
     raise DamagedCheckpointError(TOO_DEEP)
@@ -57,7 +53,7 @@ class Chains:
             depth = 1 + self._depth_of(item)
             # pickle fills an object before it puts it in another, unless they form a cycle.
             if depth > MAX_DEPTH or id(outer) in self._held:
-                raise too_deep()
+                raise left_to_torch(TOO_DEEP)
             self._held[id(item)] = item
             self._depths[id(outer)] = outer, max(depth, self._depth_of(outer))
 

@@ -97,20 +97,14 @@ def _locate_failure(obj: Any, allowed: allowlist.AllowedNames, error: Exception)
             if type(value) in nests.ATOMS or id(value) in seen:
                 continue
             seen.add(id(value))
-            if failure := _failure_of(value, allowed):
+            try:
+                _pickle(value, allowed)
+            except _FAILURES as failure:
                 obj, path, error = value, (*path, step), failure
                 break
         else:
             break
     return path, error
-
-
-def _failure_of(obj: Any, allowed: allowlist.AllowedNames) -> Exception | None:
-    try:
-        _pickle(obj, allowed)
-    except _FAILURES as error:
-        return error
-    return None
 
 
 class _Reference(tuple[Any, ...]):
@@ -161,7 +155,8 @@ class _Pickler(pickle.Pickler):
             self.may_be_refused |= kind not in _torch.PLAIN_TENSORS or bool(vars(obj))
             return self._resolved(obj, lambda tensor: reductions.reduce_tensor(tensor, self._allowed))
         self.names_bytes |= obj is bytes
-        self.may_be_refused = self.may_be_refused or not _always_loads(obj)
+        # Spare the trial load where possible: it takes several times as long as pickling.
+        self.may_be_refused = self.may_be_refused or not (id(obj) in _NAMED_BY_US or allowlist.is_plain_data(obj))
         return NotImplemented
 
     def _dense(self, tensor: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
@@ -196,8 +191,3 @@ _NAMED_BY_US = {
     *map(id, _STORAGE_CLASSES.values()),
     *(id(getattr(_utils, name, None)) for name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")),
 }
-
-
-def _always_loads(obj: Any) -> bool:
-    """Whether a trial load can be spared. It takes several times as long as pickling."""
-    return id(obj) in _NAMED_BY_US or allowlist.is_plain_data(obj)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from torchferry import _release, _torch, tensors
-from torchferry._files.explaining import with_cure
+from torchferry._files.explaining import left_to_torch
 from torchferry.checkpoint.disk import raw
 from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
 from torchferry.tensors import aliasing, nests
@@ -41,20 +41,13 @@ STORAGE_TYPES = {
 }
 QUANTIZED_AS = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
 
+_TOO_EXPANDED = "it holds an expanded tensor whose copy would be far larger than the file"
 _THREADED_BYTES = 1 << 16  # smaller reads would only contend for the interpreter's lock
-_WIDTHS: dict[torch.dtype, int] = {}
 
 
+@functools.cache
 def width_of(dtype: torch.dtype) -> int:
-    if dtype not in _WIDTHS:
-        _WIDTHS[dtype] = torch.empty(0, dtype=QUANTIZED_AS.get(dtype, dtype), device=CPU).element_size()
-    return _WIDTHS[dtype]
-
-
-def needs_torch(what: str, version: str) -> UnsupportedCheckpointError:
-    return UnsupportedCheckpointError(
-        f"it holds {what}, which needs torch {version} or newer; this is {torch.__version__}"
-    )
+    return torch.empty(0, dtype=QUANTIZED_AS.get(dtype, dtype), device=CPU).element_size()
 
 
 def dtype_named(name: str) -> torch.dtype | None:
@@ -64,7 +57,8 @@ def dtype_named(name: str) -> torch.dtype | None:
     introduced = {"float4_": "2.8", "float8_e8m0": "2.7", "float8_e4m3fnuz": "2.2", "float8_e5m2fnuz": "2.2"}
     for start, version in {**introduced, "float8_": "2.1", "bits": "2.1", "uint": "2.3", "int": "2.6"}.items():
         if name.startswith(start) and any(map(str.isdigit, name)):
-            raise needs_torch(f"{name} tensors", version)
+            problem = f"it holds {name} tensors, which needs torch {version} or newer; this is {torch.__version__}"
+            raise UnsupportedCheckpointError(problem)
     return None
 
 
@@ -160,7 +154,7 @@ class Builder:
     def from_host(self, host: torch.Tensor, dtype: torch.dtype, tag: str, requires_grad: bool) -> torch.Tensor:
         """Rebuild a tensor that torch saved as a host copy, as 1.12 does for MPS, whose storages it cannot save."""
         if not host.is_meta and _is_hugely_expanded(host):
-            raise _too_expanded()
+            raise left_to_torch(_TOO_EXPANDED)
         self.finish_reading()
         target = self.retype.get(dtype, dtype)
         tensor = host.to(target, copy=True).to(self.device or "meta").requires_grad_(requires_grad)
@@ -176,7 +170,7 @@ class Builder:
         parts = [part.detach().cpu() for part in (*indices, values)]
         most = sum(part.numel() for part in parts[:-1])  # a graph's values are often one expanded number
         if any(map(_is_hugely_expanded, parts[:-1])) or (_is_hugely_expanded(parts[-1]) and values.numel() > most):
-            raise _too_expanded()
+            raise left_to_torch(_TOO_EXPANDED)
         checked: dict[str, Any] = {"check_invariants": True} if _release.CHECKS_SPARSE_INVARIANTS else {}
         if is_coo:
             tensor = torch.sparse_coo_tensor(parts[0], parts[1], size, device=CPU, **checked)
@@ -191,7 +185,7 @@ class Builder:
         if self.device is None:
             return self.derived(integers, integers, dtype=stored.dtype)
         if _is_hugely_expanded(integers):
-            raise _too_expanded()
+            raise left_to_torch(_TOO_EXPANDED)
         self.finish_reading()
         if scheme[0] == torch.per_tensor_affine:
             tensor = torch._make_per_tensor_quantized_tensor(integers.cpu(), *scheme[1:])
@@ -230,11 +224,6 @@ class Builder:
     def _read(self, stored: Stored, data: torch.Tensor) -> None:
         if not stored.fill(raw.memory_at(data.data_ptr(), stored.nbytes)):
             self.damaged.add(stored)
-
-
-def _too_expanded() -> UnsupportedCheckpointError:
-    problem = "it holds an expanded tensor whose copy would be far larger than the file"
-    return with_cure(UnsupportedCheckpointError, problem, "If you trust the file, open it with torch.load")
 
 
 def _is_hugely_expanded(tensor: torch.Tensor) -> bool:

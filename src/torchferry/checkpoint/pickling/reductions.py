@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from torchferry.errors import UnsavableError
 from torchferry.tensors import aliasing
 
 _utils = _torch.TORCH._utils
+_unsavable = functools.partial(with_cure, UnsavableError)
 
 
 class StorageOf(NamedTuple):
@@ -38,19 +40,13 @@ def reduce_tensor(tensor: torch.Tensor, allowed: AllowedNames) -> Any:
     is_special = aliasing.is_lazy(tensor) or aliasing.wraps_other_tensors(kind) or is_nested
     is_allowed = kind in allowed or (is_nested and getattr(_utils, "_rebuild_nested_tensor", None) in allowed)
     if _torch.is_dtensor(tensor):
-        raise with_cure(
-            UnsavableError, "it is a DTensor", "Use torchferry.Checkpoints, or gather it with `.full_tensor()`"
-        )
+        raise _unsavable("it is a DTensor", "Use torchferry.Checkpoints, or gather it with `.full_tensor()`")
     if is_allowed and (is_special or _overrides(kind, "__reduce_ex__")):
         return with_storages_marked(tensor.__reduce_ex__(2))
     if aliasing.is_lazy(tensor):
-        raise with_cure(
-            UnsavableError, "it belongs to a lazy module that has not run yet", "Run one forward pass first"
-        )
+        raise _unsavable("it belongs to a lazy module that has not run yet", "Run one forward pass first")
     if is_special or tensor.is_mkldnn:
-        raise with_cure(
-            UnsavableError, f"it is a special kind of tensor ({kind.__name__})", "Convert it to plain tensors first"
-        )
+        raise _unsavable(f"it is a special kind of tensor ({kind.__name__})", "Convert it to plain tensors first")
     with torch._C.DisableTorchFunction():
         bare = tensor.detach()
     state: Any = tensor.__getstate__() if _overrides(kind, "__getstate__") else dict(vars(tensor))
@@ -59,10 +55,8 @@ def reduce_tensor(tensor: torch.Tensor, allowed: AllowedNames) -> Any:
     if kind is torch.nn.Parameter:
         reduced = _utils._rebuild_parameter, (bare, tensor.requires_grad, hooks)
     elif tensor.is_meta:
-        reduced = (
-            _utils._rebuild_meta_tensor_no_storage,
-            (bare.dtype, tuple(bare.shape), bare.stride(), tensor.requires_grad),
-        )
+        arguments = bare.dtype, tuple(bare.shape), bare.stride(), tensor.requires_grad
+        reduced = _utils._rebuild_meta_tensor_no_storage, arguments
     elif tensor.is_quantized:
         reduced = _utils._rebuild_qtensor, (*_quantized_parts(bare), False, hooks)
     elif tensor.layout is not torch.strided:
@@ -102,7 +96,7 @@ def _sparse_parts(tensor: torch.Tensor) -> Iterator[Any]:
 
 def _quantized_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
     if tensor.dtype not in rebuild.QUANTIZED_AS:
-        raise with_cure(UnsavableError, f"{tensor.dtype} packs several values to a byte", "Dequantize it first")
+        raise _unsavable(f"{tensor.dtype} packs several values to a byte", "Dequantize it first")
     integers = tensor.int_repr().contiguous()
     scheme: tuple[Any, ...]
     if tensor.qscheme() == torch.per_tensor_affine:

@@ -63,13 +63,8 @@ class TensorCalls:
         dtype: torch.dtype,
         bits: Any = None,
     ) -> torch.Tensor:
-        require(
-            type(stored) is Stored
-            and isinstance(size, tuple)
-            and type(stride) is tuple
-            and dtype not in rebuild.QUANTIZED_AS,
-            "tensor",
-        )
+        require(type(stored) is Stored and isinstance(size, tuple) and type(stride) is tuple, "tensor")
+        require(dtype not in rebuild.QUANTIZED_AS, "tensor")
         self.bare_storages -= 1
         conj, neg = (bool(bits.get("conj")), bool(bits.get("neg"))) if bits else (False, False)
         tensor = self._builder.tensor(stored, dtype, offset, size, stride, conj, neg)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from torchferry import _torch
-from torchferry._files.explaining import with_cure
+from torchferry._files.explaining import left_to_torch, with_cure
 from torchferry.checkpoint.pickling import allowlist, depth, rebuild
 from torchferry.checkpoint.pickling.allowlist import check_keys, require
 from torchferry.checkpoint.pickling.arrays import Arrays
@@ -37,7 +37,6 @@ _USUAL = (
     "NEWTRUE EMPTY_TUPLE EMPTY_LIST EMPTY_DICT EMPTY_SET BININT BININT1 BININT2 LONG1 BINFLOAT BINUNICODE "
     "SHORT_BINSTRING BINPERSID LONG_BINGET BINPUT"
 )
-_USE_TORCH = "If you trust the file, open it with torch.load"
 _MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 
 
@@ -84,9 +83,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         except Exception as error:
             if _torch.is_out_of_memory(error):
                 raise
-            raise DamagedCheckpointError(
-                f"its pickle is malformed ({type(error).__name__}: {str(error)[:200]})"
-            ) from error
+            problem = f"its pickle is malformed ({type(error).__name__}: {str(error)[:200]})"
+            raise DamagedCheckpointError(problem) from error
         finally:
             # These refer back to this object, and the cycle would keep every tensor until the next collection.
             self._functions.clear()
@@ -138,7 +136,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             if module == "torch" and (dtype := rebuild.dtype_named(name)) is not None:
                 return dtype
             if name.endswith("Storage"):
-                raise with_cure(UnsupportedCheckpointError, f"it holds a {name[:80]}", _USE_TORCH)
+                raise left_to_torch(f"it holds a {name[:80]}")
         return self._substitute(dotted)
 
     def _substitute(self, name: str) -> Any:
@@ -192,9 +190,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
             if _torch.is_out_of_memory(error):
                 raise
             problem = f"{allowlist.name_of(owner)} failed to rebuild it ({type(error).__name__}: {str(error)[:200]})"
-            raise with_cure(
-                UnsupportedCheckpointError, problem, "Use the release of that code that saved it"
-            ) from error
+            cure = "Use the release of that code that saved it"
+            raise with_cure(UnsupportedCheckpointError, problem, cure) from error
         if not isinstance(result, type | types.FunctionType | types.ModuleType):
             self._made[id(result)] = result
         return result
@@ -215,11 +212,8 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         if isinstance(tensor, Placeholder):  # a subclass that wraps other tensors
             tensor.__setstate__(state)
             return tensor
-        require(
-            isinstance(tensor, torch.Tensor)
-            and (kind in (torch.Tensor, torch.nn.Parameter) or id(kind) in self._trusted),
-            "tensor",
-        )
+        require(isinstance(tensor, torch.Tensor), "tensor")
+        require(kind in _torch.PLAIN_TENSORS or id(kind) in self._trusted, "tensor")
         if not issubclass(kind, torch.Tensor):  # a placeholder for a class that is not allowed
             return tensor
         if type(tensor) is not kind:
@@ -240,8 +234,7 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         require(isinstance(state, dict) and all(isinstance(name, str) for name in state), "set of attributes")
         if allowlist.shadows_method(target, state):
             require(not isinstance(target, dict), "set of attributes")
-            problem = f"it holds a {type(target).__name__} with an attribute that would replace a method"
-            raise with_cure(UnsupportedCheckpointError, problem, _USE_TORCH)
+            raise left_to_torch(f"it holds a {type(target).__name__} with an attribute that would replace a method")
         if isinstance(target, torch.nn.Module):
             target.__setstate__(state)
         else:

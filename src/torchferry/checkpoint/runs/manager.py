@@ -70,9 +70,8 @@ class Checkpoints:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be 1 or more, or None to keep every checkpoint, not {keep!r}")
         for name, obj in stateful.items():
-            if not isinstance(obj, torch.Generator) and not (
-                hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
-            ):
+            has_state = hasattr(obj, "state_dict") and hasattr(obj, "load_state_dict")
+            if not has_state and not isinstance(obj, torch.Generator):
                 raise TypeError(f"{name} is a {type(obj).__name__}, which has no state_dict() and load_state_dict()")
         self._folder = Path(folder).absolute()
         self._keep, self._allowed, self._stateful = keep, AllowedNames(allow), stateful

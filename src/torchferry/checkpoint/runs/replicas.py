@@ -26,9 +26,8 @@ def divide(live: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
 
     def measure() -> tuple[dict[str, list[torch.Tensor]], dict[str, tuple[str, str]]]:
         learned = {name: fingerprint(_learned(live[name], state)) for name, state in states.items()}
-        return _groups(states, fingerprint), {
-            name: (digest(fingerprint(states[name])), learned[name]) for name in states
-        }
+        summary = {name: (digest(fingerprint(state)), learned[name]) for name, state in states.items()}
+        return _groups(states, fingerprint), summary
 
     groups, summary = ranks.together(measure)
     everyone = ranks.gathered((list(groups), summary))

@@ -170,9 +170,8 @@ class Restoration:
         saved = optimizer_state.reordered(saved, orders)
         for old, new in zip(saved["param_groups"], optimizer.param_groups, strict=True):
             parameters.update(zip(old["params"], new["params"], strict=True))
-            groups.append(
-                {**old, **{option: new[option] for option in (*_DEVICE_OPTIONS, "param_names") if option in new}}
-            )
+            kept = {option: new[option] for option in (*_DEVICE_OPTIONS, "param_names") if option in new}
+            groups.append({**old, **kept})
         state = {
             key: nests.Rebuilder(lambda leaf, key=key: self._place(leaf, parameters.get(key)))(entry)  # type: ignore[misc]
             for key, entry in saved["state"].items()
@@ -187,16 +186,9 @@ class Restoration:
         if isinstance(live, dict) and "_growth_tracker" in live and isinstance(saved, dict) and not saved:
             return live  # a gradient scaler that was disabled then has no state, and starts afresh
         # Do not compare the keys if either state is empty, as a disabled scaler's is.
-        if (
-            about["class"] != type(obj).__name__
-            and isinstance(live, dict)
-            and isinstance(saved, dict)
-            and live
-            and saved
-        ):
-            self._report(
-                name, [str(key) for key in live if key not in saved], [str(key) for key in saved if key not in live], {}
-            )
+        if about["class"] != type(obj).__name__ and all(isinstance(state, dict) and state for state in (live, saved)):
+            missing = [str(key) for key in live if key not in saved]
+            self._report(name, missing, [str(key) for key in saved if key not in live], {})
         now = dict(tensors.named_tensors(live))
         counterparts = {id(leaf): now.get(path) for path, leaf in nests.leaves(saved)}
 
