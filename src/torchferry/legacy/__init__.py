@@ -1,4 +1,7 @@
-"""Restoring what newer releases of torch, torchvision and numpy removed, for code that would otherwise fail."""
+"""Restoring what newer releases of torch, torchvision and numpy removed, for code that would otherwise fail.
+
+Read `removals.py` first. `names.py` lists removed names, which `missing.py` supplies; `calls.py` mends old calls.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from torchferry.legacy import arguments, missing
 
 
 def parts(has_torch: bool, allowed: Callable[[], Sequence[str]] | None) -> Iterator[Part]:
-    """The first two need no torch, since a script may use numpy or parse its arguments before importing it.
+    """Yield the session's parts. Two need no torch, since a script may use numpy or parse its arguments before that.
 
     Without `allowed`, `torch.load` keeps today's rules.
     """

@@ -92,9 +92,8 @@ def _optimizers(patches: Patches, log: Log) -> None:
 
     def make_scheduler(original: Function) -> Function:
         def init(scheduler: Any, *args: Any, **kwargs: Any) -> None:
-            is_last = (
-                len(args) > 2 and type(args[-1]) is bool and len(args) == len(inspect.signature(original).parameters)
-            )
+            ends_in_a_flag = len(args) > 2 and type(args[-1]) is bool
+            is_last = ends_in_a_flag and len(args) == len(inspect.signature(original).parameters)
             if "verbose" in kwargs or is_last:
                 _VERBOSE.record(log)
                 kwargs.pop("verbose", None)
@@ -105,11 +104,8 @@ def _optimizers(patches: Patches, log: Log) -> None:
     if _BETAS.has_happened:
         wrap_method(patches, torch.optim.Adam, "__init__", make_adam, Stage.REDIRECT)
     for kind in vars(torch.optim.lr_scheduler).values() if _VERBOSE.has_happened else ():
-        if (
-            isinstance(kind, type)
-            and issubclass(kind, torch.optim.lr_scheduler.LRScheduler)
-            and "__init__" in vars(kind)
-        ):
+        is_scheduler = isinstance(kind, type) and issubclass(kind, torch.optim.lr_scheduler.LRScheduler)
+        if is_scheduler and "__init__" in vars(kind):
             wrap_method(patches, kind, "__init__", make_scheduler)
 
 
@@ -128,7 +124,7 @@ def _signals(patches: Patches, log: Log) -> None:
         def istft(input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if _is_real(input) and input.shape[-1:] == (2,):
                 _ISTFT.record(log)
-                input = torch.complex(*input.unbind(-1))
+                input = functions.as_complex(input)
             return original(input, *args, **kwargs)
 
         return istft
@@ -148,7 +144,7 @@ def _is_real(value: Any) -> bool:
 
 
 def _masks(patches: Patches, log: Log) -> None:
-    """Comparisons once gave contiguous uint8 tensors. Each call is repaired only after torch has refused it."""
+    """Allow what worked when comparisons gave contiguous uint8 tensors. A call is repaired only once torch refuses."""
 
     def retrying(removal: Removal, refusal: str, repair: Function, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -171,9 +167,7 @@ def _masks(patches: Patches, log: Log) -> None:
         return original(tensor, mask.bool(), *rest) if mask.dtype is torch.uint8 else None
 
     def one_minus(original: Function, mask: torch.Tensor, number: Any) -> Any:
-        if mask.dtype is not torch.bool or type(number) not in (int, float) or number != 1:
-            return None
-        return ~mask
+        return ~mask if mask.dtype is torch.bool and type(number) in (int, float) and number == 1 else None
 
     repairs: dict[str, tuple[Removal, str, Function]] = {
         "view": (_VIEW, "view size is not compatible", view),
@@ -205,7 +199,7 @@ def _linear_algebra(patches: Patches, log: Log) -> None:
 
 
 def _operations(patches: Patches, log: Log) -> None:
-    """It now returns a pair, of the operator and its overloads. Old code calls the result, and new code unpacks it."""
+    """Make the pair that `_jit_get_operation` now returns callable. Old code calls it, and new code unpacks it."""
 
     class CallablePair(tuple[Any, ...]):
         name: str

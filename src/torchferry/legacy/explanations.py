@@ -64,6 +64,7 @@ _LAST_LINES = 3  # of the traceback, which some patterns look at
 
 
 def of(error: BaseException) -> str | None:
+    """Return the explanation of an error that a removal caused, or None."""
     failing_line = [frame.line or "" for frame in traceback.extract_tb(error.__traceback__)[-_LAST_LINES:]]
     text = "\n".join([*failing_line, *traceback.format_exception_only(error)])
     if isinstance(error, SyntaxError) and re.search(r"\basync\s*=", error.text or ""):

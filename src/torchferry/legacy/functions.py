@@ -20,12 +20,12 @@ def _transform(name: str, values: torch.Tensor, axes: int, normalized: bool, **o
     return getattr(torch.fft, name)(values, dim=tuple(range(-axes, 0)), norm=norm, **options)
 
 
-def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
+def as_complex(pairs: torch.Tensor) -> torch.Tensor:
     return torch.complex(*pairs.unbind(-1))
 
 
 def ifft(input: torch.Tensor, signal_ndim: int, normalized: bool = False) -> torch.Tensor:
-    return torch.view_as_real(_transform("ifftn", _as_complex(input), signal_ndim, normalized).resolve_conj())
+    return torch.view_as_real(_transform("ifftn", as_complex(input), signal_ndim, normalized).resolve_conj())
 
 
 def rfft(input: torch.Tensor, signal_ndim: int, normalized: bool = False, onesided: bool = True) -> torch.Tensor:
@@ -38,7 +38,7 @@ def irfft(
     sizes = list(signal_sizes or input.shape[-1 - signal_ndim : -1])
     if onesided and not signal_sizes:
         sizes[-1] = 2 * sizes[-1] - 1  # an odd length was assumed, where today's function assumes an even one
-    return _transform("irfftn", _as_complex(input), signal_ndim, normalized, s=sizes)
+    return _transform("irfftn", as_complex(input), signal_ndim, normalized, s=sizes)
 
 
 def symeig(input: torch.Tensor, eigenvectors: bool = False, upper: bool = True) -> Any:
@@ -47,7 +47,7 @@ def symeig(input: torch.Tensor, eigenvectors: bool = False, upper: bool = True) 
 
 
 def eig(input: torch.Tensor, eigenvectors: bool = False) -> Any:
-    """A conjugate pair of vectors is stored as two real columns: the real part, then the imaginary one."""
+    """Return the old `eig`'s results, where a conjugate pair of vectors is two real columns: real, then imaginary."""
     values, vectors = torch.linalg.eig(input)
     columns = torch.where(values.imag < 0, -vectors.imag, vectors.real)
     return _Eigen(torch.view_as_real(values), columns if eigenvectors else input.new_empty(0))
@@ -78,7 +78,7 @@ def zero_gradients(x: torch.Tensor | Iterable[Any]) -> None:
 
 
 def model_urls(family: str) -> dict[str, str]:
-    """The first weights of each model, which are those that the old table named."""
+    """Return the URL of each model's first weights, which are those that the old table named."""
     models: Any = sys.modules["torchvision.models"]
     kinds = {name: models.get_model_weights(name) for name in models.list_models()}
     return {

@@ -106,5 +106,5 @@ def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any
 
 
 def _device_of(storage: Any) -> torch.device:
-    """Asked of a tensor, whose device also tells its side on the CPU."""
+    """Return a storage's device as a tensor on it reports it, which also tells its side on the CPU."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).device

@@ -16,19 +16,8 @@ from torchferry.findings.log import Log
 from torchferry.legacy.names import MODULES, NAMES, Name
 from torchferry.legacy.removals import Removal
 
-_PLAIN_ROOTS = (
-    "torch",
-    "torchvision",
-    "PIL",
-    "builtins",
-    "collections",
-    "itertools",
-    "math",
-    "queue",
-    "time",
-    "warnings",
-)
-_ROOTS = {"np": "numpy", "old": "torchferry.legacy.functions", **{name: name for name in _PLAIN_ROOTS}}
+_PLAIN_ROOTS = "torch torchvision PIL builtins collections itertools math queue time warnings"
+_ROOTS = {"np": "numpy", "old": "torchferry.legacy.functions", **{name: name for name in _PLAIN_ROOTS.split()}}
 
 
 def install(patches: Patches, log: Log) -> None:
@@ -90,7 +79,7 @@ def _module(log: Log, dotted: str) -> ModuleType:
 
 
 class _Finder:
-    """Last on the path, so it is asked only for what nothing else has."""
+    """Finds and loads the removed modules. It is last on the path, so it is asked only for what nothing else has."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -102,4 +91,4 @@ class _Finder:
         return _module(self._log, spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """Its names are supplied when they are asked for."""
+        """Do nothing: the module's names are supplied when they are asked for."""

@@ -1,4 +1,7 @@
-"""CUDA graphs: a capture records the GPU's operators and changes no tensor. A replay runs them on the same memory."""
+"""CUDA graphs: a capture records the GPU's operators and changes no tensor. A replay runs them on the same memory.
+
+Read `interface.py` first, then `recorder.py`, which records the steps, and `program.py`, which replays them.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from torchferry.cuda.graphs.interface import AcceleratorGraph, CaptureBlock, CUD
 
 
 def install(patches: Patches, answers: Answers) -> None:
-    """The classes are replaced for every caller, since a real graph would miss the redirected work."""
+    """Replace torch's graph classes. Every caller gets ours, since a real graph would miss the redirected work."""
     graphs = Graphs(answers)
     patches.on_undo(graphs.abandon_capture)
 
@@ -22,13 +25,10 @@ def install(patches: Patches, answers: Answers) -> None:
         members = {"_graphs": graphs, "_replaces": replaced, "__module__": replaced.__module__}
         return type(replaced.__name__, (base,), members)
 
-    classes = {
-        "CUDAGraph": stand_in(CUDAGraph, torch.cuda.CUDAGraph),
-        "graph": stand_in(CaptureBlock, torch.cuda.graph),
-    }
+    graph, block = stand_in(CUDAGraph, torch.cuda.CUDAGraph), stand_in(CaptureBlock, torch.cuda.graph)
     for owner in (torch.cuda, torch.cuda.graphs):
-        for name, kind in classes.items():
-            patches.set(owner, name, kind)
+        patches.set(owner, "CUDAGraph", graph)
+        patches.set(owner, "graph", block)
         wrap_method(patches, owner, "graph_pool_handle", functools.partial(_make_pool_handle, graphs))
         wrap_method(patches, owner, "make_graphed_callables", functools.partial(_make_graphed_callables, graphs))
     patches.wrap(getattr(torch, "accelerator", None), "Graph", functools.partial(stand_in, AcceleratorGraph))
@@ -43,7 +43,7 @@ def _make_pool_handle(graphs: Graphs, original: Function) -> Function:
 
 
 def _make_graphed_callables(graphs: Graphs, original: Function) -> Function:
-    """torch's own function works on our classes, but looks only for CUDA's autocast."""
+    """Add the check of autocast's cache to torch's function, which looks only at CUDA's autocast."""
 
     def make_graphed_callables(*args: Any, **kwargs: Any) -> Any:
         graphs.admit("torch.cuda.make_graphed_callables")

@@ -1,4 +1,4 @@
-"""Kernels that are not the dispatcher's operators: torch.compile's, Triton's, and our stand-in for cached attention."""
+"""Capturing kernels that the dispatcher does not see: torch.compile's, Triton's, and our cached attention."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ def install(patches: Patches, recorder: Recorder, queue: Queue) -> None:
 
 
 def _one_hot(classes: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """The CPU's reads the classes to check them. Here the scatter checks them."""
+    """Compute `one_hot` without reading the classes to check them, as the CPU's does. The scatter checks them."""
     if classes.dtype is not torch.int64:
         raise RuntimeError(f"one_hot needs int64 classes, not {classes.dtype}")
     width = int(classes.max()) + 1 if num_classes == -1 else num_classes
@@ -51,7 +51,8 @@ def _guard_reads(patches: Patches, recorder: Recorder) -> None:
 
 
 def _is_a_gpu_programs_call() -> bool:
-    """Our own fixes stage work through the CPU, and the compiler would have taken a copy out of its graph."""
+    """Return whether a GPU would make this call too: it is not one of our fixes', nor in compiled code."""
+    # Our fixes stage work through the CPU, and the compiler would have taken a copy out of its graph.
     frame = callsite.caller()
     is_ours = frame is not None and frame.f_code.co_filename.startswith(callsite.PACKAGE_FOLDER)
     return not (is_ours or compiler.is_running())
@@ -67,13 +68,11 @@ def _guard_moves(patches: Patches, recorder: Recorder) -> None:
 
     def check(move: moves.Move) -> bool:
         move.is_varying = True  # a repeat must come here too
-        if id(move) not in sources:
-            return False
-        operator, from_gpu = sources.pop(id(move))
-        if move.device is None or from_gpu == recorder.memory.names_the_gpu(move.device):
-            return False
-        if _is_a_gpu_programs_call():
-            raise recorder.refuse(operator, BLOCKING_COPY, COPY_WITHOUT_BLOCKING)
+        if id(move) in sources:
+            operator, from_gpu = sources.pop(id(move))
+            crosses = move.device is not None and from_gpu != recorder.memory.names_the_gpu(move.device)
+            if crosses and _is_a_gpu_programs_call():
+                raise recorder.refuse(operator, BLOCKING_COPY, COPY_WITHOUT_BLOCKING)
         return False
 
     def make_copy(original: Function) -> Function:
@@ -108,7 +107,7 @@ def _guard_factories(patches: Patches, recorder: Recorder) -> None:
 
 
 def _guard_streams(patches: Patches, recorder: Recorder, queue: Queue) -> None:
-    """Another stream joins the capture by waiting for it. Until then, its work runs at once."""
+    """Refuse to synchronize, and let a stream join the capture by waiting for it. Until then its work runs at once."""
     events: set[Any] = set()
 
     def refuse_to_wait() -> None:

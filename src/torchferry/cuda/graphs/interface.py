@@ -27,7 +27,7 @@ class Graphs:
         self._pools = itertools.count(1)
 
     def admit(self, operator: str) -> None:
-        """Call it in an entry point. Code that only tries whether graphs work, and is not told of CUDA, finds none."""
+        """Record an entry point's use of graphs, or refuse it. Code that only probes, and sees no CUDA, finds none."""
         if not self.target.caller_sees_cuda() and catching.is_probing(RuntimeError(), callsite.caller()):
             raise RuntimeError(f"{operator} needs a CUDA device")
         if not _release.CAN_PAUSE_COMPILED_CODE:
@@ -36,7 +36,7 @@ class Graphs:
         self.target.log.record(CUDA_GRAPH, operator)
 
     def new_pool(self) -> tuple[int, int]:
-        """Graphs share no memory here, so a pool is only a name."""
+        """Return a new pool's handle. It is only a name, since graphs share no memory here."""
         return 0, next(self._pools)
 
     def misuse(self, method: str, problem: str, cure: str) -> UnsupportedError:
@@ -62,7 +62,7 @@ class CUDAGraph:
     def capture_begin(
         self, pool: Any = None, capture_error_mode: str = "global", check_input_liveness: bool = False
     ) -> None:
-        """The graph holds its inputs' memory, so they are always alive."""
+        """Start recording. `check_input_liveness` is ignored, since the graph holds its inputs' memory."""
         from torchferry.cuda.graphs.capture import Capture
 
         graphs = self._graphs
@@ -72,9 +72,8 @@ class CUDAGraph:
         if graphs.capture:
             raise graphs.misuse("capture_begin", "Another capture is under way", "End it first.")
         if self._program:
-            raise graphs.misuse(
-                "capture_begin", "This CUDAGraph already owns a captured graph", "Call `reset()` first."
-            )
+            problem = "This CUDAGraph already owns a captured graph"
+            raise graphs.misuse("capture_begin", problem, "Call `reset()` first.")
         if graphs.answers.current_stream() is graphs.answers.default_stream():
             problem = "CUDA graphs must be captured on a non-default stream"
             raise graphs.misuse("capture_begin", problem, "Use `with torch.cuda.graph(...)`.")
@@ -92,9 +91,8 @@ class CUDAGraph:
 
     def replay(self) -> None:
         if self._graphs.capture and self._graphs.capture.is_recording():
-            raise self._graphs.misuse(
-                "replay", "A graph cannot be replayed in a capture", "Run its code there instead."
-            )
+            problem = "A graph cannot be replayed in a capture"
+            raise self._graphs.misuse("replay", problem, "Run its code there instead.")
         self._captured("replay").run()
 
     def reset(self) -> None:
@@ -116,7 +114,7 @@ class CUDAGraph:
         """Nothing to do until `debug_dump`, which is refused."""
 
     def __getattr__(self, name: str) -> Any:
-        """torch's other methods deal with the driver's own graph."""
+        """Refuse torch's other methods when they are called, since they deal with the driver's own graph."""
         if name.startswith("_") or not hasattr(self._replaces, name):
             raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
 
@@ -133,7 +131,7 @@ class CUDAGraph:
 
 
 class CaptureBlock:
-    """`torch.cuda.graph`. Annotations only label a GPU's profile."""
+    """Stands in for `torch.cuda.graph`. It ignores annotations, which only label a GPU's profile."""
 
     default_capture_stream: Any = None
 

@@ -27,7 +27,7 @@ class Memory:
         return is_a_result or self.names_the_gpu(sides.of(tensor))
 
     def is_new(self, tensor: torch.Tensor) -> bool:
-        """Whether its memory was allocated in this capture."""
+        """Return whether the tensor's memory was allocated in this capture."""
         return self._known(tensor) in self._new
 
     def add_new(self, tensor: torch.Tensor) -> View:
@@ -52,15 +52,15 @@ class Memory:
         return View.of(tensor, buffer)
 
     def refer_to(self, tensor: torch.Tensor) -> Any:
-        """An argument that each replay reads from the tensor's memory."""
+        """Return a step's argument that each replay reads from the tensor's memory."""
         parts = [self.view_of(part) for part in dense_parts(tensor).values()]
         if tensor.is_sparse:
             return Step(_sparse_from, (*parts, tuple(tensor.shape), tensor.is_coalesced()))
         return parts[0] if parts else tensor
 
     def refer_or_freeze(self, tensor: torch.Tensor) -> Any:
-        """A host tensor reaches a GPU's kernel by value, so it stays as it was in the capture."""
-        return tensor.detach().clone() if not self.is_on_gpu(tensor) else self.refer_to(tensor)
+        """Refer to a GPU tensor, but copy a host tensor, which reaches a GPU's kernel by value."""
+        return self.refer_to(tensor) if self.is_on_gpu(tensor) else tensor.detach().clone()
 
     def keep_what_is_alive(self) -> None:
         for buffer in self._new:

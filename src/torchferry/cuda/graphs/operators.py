@@ -57,7 +57,7 @@ class Operator:
         ]
 
     def is_composite_on(self, device: torch.device) -> bool:
-        """Autograd takes such an operator apart, but inference mode leaves it whole."""
+        """Return whether it is only made of other operators there. Inference mode passes such an operator whole."""
         has_kernel = functools.partial(_torch.C._dispatch_has_kernel_for_dispatch_key, self.overload.name())
         is_dispatched = _torch.C._dispatch_has_kernel(self.overload.name())
         return is_dispatched and has_kernel("CompositeImplicitAutograd") and not has_kernel(device.type.upper())
@@ -66,7 +66,8 @@ class Operator:
         return {**dict(zip(self._names, args, strict=False)), **kwargs}
 
     def blocking(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Without `non_blocking`, since a Mac's copies are not ordered with the host's work as a graph's are."""
+        """Return the arguments without `non_blocking`."""
+        # A Mac's copies are not ordered with the host's work as a graph's are.
         if not self.is_transfer:
             return args, kwargs
         return args[:2], {name: value for name, value in kwargs.items() if name != "non_blocking"}
@@ -75,7 +76,7 @@ class Operator:
         return tensors_in([given.get(name) for name in self._written])
 
     def why_forbidden(self, given: dict[str, Any], is_on_gpu: Callable[[torch.Tensor], bool]) -> str:
-        """Empty if CUDA can capture this call."""
+        """Return why CUDA cannot capture this call, or "" if it can."""
         if self.name in ("index", "index_put", "index_put_", "_index_put_impl_"):
             has_mask = any(index.dtype in _MASKS and is_on_gpu(index) for index in tensors_in(given["indices"]))
             is_a_fill = "values" in given and given["values"].numel() == 1

@@ -6,7 +6,6 @@ recorded as one call, which each replay makes anew. Plain numbers stay as they w
 
 from __future__ import annotations
 
-import functools
 from importlib import import_module
 from typing import Any
 
@@ -30,16 +29,14 @@ def install(patches: Patches, recorder: Recorder) -> None:
         patches.wrap(torch.optim.Optimizer, name, lambda _: lambda optimizer: updates.check_capturable(optimizer))
 
     def make_record(original: Function) -> Function:
-        return lambda *args: (functools.partial(recorder.defer, original) if recorder.is_recording() else original)(
-            *args
-        )
+        return lambda *args: recorder.defer(original, *args) if recorder.is_recording() else original(*args)
 
     patches.wrap(Skips, "record", make_record)
     _repeat_our_step_hooks(patches, recorder)
 
 
 def _repeat_our_step_hooks(patches: Patches, recorder: Recorder) -> None:
-    """`check --steps` counts with a hook. The script's own hooks run only in the capture, as on CUDA."""
+    """Have each replay call our step hooks, for `check --steps`. The script's run only in the capture, as on CUDA."""
     module: Any = import_module("torch.optim.optimizer")
     hooks = module._global_optimizer_post_hooks.values()
     ours = [hook for hook in hooks if str(getattr(hook, "__module__", "")).startswith("torchferry.")]
@@ -56,7 +53,7 @@ class _Updates:
         self._recorder = recorder
 
     def check_capturable(self, optimizer: Any) -> None:
-        """torch.compile makes an optimizer capturable by itself."""
+        """Refuse to record an optimizer that is not capturable, unless torch.compile will make it so."""
         is_allowed = all(map(is_capturable, optimizer.param_groups)) or compiler.is_running()
         if self._recorder.is_recording() and not is_allowed:
             reason = "its param_groups' capturable is False"
@@ -67,9 +64,8 @@ class _Updates:
             if not (self._recorder.is_recording() and self._recorder.is_on_gpu(params)):
                 return original(params, *args, **kwargs)
             if any(type(t).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for t in params):
-                raise self._recorder.refuse(
-                    original.__name__, "torchferry cannot record the update of a tensor subclass"
-                )
+                reason = "torchferry cannot record the update of a tensor subclass"
+                raise self._recorder.refuse(original.__name__, reason)
             for tensor in tensors_in(args):  # on CUDA, a step count that is made in a capture restarts at each replay
                 self._recorder.adopt_if_new(tensor)
             with self._recorder.aside():
@@ -79,7 +75,7 @@ class _Updates:
         return update
 
     def make_sgd(self, original: Function) -> Function:
-        """SGD's operators can be recorded one by one, unless they read a tensor's learning rate."""
+        """Record SGD's operators one by one, or as one call if they would read a tensor's learning rate."""
         as_one_call = self.make_update(original)
 
         def sgd(params: Any, gradients: Any, buffers: Any, **options: Any) -> None:

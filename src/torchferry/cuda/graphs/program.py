@@ -25,7 +25,7 @@ class Program:
         _resize({storage: size for storage, size in sizes.items() if size != self._needed[storage]})
 
     def run(self) -> None:
-        """The steps were recorded below autograd and autocast, so they run there."""
+        """Replay the steps below autograd and autocast, where they were recorded."""
         was_grad_enabled, default_dtype = torch.is_grad_enabled(), torch.get_default_dtype()
         # FSDP frees a gathered parameter by emptying its storage. On CUDA the graph would keep that memory.
         emptied = {storage: size for storage, needed in self._needed.items() if (size := storage.nbytes()) < needed}
@@ -52,7 +52,7 @@ def _resize(sizes: dict[Any, int]) -> None:
 
 
 class _Writer:
-    """Kept memory becomes constants. Other tensors are local variables, which are deleted after their last use."""
+    """Writes the replay's source. Kept memory becomes constants, and the rest variables, deleted after last use."""
 
     def __init__(self, steps: list[Step]) -> None:
         self._steps = [step for step in steps if not _is_idle(step)]
@@ -140,7 +140,7 @@ def _is_idle(step: Step) -> bool:
 
 
 def _conform(view: View, function: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """Later steps address this result's memory, so it must be laid out as it was in the capture."""
+    """Return a replay's result laid out as it was in the capture, since later steps address its memory."""
     if tensor.shape != view.size:
         problem = f"{function} gave shape {view.size} in the capture and {tuple(tensor.shape)} in a replay"
         raise UnsupportedError(f"{problem}. A CUDA graph needs fixed shapes.", operator=str(function))

@@ -13,7 +13,9 @@ from torchferry.cuda.graphs.recorder import Recorder
 
 
 class _SavedState:
-    """Under `run`, the host's functions act on the GPUs' streams too when they are called from here."""
+    """A random state that each replay saves and restores anew."""
+
+    # Under `run`, the host's functions act on the GPUs' streams too when they are called from here.
 
     def __init__(self, module: Any, captured: torch.Tensor) -> None:
         self._module, self._state = module, captured

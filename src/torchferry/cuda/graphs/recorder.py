@@ -50,13 +50,13 @@ class Recorder(TorchDispatchMode):
         return False  # the compiler is off in a capture, and importing it takes seconds
 
     def is_recording(self) -> bool:
-        """Not in other threads, on other streams, or inside a kernel that is written in Python."""
+        """Return whether a call is recorded now: not in other threads or streams, nor in a kernel in Python."""
         modes = map(_torch.C._get_dispatch_stack_at, range(_torch.C._len_torch_dispatch_stack()))
         is_aside = _torch.C._dispatch_tls_is_dispatch_key_excluded(_torch.C.DispatchKey.Python)
         return self in modes and not is_aside and self._is_on_a_captured_stream()
 
     def refuse(self, operator: str, reason: str, cure: str | None = None) -> UnsupportedError:
-        """As on CUDA, the capture is spoilt even if the script catches the error."""
+        """Return the error for what cannot be captured. As on CUDA, it spoils the capture even if it is caught."""
         problem = f"A CUDA graph cannot capture this, since {reason}"
         error = self.target.log.refusal(GRAPH_CAPTURE, operator, problem, cure)
         self.refusal = self.refusal or UnsupportedError(str(error), **vars(error))  # without the frames' tensors
@@ -64,12 +64,12 @@ class Recorder(TorchDispatchMode):
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For our own work on tensors."""
+        """Hide our own work on tensors from the recorder and from every other mode."""
         with _torch.C._DisableTorchDispatch(), _torch.C.DisableTorchFunction():
             yield
 
     def is_on_gpu(self, *values: Any) -> bool:
-        """Return whether any of the tensors among the values is."""
+        """Return whether any tensor among the values is on the GPU."""
         with self.aside():
             return any(map(self.memory.is_on_gpu, tensors_in(values)))
 
@@ -93,7 +93,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def adopt_if_new(self, tensor: torch.Tensor) -> None:
-        """Replays will write to it. If the host made it in this capture, each must start from its present value."""
+        """Give the GPU a tensor that the host made in this capture. Each replay resets it before writing to it."""
         with self.aside():
             if self.memory.is_new(tensor) and not self.memory.is_on_gpu(tensor):
                 whole = rehearsal.bytes_under(tensor)
@@ -101,7 +101,7 @@ class Recorder(TorchDispatchMode):
                 self.memory.give_to_the_gpu(tensor)
 
     def check_read(self, operator: str, tensors: list[torch.Tensor], reason: str = operators.READS_A_VALUE) -> None:
-        """The host is about to depend on these tensors' values, which it would do only once."""
+        """Refuse the host's read of the tensors if any is on the GPU, since no replay would repeat it."""
         if self.is_on_gpu(tensors):
             raise self.refuse(operator, reason)
 
@@ -129,7 +129,7 @@ class Recorder(TorchDispatchMode):
             return self._record(operator, args, kwargs, operands)
 
     def _is_on_a_captured_stream(self) -> bool:
-        """Autograd's thread works for the stream that called it."""
+        # Autograd's thread works for the stream that called it.
         return threading.current_thread() is not self._thread or self._answers.current_stream() in self.streams
 
     def _runs_on_the_gpu(self, operator: Operator, given: dict[str, Any], operands: list[torch.Tensor]) -> bool:
@@ -162,9 +162,8 @@ class Recorder(TorchDispatchMode):
         if operator.is_transfer and written:
             self._check_copy(given, written)
         if any("" not in dense_parts(tensor) for tensor in written):
-            raise self.refuse(
-                operator.overload.name(), "torchferry cannot record a write to a tensor that is not dense"
-            )
+            reason = "torchferry cannot record a write to a tensor that is not dense"
+            raise self.refuse(operator.overload.name(), reason)
         for tensor in written if operator.is_torchs else ():
             self.adopt_if_new(tensor)
         with rehearsal.restoring([t for t in written if not self.memory.is_new(t)], self._generator(operator, given)):
@@ -198,10 +197,8 @@ class Recorder(TorchDispatchMode):
         if operator.is_collective:
             step.function, step.args = rehearsal.call_and_wait, (step.function, *step.args)
         elif operator.is_random and (generators := self._answers.generators):
-            step.function, step.args = (
-                _draw,
-                (generators, generators.drawing or generators[None], step.function, *step.args),
-            )
+            own = generators.drawing or generators[None]
+            step.function, step.args = _draw, (generators, own, step.function, *step.args)
         return step
 
     def _generator(self, operator: Operator, given: dict[str, Any]) -> torch.Generator | None:
@@ -233,7 +230,7 @@ def _draw(generators: Generators, own: torch.Generator, operator: Any, /, *args:
 
 
 def _new_parts(result: Any, operands: list[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
-    """The dense tensors in a result that share no operand's memory."""
+    """Return the dense tensors in a result that share no operand's memory, each with its path."""
     old = [part.untyped_storage() for operand in operands for part in dense_parts(operand).values()]
     shared = set(map(id, old))
     return [

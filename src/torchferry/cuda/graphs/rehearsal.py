@@ -16,7 +16,9 @@ _functions = _torch.C._VariableFunctions
 
 
 class Rehearsal:
-    """CUDA runs nothing in a capture, so a script may leave its inputs unset. Harmless values then take their place."""
+    """Runs a call to learn its results' shapes. If it fails on its inputs, it is tried again on harmless values."""
+
+    # CUDA runs nothing in a capture, so a script may leave its inputs unset.
 
     def __init__(self) -> None:
         self._has_met_garbage = False
@@ -91,7 +93,7 @@ def restoring(tensors: list[torch.Tensor], generator: torch.Generator | None) ->
 
 
 def _span(tensor: torch.Tensor) -> int:
-    """In elements, from its first to its last."""
+    """Return how many elements of storage lie from the tensor's first to its last."""
     reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return reach + 1 if tensor.numel() else 0
 

@@ -28,7 +28,7 @@ class Buffer:
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """A dense tensor as it was laid out then. Reshaping or rebinding the script's tensor later changes nothing."""
+    """A dense tensor's layout when it was recorded. Reshaping or rebinding the script's tensor does not change it."""
 
     buffer: Buffer
     dtype: torch.dtype
@@ -95,7 +95,7 @@ def map_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:
 
 
 def dense_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The tensors that hold its data, by the Python that picks each out. Empty if it cannot be taken apart."""
+    """Return the tensors that hold its data, by the Python that picks each out ("" for itself), or else {}."""
     if tensor.is_sparse:
         return {"._indices()": tensor._indices(), "._values()": tensor._values()}
     is_special = tensor.is_nested or tensor.is_quantized or tensor._is_zerotensor()

@@ -1,7 +1,7 @@
-"""Libraries that look for a GPU themselves, and are told the truth that there is none.
+"""Patches for training libraries that look for a GPU themselves, and are told the truth that there is none.
 
-The script saw CUDA and chose its options for it, so each library is led to the target as if that were its GPU.
-Wherever a library stores that device it stores a GPU's side, which the script then sees as CUDA.
+The script saw CUDA and chose its options for it, so each library is led to the target as if that were its GPU. Wherever
+a library stores that device it stores a GPU's side, which the script sees as CUDA. Read `hooks.py` first.
 """
 
 from __future__ import annotations

@@ -54,7 +54,7 @@ def _make_state(target: Target, original: Function) -> Function:
 
 
 def _count_ranks(state: Any, local_rank: int) -> None:
-    """Having found no GPU, Accelerate takes each rank for a whole job, or for a CPU job that may not use FSDP."""
+    """Mark the job as multi-GPU. With no GPU, Accelerate sees a job in each rank, or a CPU job that forbids FSDP."""
     kinds = type(state.distributed_type)
     if state.distributed_type != kinds.DEEPSPEED:
         state.distributed_type = kinds.MULTI_GPU
@@ -77,7 +77,7 @@ def _make_region(target: Target, original: Function) -> Function:
 
 
 def _make_scaling(target: Target, original: Function) -> Function:
-    """On a CPU, Accelerate ignores "fp16": it makes no region and no scaler."""
+    """Give an Accelerator the autocast region and scaler for "fp16", which it ignores on a CPU."""
 
     def init(accelerator: Any, *args: Any, **kwargs: Any) -> None:
         original(accelerator, *args, **kwargs)
@@ -99,7 +99,7 @@ def _scaler_for(accelerator: Any) -> Any:
 
 
 def _make_rebuilding(original: Function) -> Function:
-    """Early releases build each optimizer again from its defaults, and AdamW now has one that it does not accept."""
+    """Drop the default that AdamW does not accept, since early releases rebuild each optimizer from its defaults."""
 
     def prepare_fsdp(accelerator: Any, *prepared: Any) -> Any:
         for optimizer in (getattr(item, "optimizer", None) for item in prepared):
@@ -118,7 +118,7 @@ class _TorchWithOneGpu:
 
 
 def _show_the_fsdp_plugin_a_gpu(patches: Patches) -> None:
-    """With `sync_module_states` it insists on a GPU to initialise parameters on. Each release asks in its own way."""
+    """Tell the FSDP plugin of a GPU, which `sync_module_states` insists on. Each release asks in its own way."""
     plugins = "accelerate.utils.dataclasses"
     hooks.set_global(patches, plugins, "get_torch_accelerator_backend", lambda *args, **kwargs: ("cuda", torch.cuda))
     hooks.set_global(patches, plugins, "is_cuda_available", lambda: True)

@@ -28,7 +28,7 @@ def install(patches: Patches, target: Target) -> None:
 
 
 def _wants_ranks(args: Any) -> bool:
-    """A configuration file says for itself whether the job is distributed."""
+    """Return whether to start several local ranks. If there is a configuration file, that decides instead."""
     default_file = getattr(sys.modules.get("accelerate.commands.config"), "default_config_file", "")
     is_configured = args.config_file is not None or os.path.isfile(default_file)
     is_local = args.num_machines == 1 and not getattr(args, "mpirun_hostfile", None)

@@ -24,7 +24,7 @@ def install(patches: Patches, target: Target) -> None:
 
 
 def _make_exact(original: Function) -> Function:
-    """It multiplies integers as float32. Autocast would make that float16, where their sums overflow."""
+    """Run the int8 product without autocast. It is computed in float32, and would overflow in float16."""
 
     def multiply(left: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         with torch.autocast(left.device.type, enabled=False):
@@ -34,7 +34,7 @@ def _make_exact(original: Function) -> Function:
 
 
 def _make_double_quantization(original: Function) -> Function:
-    """Training 8-bit weights quantizes by rows and by columns, for which only CUDA has a kernel."""
+    """Quantize by rows and by columns, as training 8-bit weights needs. Only CUDA has a kernel for it."""
 
     def quantize(A: torch.Tensor, *args: Any, threshold: float = 0.0, **kwargs: Any) -> Any:
         if args or kwargs or _torch.has_kernel("bitsandbytes::int8_double_quant", A.device.type.upper()):
@@ -49,7 +49,7 @@ def _make_double_quantization(original: Function) -> Function:
 
 
 def _correct_lambs_limit(call: hooks.Arguments) -> None:
-    """CUDA limits the update's norm after bias correction."""
+    """Rescale `max_unorm` for the CPU, so that it limits the update's norm after bias correction, as on CUDA."""
     is_lamb = call["optimizer_name"] in ("adam", "lamb") and call.get("max_unorm")
     if is_lamb and call["p"].device.type == "cpu" and _cpu_limits_the_uncorrected_update():
         call["max_unorm"] *= (1 - call["beta1"] ** call["step"]) / math.sqrt(1 - call["beta2"] ** call["step"])
@@ -57,7 +57,7 @@ def _correct_lambs_limit(call: hooks.Arguments) -> None:
 
 @functools.cache
 def _cpu_limits_the_uncorrected_update() -> bool:
-    """Tried rather than told by the release, since a later one may mend it. The step should be the limit, 0.5."""
+    """Test for the fault with one step, which should be the limit, 0.5. A later release may mend it."""
     gradient, weight, first, second, norm = (torch.full((1,), n, device="cpu") for n in (1.0, 0.0, 0.0, 0.0, 0.0))
     limit = {"unorm_vec": norm, "max_unorm": 1.0, "param_norm": 0.5}
     rates = {"beta1": 0.9, "beta2": 0.999, "beta3": 0.0, "alpha": 0.0, "eps": 1e-8, "weight_decay": 0.0, "lr": 1.0}

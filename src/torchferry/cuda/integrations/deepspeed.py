@@ -55,7 +55,7 @@ def install(patches: Patches, target: Target) -> None:
 
 
 def _choose_accelerator(patches: Patches, target: Target) -> None:
-    """On a Mac it would take MPS whichever device the script's tensors are on."""
+    """Make DeepSpeed take the target's accelerator. On a Mac it would take MPS wherever the tensors are."""
     before = os.environ.get(_CHOICE)
     if before in (None, "cuda"):
         os.environ[_CHOICE] = target.device.type
@@ -63,7 +63,7 @@ def _choose_accelerator(patches: Patches, target: Target) -> None:
 
 
 def _make_telling_ranks(original: Function) -> Function:
-    """Each rank sees a GPU for every local rank, which its launcher does not tell it as torchrun does."""
+    """Set LOCAL_WORLD_SIZE, as torchrun does, so that each rank sees a GPU for every local rank."""
 
     def set_visible_devices_envs(accelerator: Any, current_env: dict[str, str], local_accelerator_ids: Any) -> None:
         original(accelerator, current_env, local_accelerator_ids)
@@ -73,7 +73,7 @@ def _make_telling_ranks(original: Function) -> Function:
 
 
 def _add_the_named_slots(arguments: hooks.Arguments) -> None:
-    """`--include localhost:2,3` is honoured however many GPUs the script saw, because it decides the batch."""
+    """Add the slots of `--include localhost:2,3`, however many GPUs the script saw, since they decide the batch."""
     pool, named = arguments["resource_pool"], re.fullmatch(r"localhost:(\d+(,\d+)*)", arguments["inclusion"])
     if named and list(pool) == ["localhost"]:
         pool["localhost"] = max(pool["localhost"], *(int(slot) + 1 for slot in named[1].split(",")))

@@ -19,7 +19,7 @@ class Kernels:
         self._decouples: dict[int, bool] = {}  # for each DeepSpeedCPUAdam
 
     def __getattr__(self, name: str) -> Any:
-        """What is not written here comes from the real extension, or fails as that does."""
+        """Take any other name from the real extension, or fail as building that does."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._build(), name)
@@ -32,7 +32,7 @@ class Kernels:
             _adam(decouples, step, lr, beta1, beta2, eps, decay, corrects, weight, gradient, mean, square)
 
     def create_adam(self, number: int, *settings: Any) -> None:
-        """Each update passes the other settings again."""
+        """Remember whether this optimizer decouples its decay. Each update passes the other settings again."""
         self._decouples[number] = settings[5]
 
     def destroy_adam(self, number: int) -> None:
@@ -62,7 +62,7 @@ class Kernels:
 
     @torch.no_grad()
     def lamb(self, weight: Tensor, copy: Tensor, mean: Tensor, square: Tensor, gradient: Tensor, *settings: Any) -> Any:
-        """Returns the trust ratio."""
+        """Make one LAMB update in place, and return the trust ratio."""
         lr, beta1, beta2, most, least, eps, scale, step, is_eps_outside, corrects, decay = settings
         gradient = gradient.to(weight.dtype) / scale
         mean.lerp_(gradient, 1 - beta1)

@@ -31,9 +31,8 @@ def install(patches: Patches, target: Target) -> None:
     edit("diffusers.models.modeling_utils:ModelMixin.from_pretrained", _load_model)
     edit("diffusers.pipelines.pipeline_utils:DiffusionPipeline.from_pretrained", _load_pipeline)
     if target.device.type == "cpu":
-        hooks.wrap(
-            patches, "accelerate.accelerator:Accelerator.prepare_model", functools.partial(_make_prepare, target)
-        )
+        prepare = functools.partial(_make_prepare, target)
+        hooks.wrap(patches, "accelerate.accelerator:Accelerator.prepare_model", prepare)
 
 
 def _map_places(places: Any, convert: Callable[[Any], Any]) -> Any:
@@ -70,7 +69,7 @@ def _dispatch(target: Target, arguments: hooks.Arguments) -> None:
 
 
 def _load_checkpoint(target: Target, arguments: hooks.Arguments) -> None:
-    """These places reach safetensors, which takes only strings."""
+    """Redirect the device map to strings, since it reaches safetensors, which takes nothing else."""
     places = _redirected(target, arguments.get("device_map"))
     arguments["device_map"] = _map_places(places, lambda place: str(place) if sides.is_gpu(place) else place)
 
@@ -89,14 +88,14 @@ def _is_quantised_by_bitsandbytes(options: hooks.Arguments) -> bool:
 
 
 def _load_pipeline(target: Target, arguments: hooks.Arguments) -> None:
-    """A pipeline takes a strategy or a device type, as a string."""
+    """Replace a GPU in `device_map` by the real device's type, since a pipeline takes only a string."""
     options = arguments.get("kwargs", {})
     if sides.is_gpu(_redirected(target, options.get("device_map"))):
         options["device_map"] = target.device.type
 
 
 def _make_prepare(target: Target, original: Function) -> Function:
-    """Accelerate checks a quantised model's place by its index, and the CPU has none."""
+    """Show indices in the model's device map meanwhile. Accelerate checks a quantised model's, and the CPU has none."""
 
     def prepare_model(accelerator: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         places = getattr(model, "hf_device_map", None) or {}

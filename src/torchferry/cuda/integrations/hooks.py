@@ -64,7 +64,7 @@ def set_global(patches: Patches, module: str, name: str, value: Any) -> None:
 
 
 def _wrap_function(patches: Patches, home: ModuleType, name: str, make: Maker) -> None:
-    """In a notebook, the libraries may already have imported the function from its home."""
+    """Wrap a function in its home, and in each library module that has already imported it, as in a notebook."""
     if (function := vars(home).get(name)) is not None:
         for module_name, module in list(sys.modules.items()):
             if module_name.partition(".")[0] in _PACKAGES and getattr(module, "__dict__", {}).get(name) is function:

@@ -51,7 +51,7 @@ def _patch_accelerators(patches: Patches, target: Target, package: str) -> None:
 
 
 def _indices(target: Target, devices: Any) -> list[int]:
-    """A count or a list is honoured however many GPUs the script saw, because it decides the batch."""
+    """Return the GPU indices that `devices` asks for, however many the script saw, because they decide the batch."""
     if isinstance(devices, str) and "," in devices:
         devices = [int(index) for index in devices.split(",") if index.strip()]
     if isinstance(devices, str | int):
