@@ -1,6 +1,6 @@
 """Stand-ins for packages that need an NVIDIA GPU, made of torch's own operators.
 
-A launched process imports this file before the script starts, so it imports nothing slow.
+Read `definition.py` first, then `installing.py`. This file loads before the script starts, so it imports nothing slow.
 """
 
 # Each package, and the module here that defines its `PACKAGE`.

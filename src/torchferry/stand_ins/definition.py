@@ -35,7 +35,7 @@ PARTLY_SUPPLIED = Rule(
 
 
 class Package(NamedTuple):
-    """The import hook and the manual's page both read this. Any name that is not in `modules` is refused."""
+    """A stand-in's contents, as the import hook and the manual read them. Any name not in `modules` is refused."""
 
     modules: Mapping[str, Mapping[str, Any]]  # the names in each dotted module; "*" stands for every module
     way_round: str  # the advice that goes with a refusal

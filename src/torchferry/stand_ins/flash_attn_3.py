@@ -16,19 +16,17 @@ from torchferry.stand_ins.flash_attn import cache, functions
 
 
 def _options(
-    scale: Any, causal: bool, window: Sequence[int], chunk: int, softcap: float, **unsupported: Any
+    q: Tensor, scale: Any, causal: bool, window: Sequence[int], chunk: int, softcap: float, **unsupported: Any
 ) -> Options:
+    refuse_arguments("flash_attn_interface", **{"q in float8": q.element_size() == 1})
     refuse_arguments("flash_attn_interface", **{name: value is not None for name, value in unsupported.items()})
     options = functions.options_of(0.0, scale, causal, window, softcap, None)
     return options._replace(band=options.band._replace(chunk=chunk))
 
 
-def _check_type(q: Tensor) -> None:
-    refuse_arguments("flash_attn_interface", **{"q in float8": q.element_size() == 1})
-
-
 def _expects_a_pair(use: int | str | None, out: Tensor) -> bool:
-    """Early releases always returned the log-sum-exp too. With a batch of one, `[0]` may only drop that dimension."""
+    """Return whether the calling line also expects the log-sum-exp, which early releases always returned."""
+    # With a batch of one, `[0]` may only drop that dimension.
     return use in (2, unpacking.UNPACKS_SOME) or (use == unpacking.TAKES_THE_FIRST and out.shape[0] > 1)
 
 
@@ -51,9 +49,8 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _check_type(q)
     scales = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
+    options = _options(q, softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
     out = dense.attend(q, k, v, options)
     if return_attn_probs or _expects_a_pair(unpacking.use_by_caller(), out):
         return out, dense.log_sum_exp(q, k, options, -math.inf)
@@ -95,9 +92,8 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _check_type(q)
     scales = {"qv": qv, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
+    options = _options(q, softmax_scale, causal, window_size, attention_chunk, softcap, **scales)
     out = opaque.attend(q, k, v, [cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k], max_seqlen_q, options)
     if return_attn_probs or _expects_a_pair(unpacking.use_by_caller(), out):
         spans = opaque.spans_in(cu_seqlens_q, seqused_q), opaque.spans_in(cu_seqlens_k, seqused_k)
@@ -130,8 +126,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     **unsupported: Any,
 ) -> Any:
-    _check_type(q)
-    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap, **unsupported)
+    options = _options(q, softmax_scale, causal, window_size, attention_chunk, softcap, **unsupported)
     held = cache.Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
     rotation = cache.Rotation(rotary_cos, rotary_sin, rotary_interleaved)
     return cache.decode(q, k, v, held, rotation, options, -math.inf if return_softmax_lse else None)

@@ -27,7 +27,7 @@ _suppliers: list[_Supplier] = []
 
 
 def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
-    """`requests` are the values of `--stand-in`."""
+    """Return the session's part that installs every stand-in. `requests` are the values of `--stand-in`."""
 
     def install(patches: Patches, log: Log) -> None:
         files = options.files_of(requests)
@@ -48,7 +48,7 @@ def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
 
 
 def supply(dotted: str, error: BaseException) -> ModuleType:
-    """For an import that began before torch was imported. Raises its error if no stand-in is wanted after all."""
+    """Return the stand-in for an import that began before torch's, or raise its error if none is wanted after all."""
     if not _suppliers:
         raise error
     return _suppliers[-1].supply(dotted, error)
@@ -79,15 +79,14 @@ class _Supplier:
             self._log.record(definition.PARTLY_SUPPLIED, f"import {package}", action, site=finder.withheld[package])
 
     def cover_if_real(self, patches: Patches, real: ModuleType) -> None:
-        """An installed package may import, and still have no kernel for this device."""
+        """Put the stand-in's names over an installed package's, which may import and yet have no kernel here."""
         file = vars(real).get("__file__")
         if file and sys.modules.get(real.__name__) is real and not callsite.is_own_file(file):
             package = self.tree(real.__name__).package
             for dotted, names in package.modules.items() if package.if_installed != "keep" else ():
                 cover = functools.partial(self._cover, patches, package, names)
-                patches.when_imported(
-                    dotted.replace("*", real.__name__), functools.partial(_once_loaded, patches, cover)
-                )
+                module = dotted.replace("*", real.__name__)
+                patches.when_imported(module, functools.partial(_once_loaded, patches, cover))
 
     def _cover(self, patches: Patches, package: Package, names: Mapping[str, Any], real: ModuleType) -> None:
         for name, stand_in in names.items():
@@ -121,7 +120,7 @@ class _Supplier:
 
 
 def _with_file(package: Package, name: str, file: str) -> Package:
-    """A user's file supplies its public names in every module of the package, ahead of any of ours."""
+    """Return the package with the public names of a user's file in every module, ahead of any of ours."""
     spec: Any = importlib.util.spec_from_file_location(f"torchferry_stand_in_for_{name}", file)
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -132,7 +131,7 @@ def _with_file(package: Package, name: str, file: str) -> Package:
 
 
 def _once_loaded(patches: Patches, cover: Function, module: ModuleType) -> None:
-    """While the rest of a real package loads, it must find its own classes."""
+    """Cover a module once its real package has loaded, since until then that must find its own classes."""
     package = module.__name__.partition(".")[0]
     loading = [
         name

@@ -1,4 +1,4 @@
-"""Libraries that refuse an attention option when its package is absent. Asked for by name, it gets the stand-in."""
+"""Giving a stand-in to transformers and diffusers, which refuse an attention option when its package is absent."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _answer_the_script(patches: Patches, probe: str, module: Any) -> None:
 
 
 class _Transformers:
-    """Its own code then unpads, and keeps packed sequences apart, as it does for the real package."""
+    """Gives transformers the flash_attn stand-in. Its own code still unpads, and keeps packed sequences apart."""
 
     def __init__(self, patches: Patches, log: Log, tree_of: Callable[[str], Tree]) -> None:
         self._patches, self._log, self._tree_of = patches, log, tree_of
@@ -58,9 +58,8 @@ class _Transformers:
         for name in ("_flash_attn_can_dispatch", "_flash_attn_2_can_dispatch", "_flash_attn_3_can_dispatch"):
             wrap_method(self._patches, model, name, self._make_check)
         if check := vars(model).get("_check_and_enable_flash_attn_2"):  # before release 4.54
-            self._patches.set(
-                model, "_check_and_enable_flash_attn_2", classmethod(self._make_old_check(check.__func__))
-            )
+            replacement: Any = classmethod(self._make_old_check(check.__func__))
+            self._patches.set(model, "_check_and_enable_flash_attn_2", replacement)
 
     def _make_choice(self, original: Function) -> Function:
         def choose(model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> Any:
@@ -86,7 +85,7 @@ class _Transformers:
         return check
 
     def _enable(self, kind: Any) -> bool:
-        """False for a model that cannot use FlashAttention 2, such as one with attention sinks."""
+        """Supply FlashAttention 2 to a model's class. Return False if it cannot use that, as with attention sinks."""
         able = getattr(kind, "_compatible_flash_implementations", None) or ["flash_attention_2"]
         is_supported = getattr(kind, "_supports_flash_attn", False) or getattr(kind, "_supports_flash_attn_2", False)
         if not is_supported or "flash_attention_2" not in able:
@@ -98,7 +97,7 @@ class _Transformers:
         return True
 
     def _supply_names(self, kind: type) -> None:
-        """A model's file imports these only if the package is available."""
+        """Put flash_attn's functions in the model's files, which import them only if the package is available."""
         from torchferry.stand_ins import flash_attn
 
         tree = self._tree_of("flash_attn")  # which has the user's own functions, if there are any
@@ -119,7 +118,7 @@ class _Transformers:
                     self._patches.set(file, flag, True)
 
     def _replace_loader(self, utilities: Any, names: dict[str, Any]) -> None:
-        """From release 4.55, the functions are looked up on first use."""
+        """Replace the function with which transformers, from release 4.55, looks them up on first use."""
         if hasattr(utilities, "_lazy_imports") and utilities._lazy_imports.__module__ != __name__:
             cache = ["flash_attn_with_kvcache"] * hasattr(utilities, "_flash_with_kvcache_fn")
             order = "flash_attn_func", "flash_attn_varlen_func", *cache, "pad_input", "unpad_input"

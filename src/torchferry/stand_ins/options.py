@@ -9,7 +9,7 @@ from torchferry.stand_ins import PACKAGES
 
 
 def checked(requests: Iterable[str]) -> list[str]:
-    """With absolute paths, since the script may change its folder. Raises ValueError for a bad one."""
+    """Return the requests with absolute paths, as the script may change folder. Raise ValueError for a bad one."""
     parsed = [request.partition("=") for request in requests]
     known = {*PACKAGES, *(package for package, has_file, _ in parsed if has_file)}
     for package, has_file, file in parsed:
@@ -24,6 +24,6 @@ def checked(requests: Iterable[str]) -> list[str]:
 
 
 def files_of(requests: Iterable[str]) -> dict[str, str]:
-    """Each requested package, with the user's file for it or ""."""
+    """Return each requested package, with the user's file for it or ""."""
     parsed = [request.partition("=") for request in requests]
     return {package: "" for package, _, _ in parsed} | {package: file for package, _, file in parsed if file}

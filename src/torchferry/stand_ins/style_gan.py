@@ -21,7 +21,7 @@ _LINEAR, _LEAKY_RELU = 1, 3
 
 
 def fused_bias_act(x: Tensor, bias: Tensor, refer: Tensor, act: int, grad: int, alpha: float, scale: float) -> Tensor:
-    """`grad` is the order of the derivative, which is taken where the forward pass gave `refer`."""
+    """Add the bias, activate and scale. `grad` is the order of the derivative, taken where the output was `refer`."""
     refuse_arguments("fused_bias_act", act=act not in (_LINEAR, _LEAKY_RELU))
     x = x.detach() + bias.detach().view(-1, *[1] * (x.dim() - 2)) if bias.numel() else x.detach()
     if grad == 2:

@@ -16,7 +16,7 @@ UNPACKS_SOME = "*"
 
 
 def use_by_caller() -> int | str | None:
-    """Of the result of the function that calls this: one of the uses above, or how many names it is unpacked into."""
+    """Return how the caller's result is used: TAKES_THE_FIRST, UNPACKS_SOME, a count of unpacked names, or None."""
     if _release.HAS_IS_COMPILING and _torch.TORCH.compiler.is_dynamo_compiling():
         return _use_in_traced_code()
     frame = sys._getframe(2)
@@ -24,7 +24,7 @@ def use_by_caller() -> int | str | None:
 
 
 def _use_in_traced_code() -> int | str | None:
-    """torch.compile has translators in place of frames."""
+    """Find the use under torch.compile, which has translators in place of frames."""
     root = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
     caller = getattr(root.output.current_tx.parent, "parent", None)
     return caller and _use_in(caller.instructions[caller.instruction_pointer :])

@@ -1,4 +1,7 @@
-"""NVIDIA's apex: its fused optimizers and norms, and `amp` and `parallel` as they were until it removed them."""
+"""NVIDIA's apex: its fused optimizers and norms, and `amp` and `parallel` as they were until it removed them.
+
+This file maps apex's modules to ours. Start at `optimizer.py` for the optimizers, and at `amp.py` for mixed precision.
+"""
 
 import torch
 

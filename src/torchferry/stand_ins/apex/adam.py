@@ -54,10 +54,8 @@ class FusedAdam(FusedOptimizer):
         self.capturable = self._step_supports_amp_scaling = capturable
         self.master_weights = master_weights
         self.param_groups_master: list[Group] = []
-        super().__init__(
-            params,
-            {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps, "weight_decay": weight_decay},
-        )
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(params, {**defaults, "weight_decay": weight_decay})
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -67,7 +65,7 @@ class FusedAdam(FusedOptimizer):
         self._keep_on_the_device(group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch would round the moments to each parameter's type."""
+        """Load the state, and keep the moments in float32 or wider. torch would round them to the parameter's type."""
         super().load_state_dict(state_dict)
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             self._keep_on_the_device(group)
@@ -104,7 +102,7 @@ class FusedAdam(FusedOptimizer):
         return loss
 
     def _masters_of(self, number: int) -> dict[torch.Tensor, torch.Tensor]:
-        """apex's kernel for bfloat16 uses none."""
+        """Return the master weight of each parameter in a group. bfloat16 ones have none, as in apex's kernel."""
         if not self.master_weights:
             return {}
         pairs = zip(self.param_groups[number]["params"], self.param_groups_master[number]["params"], strict=True)
@@ -124,7 +122,7 @@ class FusedAdam(FusedOptimizer):
                 parameter.copy_(weight)
 
     def _keep_on_the_device(self, group: Group) -> None:
-        """A replayed graph sees only the changes that are made to tensors."""
+        """If capturable, hold the rate and the step in tensors, since a replayed graph sees only changes to those."""
         for name, dtype, shape in (("lr", torch.float32, ()), ("step", torch.int32, (1,))):
             if self.capturable and group["params"] and name in group:
                 group[name] = torch.as_tensor(group[name]).to(group["params"][0].device, dtype).reshape(shape)

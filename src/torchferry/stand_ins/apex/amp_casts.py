@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from torchferry._patch.interceptor import Function
 from torchferry.stand_ins.apex.amp_state import STATE
 from torchferry.tensors import nests
-
-Function = Callable[..., Any]
 
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
 _UP_TO_FLOAT32 = (*_SIXTEEN_BIT, torch.float32)
@@ -25,7 +24,7 @@ def cast(nest: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] = (*_UP_TO
 
 
 def cast_batch(nest: Any, dtype: torch.dtype) -> Any:
-    """What goes into and out of a model. A batch of the script's own class is cast by its `to`."""
+    """Cast the floats that go into or out of a model. A batch of the script's own class is cast by its `to`."""
 
     def cast_leaf(leaf: Any) -> Any:
         if torch.is_tensor(leaf):
@@ -74,7 +73,7 @@ class CastingForward:
         return CastingForward(forward, self._input_type, self._output_type, self._autocasts)
 
     def __reduce__(self) -> Any:
-        """At O1 apex leaves no trace in a saved model, which must open without torchferry."""
+        """Pickle as the plain `forward` at O1, where apex leaves no trace, so the model opens without torchferry."""
         if self._input_type or self._output_type:
             return CastingForward, (self.__wrapped__, self._input_type, self._output_type, self._autocasts)
         return functools.partial, (self.__wrapped__,)
@@ -127,7 +126,7 @@ def promote_function(fn: Function) -> Function:
 
 
 def _register(module: Any, name: str, decorator: Callable[[Function], Function]) -> None:
-    """The script asks for this change itself, so it is in no ledger. It acts only while O1 is on."""
+    """Decorate a module's function for good: the script asked, so no ledger undoes it. It acts only under O1."""
     if not hasattr(module, name):
         raise ValueError(f"No function named {name} in module {module}.")
     setattr(module, name, decorator(getattr(module, name)))

@@ -13,7 +13,7 @@ from torchferry.stand_ins.apex.amp_state import STATE, LossScaler
 
 
 class Stash:
-    """It is kept on the optimizer, which stays the same object so that schedulers still hold it."""
+    """amp's state for one optimizer. It patches that in place, so that schedulers still hold the right object."""
 
     def __init__(self, optimizer: Any, has_masters: bool) -> None:
         if hasattr(optimizer, "_amp_stash"):
@@ -28,7 +28,7 @@ class Stash:
         self._override("zero_grad", self._zero_grad)
 
     def before_backward(self) -> None:
-        """Gradients from earlier passes are unscaled already, so they must not be mixed with the new ones."""
+        """Set aside earlier passes' gradients, which are unscaled already and must not mix with the new ones."""
         if self._set_aside is not None:  # the last pass had `delay_unscale`, so this one adds to it
             return
         self._make_masters()
@@ -37,7 +37,7 @@ class Stash:
             parameter.grad = None
 
     def after_backward(self, scaler: LossScaler) -> bool:
-        """Returns whether the step must be skipped."""
+        """Unscale the new gradients, add those set aside, and return whether the step must be skipped."""
         for master, weight in self._weight_of.items():
             master.grad = None if weight.grad is None else weight.grad.float()
         overflowed = scaler.unscale([p.grad for p in self._parameters() if p.grad is not None])
@@ -50,7 +50,7 @@ class Stash:
         return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
 
     def _make_masters(self) -> None:
-        """As late as possible, since a checkpoint is loaded and weights are broadcast after `initialize`."""
+        """Swap 16-bit weights for float32 masters. It is called late, as loads and broadcasts follow `initialize`."""
         state = self._optimizer.state
         for group in self._optimizer.param_groups if self._has_masters else ():
             for position, weight in enumerate(group["params"]):
@@ -84,7 +84,7 @@ class Stash:
             master.grad = weight.grad = None
 
     def _override(self, name: str, replacement: Callable[..., Any]) -> None:
-        """Schedulers wrap `step` in turn. They need a bound method, and look for their own marks on it."""
+        """Replace a method of the optimizer. Schedulers wrap `step` too, so it stays bound and keeps their marks."""
         original = getattr(self._optimizer, name)
 
         def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:

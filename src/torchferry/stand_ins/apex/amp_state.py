@@ -32,7 +32,7 @@ class LossScaler:
         return self._loss_scale
 
     def unscale(self, gradients: list[torch.Tensor]) -> bool:
-        """In place. Returns whether the step must be skipped, which with a fixed scale it never is."""
+        """Unscale in place, and return whether the step must be skipped, which with a fixed scale it never is."""
         values = [gradient._values() if gradient.is_sparse else gradient for gradient in gradients]
         inverse = torch.tensor(1 / self._loss_scale, dtype=torch.float32, device="cpu")
         flags = kernels.unscale(values, inverse, allow_float16=True)

@@ -30,7 +30,7 @@ class LARC:
         self.optim.param_groups = groups
 
     def step(self) -> None:
-        """The decay goes into the gradients here, so the optimizer must not apply it again."""
+        """Rescale the gradients, and step. The decay goes into them here, so the optimizer's is off meanwhile."""
         decays = [group.get("weight_decay", 0) for group in self.param_groups]
         try:
             for group, decay in zip(self.param_groups, decays, strict=True):

@@ -46,7 +46,7 @@ class FusedLAMB(FusedOptimizer):
                     weight.sub_(direction.mul_(group["lr"]))
 
     def _excess_of_the_gradients(self) -> Any:
-        """How many times the norm of them all is over the limit, which is the constructor's and no group's."""
+        """Return how many times the gradients' total norm is over the constructor's limit (no group's), or else 1."""
         norms = [widened(p.grad).norm() for group in self.param_groups for p in self._with_gradients(group)]
         if not norms:
             return 1
@@ -55,7 +55,7 @@ class FusedLAMB(FusedOptimizer):
 
 
 class FusedNovoGrad(FusedOptimizer):
-    """A group's "exp_avg_sq" holds two vectors of running norms: for its 16-bit parameters, and for the others."""
+    """NovoGrad. A group's "exp_avg_sq" holds two vectors of running norms: for 16-bit parameters, and the others."""
 
     def __init__(
         self,

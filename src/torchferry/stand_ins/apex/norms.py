@@ -118,7 +118,7 @@ class FastLayerNormFN:
 
 
 class _Norm(torch.nn.Module):
-    """Not a torch.nn.LayerNorm, as apex's is none: scripts choose weight decay and initial values by the class."""
+    """The norms' base. Like apex's it is no torch.nn.LayerNorm: scripts choose decay and initial values by class."""
 
     _PARAMETERS = tuple[str, ...]()  # an annotation here would stop TorchScript in torch 1.12
 
@@ -159,7 +159,7 @@ class FusedRMSNorm(_Norm):
 
 
 class _Mixed(_Norm):
-    """The result has the weight's type."""
+    """A norm whose result has the weight's type."""
 
     def __init__(
         self, normalized_shape: Any, eps: float = 1e-5, *, memory_efficient: bool = False, **kwargs: Any

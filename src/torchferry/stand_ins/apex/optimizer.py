@@ -57,7 +57,7 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def in_float32(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-    """For updates in place. A 16-bit tensor is rounded once, at the end."""
+    """Yield the tensors in float32 or wider, to update in place. A 16-bit one is written back once, at the end."""
     copies = [widened(tensor) for tensor in tensors]
     yield copies
     for tensor, copy in zip(tensors, copies, strict=True):
@@ -66,10 +66,8 @@ def in_float32(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
 
 
 def count_step(group: Group) -> tuple[Any, Any]:
-    """Return both moments' bias corrections. The count is the group's, even for a parameter that has missed steps."""
-    if "step" in group:
-        group["step"] += 1
-    else:
-        group["step"] = 1
+    """Count a step, and return both moments' bias corrections. The count is the group's, not each parameter's."""
+    group.setdefault("step", 0)
+    group["step"] += 1  # in place, if it is a tensor
     first, second = (1 - beta ** group["step"] if group["bias_correction"] else 1.0 for beta in group["betas"])
     return first, second

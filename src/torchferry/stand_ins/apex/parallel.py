@@ -14,7 +14,7 @@ from torchferry.tensors import nests
 
 
 def _on_flat_copies(tensors: Iterable[torch.Tensor], change: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """One collective for each type, in the same order on every rank."""
+    """Apply `change` to one flat copy for each type, in the same order on every rank, and write the results back."""
     by_type: dict[torch.dtype, list[torch.Tensor]] = {}
     for tensor in tensors:
         by_type.setdefault(tensor.dtype, []).append(tensor.data)
@@ -112,7 +112,7 @@ class DistributedDataParallel(torch.nn.Module):
             torch.autograd.Variable._execution_engine.queue_callback(self._reduce)
 
     def _reduce(self) -> None:
-        """Ranks may have taken different branches, so they first agree on the parameters."""
+        """Reduce the gradients that changed on any rank. Ranks may take different branches, so they agree first."""
         parameters = list(self.module.parameters())
         users = torch.tensor([id(p) in self._changed and p.grad is not None for p in parameters], device="cpu").int()
         self._changed.clear()

@@ -39,7 +39,7 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm):
 
 
 def convert_syncbn_model(module: Any, process_group: Any = None, channel_last: bool = False) -> Any:
-    """As in apex, and unlike in torch, a converted norm has new parameters and is in training mode."""
+    """Replace each batch norm by a SyncBatchNorm. As in apex, but not torch, it has new parameters and is training."""
     converted = module
     if isinstance(module, _BatchNorm):
         options = module.eps, module.momentum, module.affine, module.track_running_stats, process_group, channel_last

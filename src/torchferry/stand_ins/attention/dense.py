@@ -28,7 +28,7 @@ class Band(NamedTuple):
     chunk: int = 0  # if set, it also sees only its own chunk of positions
 
     def shift(self, queries: int, keys: int) -> int:
-        """The first query's position among the keys."""
+        """Return the first query's position among the keys."""
         return 0 if self.from_top_left else keys - queries
 
     def allows(self, positions: Tensor, keys: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Options(NamedTuple):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, recompute: bool | None = None) -> Tensor:
-    """The result has q's type, whatever autocast says. A query that sees no key gives zeros."""
+    """Return the attention's output, in q's type whatever autocast says. A query that sees no key gives zeros."""
     _check_shapes(q, k, v, options)
     if recompute is None:
         recompute = kept_scores(q, k, v, options) > _MOST_KEPT_SCORES
@@ -67,7 +67,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: Options, recompute: bool | 
 
 
 def log_sum_exp(q: Tensor, k: Tensor, options: Options, if_no_keys: float) -> Tensor:
-    """Of shape (batch, heads, queries), with no gradient."""
+    """Return the log-sum-exp of each query's scores, of shape (batch, heads, queries), with no gradient."""
     q, k = q.detach().transpose(1, 2), k.detach().transpose(1, 2)
     rows, shift = _rows_in_a_block(q, k), options.band.shift(q.shape[2], k.shape[2])
     with without_autocast(q):
@@ -77,7 +77,7 @@ def log_sum_exp(q: Tensor, k: Tensor, options: Options, if_no_keys: float) -> Te
 
 
 def kept_scores(q: Tensor, k: Tensor, v: Tensor, options: Options) -> int:
-    """How many scores or mask entries one call on all the rows would hold."""
+    """Return how many scores or mask entries one call on all the rows would hold."""
     batch, queries, heads, width = q.shape
     keys = k.shape[1]
     is_fused = _release.HAS_CPU_FLASH_ATTENTION and q.device.type == "cpu" and width == v.shape[-1]
@@ -106,7 +106,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
 
 
 def _in_blocks(q: Tensor, k: Tensor, v: Tensor, options: Options, recompute: bool) -> Tensor:
-    """From here on, tensors have the shape (batch, heads, length, width)."""
+    """Attend, in blocks of rows if `recompute`. From here on, tensors have the shape (batch, heads, length, width)."""
     band, queries, keys = options.band, q.shape[2], k.shape[2]
     shift = band.shift(queries, keys)
     # Rows that see no key are left out, since their softmax would be NaN.
@@ -159,7 +159,7 @@ def _block(q: Tensor, k: Tensor, v: Tensor, options: Options, shift: int) -> Ten
 
 
 def _causal_flag(band: Band, queries: int, keys: int, shift: int) -> bool | None:
-    """torch's `is_causal` for the band, or None if it takes a mask."""
+    """Return torch's `is_causal` for the band, or None if it takes a mask."""
     if band.chunk or 0 <= band.left < queries - 1 + shift:
         return None
     if band.right < 0 or band.right + shift >= keys - 1:

@@ -27,7 +27,7 @@ def spans_in(starts: Tensor, used: Tensor | None = None) -> packed.Spans:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bounds: list[Tensor | None], longest: Any, options: Options) -> Tensor:
-    """`bounds` are the starts of the queries' sequences and how much of each is used, then the same for the keys."""
+    """Attend to packed sequences. `bounds` are their starts and used lengths for the queries, then for the keys."""
     is_traced = _release.HAS_CUSTOM_OPERATORS and (_torch.is_compiling() or _torch.C._len_torch_dispatch_stack())
     if not is_traced or options.dropout:  # the operator's backward pass could not repeat the draws
         return _attend(q, k, v, bounds, longest, options)

@@ -19,7 +19,7 @@ Spans = Sequence[tuple[int, int]]  # the start and the length of each sequence
 
 
 class _Run(NamedTuple):
-    """Neighbours of one length, which go through the kernel as a batch."""
+    """Neighbouring sequences of one length, which go through the kernel as a batch."""
 
     q: Tensor
     k: Tensor
@@ -28,13 +28,13 @@ class _Run(NamedTuple):
 
 
 def spans_of(starts: Sequence[int], used: Sequence[int] | None = None) -> Spans:
-    """`starts` ends with the end of the last sequence."""
+    """Return each sequence's start and length. `starts` ends with the end of the last sequence."""
     lengths = [end - start for start, end in itertools.pairwise(starts)] if used is None else used
     return list(zip(starts[:-1], lengths, strict=True))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, q_spans: Spans, k_spans: Spans, options: Options) -> Tensor:
-    """A token that is in no sequence gives zeros."""
+    """Return the attention within each sequence. A token that is in no sequence gives zeros."""
     runs, gaps = _runs(q, k, v, q_spans, k_spans, options)
     kept = [dense.kept_scores(*run) for run in runs]
     is_large = sum(kept) > _MOST_KEPT_SCORES
@@ -43,7 +43,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, q_spans: Spans, k_spans: Spans, opti
 
 
 def log_sum_exp(q: Tensor, k: Tensor, q_spans: Spans, k_spans: Spans, options: Options, if_no_keys: float) -> Tensor:
-    """Of shape (heads, tokens)."""
+    """Return the log-sum-exp of each query's scores, of shape (heads, tokens)."""
     runs, gaps = _runs(q, k, k, q_spans, k_spans, options)
     sums = [dense.log_sum_exp(run.q, run.k, run.options, if_no_keys).transpose(1, 2).flatten(0, 1) for run in runs]
     return _joined(sums, gaps, q.new_zeros((1, q.shape[1]), dtype=torch.float32)).t().contiguous()
@@ -52,7 +52,7 @@ def log_sum_exp(q: Tensor, k: Tensor, q_spans: Spans, k_spans: Spans, options: O
 def _runs(
     q: Tensor, k: Tensor, v: Tensor, q_spans: Spans, k_spans: Spans, options: Options
 ) -> tuple[list[_Run], list[int]]:
-    """Also returns how many queries lie unused before each run, and after the last."""
+    """Return the runs, and how many queries lie unused before each run and after the last."""
     if not (q.dim() == k.dim() == v.dim() == 3 and len(k) == len(v) and len(q_spans) == len(k_spans)):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (q, k, v))
         raise RuntimeError(
@@ -75,7 +75,8 @@ def _like_neighbours(q_spans: Spans, k_spans: Spans) -> Iterator[range]:
 
 
 def _cut(tensor: Tensor, spans: Spans, groups: list[range]) -> tuple[list[Tensor], list[int]]:
-    """One `split`, since the backward pass of each slice would fill a tensor of the whole size."""
+    """Return each group's tokens as a batch, and the gaps around them."""
+    # One `split`, since the backward pass of each slice would fill a tensor of the whole size.
     sizes, at = [], 0
     for group in groups:
         start, length = spans[group.start]

@@ -1,4 +1,7 @@
-"""FlashAttention 2, and the layers that come with it."""
+"""FlashAttention 2, and the layers that come with it.
+
+This file maps flash_attn's modules to ours. Read `functions.py` first; the arithmetic is in `stand_ins/attention/`.
+"""
 
 from torchferry.stand_ins.definition import Package, named
 from torchferry.stand_ins.flash_attn import cache, functions, layers, loss, norms, padding, rotary

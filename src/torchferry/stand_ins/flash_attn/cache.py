@@ -68,7 +68,7 @@ def decode(*args: Any) -> Any:
 def _decode(
     q: Tensor, k: Any, v: Any, cache: Cache, rotation: Rotation, options: Options, no_keys: float | None
 ) -> Any:
-    """With `no_keys`, it also returns the log-sum-exp, which has that value for a query that sees no key."""
+    """Extend the cache and attend to it. `no_keys` asks for the log-sum-exp too, and is its value for an empty row."""
     if (k is None) != (v is None) or (k is not None and cache.lengths is None):
         raise RuntimeError("to add to the cache, pass k, v and cache_seqlens together")
     if (rotation.cos is None) != (rotation.sin is None) or (rotation.cos is not None and k is None):

@@ -24,7 +24,7 @@ def options_of(
 
 
 def check_log_sum_exp(argument: str, options: Options) -> None:
-    """The real one's dropout mask follows its tiles, and its sums under causal ALiBi have an offset."""
+    """Refuse the log-sum-exp with dropout, whose real mask follows tiles, or causal ALiBi, which offsets the sums."""
     is_offset = options.slopes is not None and options.band.left < 0 and options.band.right == 0
     refuse_arguments(
         "flash_attn", **{f"{argument} with dropout": options.dropout, f"{argument} with causal ALiBi": is_offset}
@@ -71,18 +71,12 @@ def flash_attn_varlen_func(
 ) -> Any:
     refuse_arguments("flash_attn_varlen_func", block_table=block_table is not None)
     options = options_of(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _variable_length(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, options, return_attn_probs)
-
-
-def _variable_length(
-    q: Tensor, k: Tensor, v: Tensor, q_starts: Tensor, k_starts: Tensor, longest: int, options: Options, sums: bool
-) -> Any:
-    if sums:
+    if return_attn_probs:
         check_log_sum_exp("return_attn_probs", options)
-    out = opaque.attend(q, k, v, [q_starts, None, k_starts, None], longest, options)
-    if not sums:
+    out = opaque.attend(q, k, v, [cu_seqlens_q, None, cu_seqlens_k, None], max_seqlen_q, options)
+    if not return_attn_probs:
         return out
-    spans = opaque.spans_in(q_starts), opaque.spans_in(k_starts)
+    spans = opaque.spans_in(cu_seqlens_q), opaque.spans_in(cu_seqlens_k)
     return out, packed.log_sum_exp(q, k, *spans, options, math.inf), q.new_empty(0)
 
 
@@ -122,10 +116,10 @@ def flash_attn_unpadded_func(
     return_attn_probs: bool = False,
     deterministic: bool = False,
 ) -> Tensor:
-    """Version 1 aligned its causal mask top left."""
+    """Attend to packed sequences as version 1 did, with the causal mask aligned top left."""
     refuse_arguments("flash_attn_unpadded_func", return_attn_probs=return_attn_probs)
     options = Options(Band(right=0 if causal else -1, from_top_left=True), softmax_scale, dropout_p)
-    return _variable_length(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, options, sums=False)
+    return opaque.attend(q, k, v, [cu_seqlens_q, None, cu_seqlens_k, None], max_seqlen_q, options)
 
 
 def flash_attn_unpadded_qkvpacked_func(

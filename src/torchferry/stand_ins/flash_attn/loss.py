@@ -21,7 +21,7 @@ def cross_entropy_loss(
     inplace_backward: bool = False,  # it only allows the kernel to reuse the logits' memory
     process_group: Any = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns each row's loss, and the part of it that is the z-loss."""
+    """Return each row's loss, and the part of it that is the z-loss."""
     is_split = process_group is not None and torch.distributed.get_world_size(process_group) > 1
     refuse_arguments("cross_entropy_loss", precomputed_lse=precomputed_lse is not None, process_group=is_split)
     if logits.dim() != 2 or labels.shape != logits.shape[:1]:

@@ -37,28 +37,24 @@ def layer_norm_fn(
         return _normalized(total, weight, bias, eps, is_rms_norm).to(out_dtype or x.dtype)
 
     refuse_arguments("layer_norm_fn", out=out is not None, residual_out=residual_out is not None)
-    total, mask = _dropped(x.float() if rowscale is None else x.float() * _as_column(rowscale, x), dropout_p)
+    first = x.float() if rowscale is None else x.float() * rowscale.detach().float().reshape(*x.shape[:-1], 1)
+    total, mask = _dropped(first, dropout_p)
     second, second_mask = (None, None) if x1 is None else _dropped(x1.float(), dropout_p)
     for term in (second, residual):
         total = total if term is None else total + term.float()
     results: list[Any] = [normalized(weight, bias), *([] if weight1 is None else [normalized(weight1, bias1)])]
     if prenorm:
-        results.append(
-            total.to(residual.dtype if residual is not None else total.dtype if residual_in_fp32 else x.dtype)
-        )
+        dtype = total.dtype if residual_in_fp32 else x.dtype
+        results.append(total.to(dtype if residual is None else residual.dtype))
     if return_dropout_mask:
         results += [mask, second_mask]
     return tuple(results) if len(results) > 1 else results[0]
 
 
 def rms_norm_fn(*args: Any, **kwargs: Any) -> Any:
-    """Its arguments are `layer_norm_fn`'s, without the fourteenth."""
+    """Call `layer_norm_fn` as an RMS norm. It takes the same arguments, without `is_rms_norm`, the fourteenth."""
     later = dict(zip(("return_dropout_mask", "out_dtype", "out", "residual_out"), args[13:], strict=False))
     return layer_norm_fn(*args[:13], **later, **kwargs, is_rms_norm=True)  # type: ignore[misc]
-
-
-def _as_column(rowscale: Tensor, x: Tensor) -> Tensor:
-    return rowscale.detach().float().reshape(*x.shape[:-1], 1)
 
 
 def _dropped(x: Tensor, p: float) -> tuple[Tensor, Tensor | None]:

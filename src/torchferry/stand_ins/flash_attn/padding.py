@@ -28,14 +28,14 @@ def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -
 
 
 def unpad_input(hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None) -> tuple[Any, ...]:
-    """Before release 2.7 it returned no fifth value, and most scripts were written then."""
+    """Drop the padding. A line that unpacks four values gets four, as before release 2.7; any other gets five."""
     held = attention_mask if unused_mask is None else attention_mask + unused_mask
     results = _unpadded(hidden_states, held, held.sum(-1))
     return results if unpacking.use_by_caller() == 4 else (*results, attention_mask.sum(-1).int())
 
 
 def unpad_input_for_concatenated_sequences(hidden_states: Tensor, attention_mask_in_length: Tensor) -> tuple[Any, ...]:
-    """Each row of the mask lists the lengths of the sequences in that row, and then zeros."""
+    """Drop the padding. Each row of the mask lists the lengths of the sequences in that row, and then zeros."""
     lengths = attention_mask_in_length
     held = torch.arange(lengths.shape[-1], device=lengths.device) < lengths.sum(-1, keepdim=True)
     return _unpadded(hidden_states, held, lengths[lengths != 0])

@@ -9,21 +9,21 @@ from torch import Tensor
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
-    """Each pair (a, b) becomes (-b, a)."""
+    """Turn each pair of features (a, b) into (-b, a)."""
     axis = -1 if interleaved else -2
     a, b = x.unflatten(-1, (x.shape[-1] // 2, 2) if interleaved else (2, x.shape[-1] // 2)).unbind(axis)
     return torch.stack((-b, a), axis).flatten(-2)
 
 
 def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """`cos` and `sin` have a row for each of x's tokens. Features beyond twice their width stay as they are."""
+    """Rotate x by `cos` and `sin`, which have a row for each token. Features beyond twice their width are kept."""
     turned, rest = x.split([2 * cos.shape[-1], x.shape[-1] - 2 * cos.shape[-1]], dim=-1)
     cos, sin = (torch.stack((t, t), -1 if interleaved else -2).flatten(-2).unsqueeze(-2) for t in (cos, sin))
     return torch.cat((turned * cos + rotate_half(turned, interleaved) * sin, rest), dim=-1)
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """As the kernel does it: in float32, and with no gradient for the angles."""
+    """Return x rotated as the kernel does it: in float32, and with no gradient for the angles."""
     return apply_rotary_emb_torch(x.float(), cos.detach().float(), sin.detach().float(), interleaved).to(x.dtype)
 
 
@@ -60,7 +60,7 @@ def apply_rotary(
     inplace: bool = False,
     conjugate: bool = False,
 ) -> Tensor:
-    """The bare kernel, which scripts call from autograd functions of their own."""
+    """Rotate x with no gradient, as the bare kernel does. Scripts call it from autograd functions of their own."""
     sin = -sin if conjugate else sin
     out = apply_rotary_emb(x.detach(), cos, sin, interleaved, False, seqlen_offsets, cu_seqlens, max_seqlen)
     if inplace:
@@ -97,13 +97,13 @@ def apply_rotary_emb_kv_(
 
 
 def _also_into(x: Tensor, out: Tensor) -> Tensor:
-    """The kernel writes behind autograd's back, so it accepts leaves and views that an in-place operator would not."""
+    """Copy `out` into x behind autograd's back, as the kernel does, so x may be a leaf or a view. Return `out`."""
     x.data.copy_(out.detach())
     return out
 
 
 class RotaryEmbedding(torch.nn.Module):
-    """Scripts subclass it and read its cached tables, so the private names are the real ones."""
+    """The rotary layer. Scripts subclass it and read its cached tables, so the private names are the real ones."""
 
     inv_freq: Tensor
     scale: Tensor | None

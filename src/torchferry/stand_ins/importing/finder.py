@@ -28,7 +28,7 @@ class StandInModule(ModuleType):
     """The base of the modules that are supplied."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """importlib's last step for a submodule is to set it here, where it would hide a function of its name."""
+        """Set anything but a submodule, which would hide a function of its name. That is importlib's last step."""
         if isinstance(value, StandInModule):
             _withdraw_if_done(self.__name__)
         else:
@@ -36,7 +36,7 @@ class StandInModule(ModuleType):
 
 
 class Finder:
-    """`requested` are the packages that the script's own code gets even where it has a fallback, or only probes."""
+    """Supplies a stand-in where a failed import would end the run. The script's code always gets those `requested`."""
 
     def __init__(
         self, requested: Collection[str], supply: Supply, on_withheld: Callable[[str], None] = lambda package: None
@@ -87,13 +87,13 @@ class Finder:
 
 
 def _is_an_unbuilt_clone(spec: ModuleSpec) -> bool:
-    """Repositories keep such a package as a git submodule, whose folder Python would take for a namespace."""
+    """Return whether the spec is only the folder of a git submodule, which Python takes for a namespace package."""
     folders = [os.listdir(folder) for folder in spec.submodule_search_locations or ()] if spec.origin is None else []
     return bool(folders) and all(not entries or "setup.py" in entries for entries in folders)
 
 
 def _withdraw_if_done(dotted: str) -> None:
-    """importlib needs a module in `sys.modules` for as long as it imports anything below it."""
+    """Take the package out of `sys.modules`, unless an outer import is running, which needs it there."""
     if guards.machinery(sys._getframe()).count("_find_and_load") == 1:
         _forget(dotted.partition(".")[0])
 
@@ -106,7 +106,7 @@ def _forget(package: str) -> None:
 
 class _TopLevelSpec(ModuleSpec):
     def __setattr__(self, name: str, value: Any) -> None:
-        """Clearing this flag is importlib's last step for a module that has no parent."""
+        """Withdraw the stand-in once `_initializing` is cleared: importlib's last step for a top-level module."""
         super().__setattr__(name, value)
         if name == "_initializing" and not value:
             _withdraw_if_done(self.name)

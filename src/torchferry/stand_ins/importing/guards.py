@@ -26,14 +26,14 @@ class _Guard(NamedTuple):
 
 
 def importer(frame: FrameType | None) -> FrameType | None:
-    """The frame that asked for the running import."""
+    """Return the frame that asked for the running import."""
     while frame is not None and (_is_importlib(frame) or frame.f_code.co_filename.startswith(callsite.PACKAGE_FOLDER)):
         frame = frame.f_back
     return frame
 
 
 def machinery(frame: FrameType | None) -> list[str]:
-    """The names of importlib's functions that are running for the import, innermost first."""
+    """Return the names of importlib's functions that are running for the import, innermost first."""
     names, end = [], importer(frame)
     while frame is not None and frame is not end:
         names += [frame.f_code.co_name] * _is_importlib(frame)
@@ -42,7 +42,8 @@ def machinery(frame: FrameType | None) -> list[str]:
 
 
 def is_caught(importer: FrameType | None) -> bool:
-    """Far from the import, `except Exception` is a program's last resort, and no fallback."""
+    """Return whether a caller would catch the import's failure and go on."""
+    # Far from the import, `except Exception` is a program's last resort, and no fallback.
     library = None if importer is None or callsite.is_own(importer) else _package_of(importer)
     frame, calls = importer, 0  # since the last frame that was itself importing
     while frame is not None:

@@ -61,7 +61,9 @@ class _Module(finder.StandInModule):
 
 
 class _Placeholder(abc.ABCMeta):
-    """It may be meant as a module, a function or a class, so it can be looked into, inherited from and tested for."""
+    """An unsupported name, which refuses when called. It may be meant as a module, a function or a class."""
+
+    # So it can be looked into, inherited from and tested for.
 
     _dotted: str
     _tree: Tree
@@ -74,7 +76,7 @@ class _Placeholder(abc.ABCMeta):
         raise cls._tree.package.refusal_type(str(error), **vars(error))
 
     def __eq__(cls, other: object) -> bool:
-        """If it is meant as a constant, its value is unknown."""
+        """Refuse a comparison with a number or a string: the name is then a constant, whose value is unknown."""
         return cls() if isinstance(other, int | float | str) else cls is other
 
     __hash__ = type.__hash__

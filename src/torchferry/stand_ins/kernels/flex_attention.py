@@ -64,7 +64,7 @@ def _patch(patches: Patches, log: Log, module: Any) -> None:
 
     def make_compile(original: Function) -> Function:
         def compile(context: Any, function: Any) -> Any:
-            """Scripts compile these two only to reach CUDA's kernel. Here that takes minutes and gains little."""
+            """Leave these two uncompiled. Scripts only want CUDA's kernel; here it takes minutes for little gain."""
             is_flex = function is module.flex_attention or function is module.create_block_mask
             return function if is_flex else original(context, function)
 

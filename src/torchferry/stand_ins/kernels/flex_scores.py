@@ -20,7 +20,7 @@ def attend(
     scale: float,
     wants_statistics: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, and each row's log-sum-exp and largest score. `blocks` is a `BlockMask` as a tuple."""
+    """Return the output, and each row's log-sum-exp and largest score. `blocks` is a `BlockMask` as a tuple."""
     dtype, device = query.dtype, query.device
     wide = torch.float64 if dtype == torch.float64 else torch.float32
     indices = [torch.arange(size, device=device) for size in (*query.shape[:3], key.shape[2])]
@@ -47,7 +47,7 @@ def attend(
 
 
 def _allowed(blocks: tuple[Any, ...], indices: list[Tensor]) -> Tensor:
-    """As in the kernel, `mask_mod` decides only in the partial blocks, and a block that is not listed is skipped."""
+    """Return the mask. As in the kernel, `mask_mod` decides only in partial blocks; unlisted blocks are skipped."""
     counts, columns, full_counts, full_columns = blocks[2:6]
     height, width, mask_mod = blocks[-3:]
     row_blocks, column_blocks = indices[2] // height, indices[3] // width
@@ -72,7 +72,7 @@ def _allowed(blocks: tuple[Any, ...], indices: list[Tensor]) -> Tensor:
 
 
 def _at_each_position(function: Function, indices: list[Tensor], *scores: Tensor) -> Tensor:
-    """The function is written for one batch, head, query and key."""
+    """Map a function of one batch, head, query and key over all of them."""
     for axis in (3, 2, 1, 0):
         function = torch.vmap(function, (*[0] * len(scores), *[0 if other == axis else None for other in range(4)]))
     with _IndexByTensors():
@@ -80,7 +80,7 @@ def _at_each_position(function: Function, indices: list[Tensor], *scores: Tensor
 
 
 class _IndexByTensors(torch.overrides.TorchFunctionMode):
-    """`table[i]` would read a scalar `i` as a number, which vmap cannot do."""
+    """Makes `table[i]` index by the tensor `i`. It would read a scalar one as a number, which vmap cannot do."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__getitem__:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -69,23 +70,20 @@ def install(patches: Patches, log: Log) -> None:
         rows, columns = scale_a[0].reshape(-1, 1), scale_b[0].reshape(1, -1)
         return _product(log, "_scaled_mm_v2", input, mat2, rows, columns, bias, dtype, out)
 
-    def in_place_of(replacement: Function) -> Function:
-        def make(original: Function) -> Function:
-            def multiply(*args: Any, **kwargs: Any) -> Any:
-                matrices = [*args[:2], *(kwargs[name] for name in ("input", "mat2") if name in kwargs)]
-                return (replacement if all(map(_holds_float8, matrices)) else original)(*args, **kwargs)
+    def make(replacement: Function, original: Function) -> Function:
+        def multiply(*args: Any, **kwargs: Any) -> Any:
+            matrices = [*args[:2], *(kwargs[name] for name in ("input", "mat2") if name in kwargs)]
+            return (replacement if all(map(_holds_float8, matrices)) else original)(*args, **kwargs)
 
-            return multiply
-
-        return make
+        return multiply
 
     if _release.SCALED_MM_RETURNS_ONE_TENSOR:
-        wrap_function(patches, torch, "_scaled_mm", in_place_of(scaled_mm))
-        wrap_function(patches, torch, "_scaled_mm_v2", in_place_of(scaled_mm_v2))
+        wrap_function(patches, torch, "_scaled_mm", functools.partial(make, scaled_mm))
+        wrap_function(patches, torch, "_scaled_mm_v2", functools.partial(make, scaled_mm_v2))
 
 
 def _holds_float8(matrix: Any) -> bool:
-    """On MPS, float16 stands in for it."""
+    """Return whether it is a float8 tensor, or the float16 one that stands in for that on MPS."""
     return isinstance(matrix, Tensor) and (
         matrix.dtype in _torch.FLOAT8_TYPES or (matrix.dtype == torch.float16 and matrix.is_mps)
     )
@@ -125,17 +123,15 @@ def _product(
 
 
 def _spread(operator: str, scale: Tensor, matrix: Tensor, summed_dim: int) -> Tensor:
-    """The scale in a shape that broadcasts over its matrix."""
+    """Return the scale in a shape that broadcasts over its matrix, or refuse it."""
     if scale.dtype == torch.float32 and scale.numel() == 1:
         return scale.reshape(())
     if scale.dtype == torch.float32 and scale.dim() == 2:
         for dim, size in enumerate(matrix.shape):
             if scale.shape[dim] == (size + _BLOCK - 1) // _BLOCK > 1:
                 scale = scale.repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
-        kept_dim = 1 - summed_dim
-        fits_the_rest = scale.shape[kept_dim] == matrix.shape[kept_dim] or (
-            scale.shape[kept_dim] == 1 and matrix.shape[kept_dim] <= _BLOCK
-        )
+        scales, lines = scale.shape[1 - summed_dim], matrix.shape[1 - summed_dim]
+        fits_the_rest = scales == lines or (scales == 1 and lines <= _BLOCK)
         if fits_the_rest and scale.shape[summed_dim] in (1, matrix.shape[summed_dim]):
             return scale
     what = f"A {_torch.dtype_name(scale.dtype)} scale of shape {list(scale.shape)} for a matrix of {list(matrix.shape)}"

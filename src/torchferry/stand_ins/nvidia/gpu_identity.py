@@ -12,14 +12,14 @@ DRIVER_VERSION = "0.0"  # scripts parse it, so it is a number
 
 
 def count() -> int:
-    """As `torch.cuda.device_count` says, from the newest job that is passed on to children."""
+    """Return what `torch.cuda.device_count` would, from the newest job that is passed on to children."""
     jobs = os.environ.get(JOB_VARIABLE, "").splitlines()
     gpus = json.loads(jobs[-1])["gpus"] if jobs else None
     return int(os.environ.get("LOCAL_WORLD_SIZE") or 1) if gpus is None else gpus
 
 
 def marked(device_name: str) -> str:
-    """Without commas, since scripts split rows at them."""
+    """Return the name marked as a stand-in's, and without commas, since scripts split rows at them."""
     return f"{device_name.replace(',', '')} (torchferry stand-in)"
 
 

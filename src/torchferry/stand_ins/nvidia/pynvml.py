@@ -34,7 +34,7 @@ _ERRORS = {code: type(f"NVMLError_{name}", (NVMLError,), {}) for code, name in _
 
 
 class _Refusal(UnsupportedError, _ERRORS[_NOT_SUPPORTED]):  # type: ignore[misc, valid-type]
-    """Many GPUs do not support a query either, so scripts catch that."""
+    """A refusal that is also NVML's NotSupported, which scripts catch because many GPUs raise it too."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -49,7 +49,7 @@ _library = SimpleNamespace(users=0)  # each nvmlInit has its own nvmlShutdown
 
 
 def _require(condition: object, code: int) -> None:
-    """Where the real package is installed, the script catches that one's errors."""
+    """Raise NVML's error unless the condition holds. An installed package's class is used, as scripts catch that."""
     if not condition:
         raise getattr(sys.modules.get("pynvml"), "NVMLError", _ERRORS[code])(code)
 
@@ -78,7 +78,7 @@ def nvmlDeviceGetCount() -> int:
 
 
 def nvmlDeviceGetHandleByIndex(index: int) -> _Handle:
-    """As in torch.cuda, any index that the script's GPUs go by is the one device."""
+    """Return a GPU's handle. As in torch.cuda, any index that the script's GPUs go by is the one device."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
     _require(int(index) in range(nvmlDeviceGetCount()) or str(index) in listed, _INVALID_ARGUMENT)
     return _Handle(int(index))

@@ -55,7 +55,7 @@ def answer(gpus: list[Gpu], arguments: list[str]) -> list[str]:
 
 
 def describe(device_type: str, count: int) -> list[Gpu]:
-    """Each is idle, since scripts choose a GPU by that, or wait for it."""
+    """Return each GPU's fields. All are idle, since scripts choose a GPU by that, or wait for it."""
     name, memory = _name_and_memory(_machine.requested_type(device_type))
     shared = {
         **dict.fromkeys(_ZEROS, "0"),
@@ -125,7 +125,7 @@ def _csv(gpus: list[Gpu], query: str, style: str) -> list[str]:
 
 
 def _report(gpus: list[Gpu], display: str | None) -> Iterator[str]:
-    """Scripts cut this with `grep -A4 GPU`, so the lines about memory must keep their places."""
+    """Yield the lines of `-q`. Scripts cut them with `grep -A4 GPU`, so those about memory must keep their places."""
     if display and display.upper() != "MEMORY":
         raise UsageError(f"Only MEMORY can be displayed, not {display}.")
     yield from ("", "==============NVSMI LOG (torchferry stand-in)==============", "")

@@ -1,1 +1,4 @@
-"""Triton without a GPU. Where it is installed, its kernels are interpreted. Where it is absent, they are refused."""
+"""Triton without a GPU. Where it is installed, its kernels are interpreted. Where it is absent, they are refused.
+
+Read `launches.py` for the first case, and `absent.py` for the second.
+"""

@@ -44,7 +44,7 @@ class JITFunction(KernelInterface):
 
     @property
     def params(self) -> NoReturn:
-        """torch.compile reads these as it starts a launch."""
+        """Refuse the launch, which torch.compile starts by reading these."""
         self.run()
 
 
@@ -98,7 +98,7 @@ def next_power_of_2(n: Any) -> int:
 
 
 class constexpr:
-    """Modules keep constants in these, and compute with them on the host."""
+    """A kernel's constant. Modules compute with these on the host too."""
 
     def __init__(self, value: Any) -> None:
         self.value: Any = value.value if isinstance(value, constexpr) else value
@@ -169,11 +169,11 @@ def perf_report(benchmarks: Any) -> Function:
 
 
 def set_allocator(allocator: object) -> None:
-    """Only a launch would call it."""
+    """Do nothing: only a launch would call the allocator."""
 
 
 def _unchanged(definition: Any, *message: str) -> Any:
-    """For decorators that matter only inside a kernel."""
+    """Return the definition as it is, in place of a decorator that matters only inside a kernel."""
     return definition
 
 
@@ -181,13 +181,8 @@ class TritonError(Exception):
     pass
 
 
-_ERRORS = {
-    "TritonError": TritonError,
-    **{
-        name: type(name, (TritonError,), {})
-        for name in ("CompilationError", "CompileTimeAssertionFailure", "InterpreterError", "OutOfResources")
-    },
-}
+_ERROR_NAMES = ("CompilationError", "CompileTimeAssertionFailure", "InterpreterError", "OutOfResources")
+_ERRORS = named(TritonError, *(type(name, (TritonError,), {}) for name in _ERROR_NAMES))
 _TYPES = {
     **{name: dtype(name) for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")},
     **{f"float{size}": dtype(f"fp{size}") for size in ("16", "32", "64", "8e4nv", "8e4b8", "8e4b15", "8e5", "8e5b16")},

@@ -26,7 +26,7 @@ class GPUTarget(NamedTuple):
 
 
 class Refusing:
-    """Any attribute that is used and not defined is refused by name."""
+    """A base that refuses, by name, any attribute that is used and not defined."""
 
     _name: str
 
@@ -72,7 +72,7 @@ def do_bench(
     quantiles: Sequence[float] | None = None,
     return_mode: str = "mean",
 ) -> Any:
-    """The milliseconds that `fn` takes on the real device. `warmup` and `rep` are milliseconds too."""
+    """Return the milliseconds that `fn` takes on the real device. `warmup` and `rep` are milliseconds too."""
     summaries: dict[str, Any] = {"min": min, "max": max, "mean": statistics.mean, "median": statistics.median}
     summarise = {**summaries, "all": list}[return_mode]
     SESSION.log.record(STAND_IN, "triton.testing.do_bench", "timed on the real device")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 from typing import Any
 
@@ -16,7 +17,7 @@ from torchferry.stand_ins.triton.launches import TRITON_KERNEL
 
 
 def install(patches: Patches, log: Log) -> None:
-    """torch often imports Triton before the script does, so a file's imports are read when it defines a kernel."""
+    """Record a file's unguarded import of Triton when it defines a kernel, since torch often imports Triton first."""
     files_read: set[str] = set()
 
     def make_init(original: Function) -> Function:
@@ -39,8 +40,6 @@ def install(patches: Patches, log: Log) -> None:
 
 
 def _unconditional_import(file: str) -> int | None:
-    import ast
-
     for node in callsite.syntax_tree(file).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]

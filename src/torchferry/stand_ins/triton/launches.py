@@ -76,10 +76,7 @@ def _patch(patches: Patches, log: Log, triton: Any) -> None:
     patches.set(autotuner.Autotuner, "_bench", bench)
     patches.wrap(autotuner.Autotuner, "check_disk_cache", lambda _: skip_the_disk)
     patches.when_imported("torch._dynamo", keep_out_of_graphs)
-    # torch.compile then calls a `triton_op` as it is, and does not try to compile the kernels in it.
-    patches.when_imported(
-        "torch._functorch.config", lambda config: _switch_off(patches, config, "decompose_custom_triton_ops")
-    )
+    patches.when_imported("torch._functorch.config", functools.partial(_keep_triton_ops_whole, patches))
     _patch_driver(patches, triton)
     _allow_graph_breaks(patches, log, triton)
 
@@ -89,7 +86,7 @@ def _is_too_old(version: str) -> bool:
 
 
 def _with_a_warning(version: str, launch: Function) -> Function:
-    """Under `TRITON_INTERPRET=1`, an old Triton runs kernels by itself. 3.1 with numpy 2.4 then writes nothing."""
+    """Warn when an old Triton runs a kernel itself, under `TRITON_INTERPRET=1`. 3.1 with numpy 2.4 writes nothing."""
 
     def warn_and_launch(*args: Any, **kwargs: Any) -> Any:
         callsite.warn(f"Triton {version}'s own interpreter can give wrong results. {_UPGRADE}", TorchferryWarning)
@@ -99,12 +96,12 @@ def _with_a_warning(version: str, launch: Function) -> Function:
 
 
 def _with_grid(kernel: Any, grid: Any) -> Function:
-    """Unlike Triton's own, it adds no frame, so a warning names the script's line."""
+    """Implement `kernel[grid]`. Unlike Triton's own, it adds no frame, so a warning names the script's line."""
     return functools.partial(kernel.run, grid=grid, warmup=False)
 
 
 def _allow_graph_breaks(patches: Patches, log: Log, triton: Any) -> None:
-    """A launch breaks torch.compile's graph, so `fullgraph=True` is dropped once the script has defined a kernel."""
+    """Drop `fullgraph=True` once the script has defined a kernel, since a launch breaks torch.compile's graph."""
     has_kernels = False
 
     def make_compile(original: Function) -> Function:
@@ -135,10 +132,11 @@ def _outside_graphs(dynamo: Any, function: Function) -> Function:
     return dynamo.disable(function, **({"reason": _BREAKS_THE_GRAPH} if has_reasons else {}))
 
 
-def _switch_off(patches: Patches, config: Any, name: str) -> None:
-    if getattr(config, name, False):
-        setattr(config, name, False)
-        patches.on_undo(lambda: setattr(config, name, True))
+def _keep_triton_ops_whole(patches: Patches, config: Any) -> None:
+    """Make torch.compile call a `triton_op` as it is, and not try to compile the kernels in it."""
+    if getattr(config, "decompose_custom_triton_ops", False):
+        config.decompose_custom_triton_ops = False
+        patches.on_undo(lambda: setattr(config, "decompose_custom_triton_ops", True))
 
 
 def _patch_driver(patches: Patches, triton: Any) -> None:
@@ -196,7 +194,7 @@ class _Launcher:
         return launching
 
     def chooses(self, tuner: Any, config: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether this is the first configuration to pass the kernel's static assertions."""
+        """Return whether this is the first configuration to pass the kernel's static assertions."""
         from triton.compiler.errors import CompileTimeAssertionFailure
 
         if isinstance(tuner.nargs, _Decided):

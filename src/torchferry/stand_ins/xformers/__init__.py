@@ -1,4 +1,7 @@
-"""xformers' `ops`."""
+"""xformers' `ops`: memory-efficient attention, its masks, and SwiGLU.
+
+This file maps xformers' modules to ours. Read `operators.py` first.
+"""
 
 from torchferry.stand_ins.definition import Package, named
 from torchferry.stand_ins.xformers import masks, operators

@@ -19,7 +19,7 @@ M = TypeVar("M", bound="BlockDiagonalMask")
 
 
 class AttentionBias:
-    """A script's own subclass defines `materialize`."""
+    """The masks' base. A script's own subclass defines `materialize`."""
 
     def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
         raise NotImplementedError
@@ -31,7 +31,7 @@ class Banded(AttentionBias):
     band = Band()
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
-        """It holds nothing that the attention reads on the device."""
+        """Return the mask itself, which holds nothing that the attention reads on the device."""
         return self
 
     def materialize(self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Any = "cpu") -> Tensor:
@@ -57,7 +57,7 @@ class LowerTriangularMask(Banded):
     band = Band(right=0, from_top_left=True)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Early releases took a shape and a device, which only sized their `to_tensor`."""
+        """Ignore the shape and device that early releases took, which only sized their `to_tensor`."""
 
     def add_bias(self, bias: Tensor) -> LowerTriangularMaskWithTensorBias:
         return LowerTriangularMaskWithTensorBias(bias)
@@ -110,7 +110,7 @@ class SeqLenInfo:
 
     @property
     def seqlen(self) -> Tensor:
-        """Decoders write to it, which the attention here would not see."""
+        """Refuse this tensor: decoders write to it, which the attention here would not see."""
         raise refusal("xformers.ops.fmha.attn_bias", "The tensor `seqlen`", "Make a new mask with `from_seqlens`.")
 
     @property
@@ -141,7 +141,7 @@ class SeqLenInfo:
 
 
 class Blocks(Banded):
-    """Each sequence of queries sees only its own keys, through the band."""
+    """A mask in which each sequence of queries sees only its own keys, through the band."""
 
     def __init__(self, q_seqinfo: SeqLenInfo, k_seqinfo: SeqLenInfo) -> None:
         self.q_seqinfo, self.k_seqinfo = q_seqinfo, k_seqinfo

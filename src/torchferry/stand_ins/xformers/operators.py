@@ -31,7 +31,7 @@ def memory_efficient_attention(
     op: Any = None,
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Between the length and the width there may be no axis, the heads, or groups and their heads."""
+    """Attend over (batch, length, ..., width), where the dots are no axis, the heads, or groups and their heads."""
     head_axes = query.shape[2:-1]
     if not 3 <= query.dim() <= 5 or any(x.dim() != query.dim() or x.shape[2:-1] != head_axes for x in (key, value)):
         shapes = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
@@ -59,7 +59,7 @@ def memory_efficient_attention(
 
 
 def _is_only_a_band(attn_bias: Any) -> bool:
-    """Not a script's subclass that says for itself what the mask is."""
+    """Return whether the mask is one of our bands, and not a script's subclass with its own `materialize`."""
     ours = masks.Banded.materialize, masks.LowerTriangularMaskWithTensorBias.materialize
     return isinstance(attn_bias, masks.Banded) and type(attn_bias).materialize in ours
 
@@ -103,7 +103,7 @@ class SwiGLU(torch.nn.Module):
         self.w3 = torch.nn.Linear(self.hidden_features, self.out_features, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        """The real layer reads the weights and never calls the sublayers, so their hooks and adapters do not run."""
+        # The real layer reads the weights and never calls the sublayers, so their hooks and adapters do not run.
         if self.w12 is None:
             return swiglu(x, self.w1.weight, self.w1.bias, self.w2.weight, self.w2.bias, self.w3.weight, self.w3.bias)
         gate, signal = F.linear(x, self.w12.weight, self.w12.bias).chunk(2, dim=-1)

@@ -1,6 +1,6 @@
 """Running a Triton kernel as Python, on the NumPy operators of Triton's interpreter, with a GPU's results.
 
-Its modules import Triton, so they are loaded only at the first launch.
+Read `launching.py` first. These modules import Triton, so they are loaded only at the first launch.
 """
 
 

@@ -21,7 +21,7 @@ def _is_held_as_bits(name: str) -> bool:
 
 
 def decode(data: Array, name: str) -> Array:
-    """The numbers that an array of Triton's type `name` holds."""
+    """Return the numbers that an array of Triton's type `name` holds."""
     if name == "bf16":
         return (data.astype(np.uint32) << 16).view(np.float32)
     return _values_of(name)[data] if _is_held_as_bits(name) else data
@@ -46,7 +46,7 @@ def _to_bfloat16(numbers: Array) -> Array:
 
 
 def _to_float8(numbers: Array, name: str) -> Array:
-    """A GPU gives the largest finite value for anything beyond it."""
+    """Return the nearest float8 values' bits. As on a GPU, anything beyond the largest finite value gives that."""
     positive = _values_of(name)[:128]
     finite = positive[np.isfinite(positive)]
     midpoints, sizes = (finite[1:] + finite[:-1]) / 2, np.abs(numbers).astype(np.float64)

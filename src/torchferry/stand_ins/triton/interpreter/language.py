@@ -44,7 +44,7 @@ class Language:
         self._replacements = {id(original): function for original, function in replacements.items()}
 
     def install(self, patches: Patches) -> None:
-        """For what Python calls by itself, such as a tensor's operators."""
+        """Patch what the rewritten source does not reach, such as a tensor's operators, which Python calls itself."""
         for name, member in list(vars(tl.tensor).items()):
             if name.startswith("__") and tl.core.is_builtin(member):
                 patches.set(tl.tensor, name, self._with_semantic(member))
@@ -89,7 +89,7 @@ class Language:
         return getattr(constant, "value", constant)
 
     def variable(self, value: Any) -> Any:
-        """A number that is assigned becomes a tensor, with a GPU's rules for division and promotion."""
+        """Turn a number that is assigned into a tensor, which has a GPU's rules for division and promotion."""
         value = self.plain(value)
         return self.semantic.to_tensor(value) if isinstance(value, int | float) else value
 
@@ -107,7 +107,7 @@ class Language:
         return ~self._as_flags(value) if isinstance(value, tl.tensor) else not value
 
     def connect(self, is_or: bool, *operands: Function) -> Any:
-        """`and` and `or`. A constant can cut them short, while tensors are joined element by element."""
+        """Evaluate `and` or `or`. A constant can cut it short, while tensors are joined element by element."""
         flags = []
         for operand in operands:
             if isinstance(value := self.plain(operand()), tl.tensor):

@@ -42,7 +42,7 @@ class Compiled(Refusing):
         self.metadata = SimpleNamespace(name=self.name, shared=1024, num_warps=options.get("num_warps", 4))
 
     def _init_handles(self) -> None:
-        """There is no binary to load."""
+        """Do nothing: there is no binary to load."""
 
     def __getitem__(self, grid: Any) -> Function:
         def launch_again(*args: Any, stream: object = None) -> None:
@@ -53,7 +53,7 @@ class Compiled(Refusing):
 
 
 def bind(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
-    """The other keywords, such as `num_warps`, only tune the compiler."""
+    """Bind a launch's arguments to the kernel's, leaving out those that only tune the compiler, such as `num_warps`."""
     signature = inspect.signature(kernel.fn)
     for name in kwargs.keys() - signature.parameters.keys() - CUDAOptions.__dataclass_fields__.keys():
         raise KeyError(f"Keyword argument {name} was specified but unrecognised")
@@ -67,7 +67,7 @@ def sizes_of(grid: Any, bound: inspect.BoundArguments) -> list[int]:
 
 
 def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any, until_it_writes: bool) -> None:
-    """With `until_it_writes`, only the first program runs, and it changes nothing."""
+    """Run each program of the grid. With `until_it_writes`, only the first runs, and it changes nothing."""
     for hook in kernel.pre_run_hooks if not until_it_writes else ():
         hook(*args, **kwargs)
     sizes = sizes_of(grid, bound := bind(kernel, args, kwargs))
@@ -100,7 +100,7 @@ def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
 
 
 def _argument(value: Any, annotation: Any, language: Language, memory: Memory) -> Any:
-    """What the kernel sees for one of the launch's arguments."""
+    """Return what the kernel sees for one of the launch's arguments."""
     if isinstance(value, tl.constexpr) or "constexpr" in str(annotation):
         return language.plain(value)
     if isinstance(value, tuple):

@@ -27,7 +27,7 @@ def _round_half_away(x: Array) -> Array:
 
 
 def _on_bits(count: Function) -> Function:
-    """`count` is given a value's binary digits."""
+    """Return an elementwise function that applies `count` to each value's binary digits."""
 
     def function(x: Array) -> Array:
         digits = f"0{x.itemsize * 8}b"
@@ -73,7 +73,7 @@ _REINTERPRETS = ("int_as_float", "float_as_int", "uint_as_float", "float_as_uint
 
 
 def call(symbol: str, operands: list[Array], result_type: Any) -> Array:
-    """A symbol ends in "f" or "d" for its type. The result is computed in float64 and rounded once."""
+    """Compute a libdevice function in float64, and round once. Its symbol may end in "f" or "d" for its type."""
     name = symbol.removeprefix("__nv_").removeprefix("fast_")
     if name in _REINTERPRETS:
         return operands[0].view(result_type)

@@ -16,7 +16,7 @@ class FirstWrite(Exception):
 
 
 class Memory:
-    """The interpreter follows raw addresses, so a stray one would crash Python or corrupt its heap."""
+    """Checks a launch's addresses. The interpreter follows them raw, so a stray one would crash or corrupt Python."""
 
     def __init__(self, until_it_writes: bool) -> None:
         self._until_it_writes = until_it_writes
@@ -26,7 +26,7 @@ class Memory:
         self._follows_any_address = False
 
     def address_of(self, tensor: torch.Tensor) -> int:
-        """Views of one storage share its copy, so they alias as they do on the device."""
+        """Return a tensor's address on the host. Views of one storage share its copy, so they still alias."""
         if tensor.numel() and not tensor.data_ptr():
             raise NotInterpreted(f"A {type(tensor).__name__} that has no memory of its own, as an argument,")
         storage = tensor.untyped_storage()
@@ -39,7 +39,7 @@ class Memory:
         return self._storages[key][1].data_ptr() + tensor.storage_offset() * tensor.element_size()
 
     def admit(self, addresses: Array) -> None:
-        """Integers that become pointers may name tensors that are not arguments."""
+        """Allow integers to become pointers. If they name no argument, stop checking, or refuse if off the CPU."""
         if self._follows_any_address or (self._locate(addresses)[1] | (addresses == 0)).all():
             return
         if any(kind != "cpu" for kind, _ in self._storages):
@@ -47,7 +47,7 @@ class Memory:
         self._follows_any_address = True
 
     def readable(self, addresses: Array, mask: Array) -> Array:
-        """On a GPU a read just past a tensor gives an arbitrary value, which kernels then discard."""
+        """Return the mask without addresses outside the arguments. A GPU reads junk there, which kernels discard."""
         return mask if self._follows_any_address else mask & self._locate(addresses)[1]
 
     def note_write(self, addresses: Array, mask: Array = True) -> None:

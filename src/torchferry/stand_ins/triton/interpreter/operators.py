@@ -105,7 +105,7 @@ class Operators(InterpreterBuilder):  # type: ignore[misc]
         return super().create_atomic_rmw(kind, pointers, value, mask, *order)
 
     def _add_in_turns(self, pointers: Handle, value: Handle, mask: Array) -> Handle:
-        """Each turn adds at most once to each address."""
+        """Add atomically and return the old values, in turns that each add at most once to each address."""
         old, waiting = np.zeros(pointers.data.shape, value.data.dtype), np.broadcast_to(mask, pointers.data.shape)
         while waiting.any():
             places, turn = np.flatnonzero(waiting), np.zeros(waiting.shape, bool)
@@ -128,11 +128,11 @@ class Operators(InterpreterBuilder):  # type: ignore[misc]
         super().create_print(prefix, hex, shown, *signs)
 
     def create_assume(self, condition: Handle) -> None:
-        """It is a hint, which a GPU never checks."""
+        """Do nothing: it is a hint, which a GPU never checks."""
 
 
 def _padded(block: Handle, window: Any, position: Any, padding: Any) -> Handle:
-    """Triton's NaN is 0 in a type that is held as bits."""
+    """Fill in a loaded block's NaN padding, for which Triton gives 0 in a type that is held as bits."""
     if padding != ir.PADDING_OPTION.PAD_NAN:
         return block
     is_inside = _flags(window.materialize_pointers(position)[1])
@@ -140,5 +140,5 @@ def _padded(block: Handle, window: Any, position: Any, padding: Any) -> Handle:
 
 
 def _flags(mask: Any) -> Array:
-    """Triton passes a tensor descriptor's mask as a bare array."""
+    """Return a mask's array. Triton passes a handle, or a bare array for a tensor descriptor."""
     return mask if isinstance(mask, np.ndarray) else mask.data

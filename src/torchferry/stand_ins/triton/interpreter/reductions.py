@@ -23,11 +23,11 @@ _IN_NUMPY = {
 
 
 class BranchOnBlock(ValueError):
-    """`if` needs a scalar."""
+    """An `if` was given a block of values, and needs a scalar."""
 
 
 def tensor_of(data: Array, dtype: Any) -> Any:
-    """The interpreter holds a scalar as an array of one element."""
+    """Wrap an array as a Triton tensor. The interpreter holds a scalar as an array of one element."""
     kind = tl.block_type(dtype, list(data.shape)) if data.shape else dtype
     return tl.tensor(TensorHandle(np.atleast_1d(data), dtype), kind)
 
@@ -70,7 +70,7 @@ def map_elementwise(scalar_fn: Any, *args: Any, pack: Any = 1, **_: Any) -> Any:
 
 
 def _apply(function: Function, arrays: Sequence[Array], dtypes: list[Any]) -> tuple[list[Array], list[Any]]:
-    """The arrays and types that a function of scalars returns. One that branches is called for each element."""
+    """Return the arrays and types that a function of scalars gives. One that branches is called for each element."""
     shape = arrays[0].shape
     try:
         results = _as_list(function(*map(tensor_of, arrays, dtypes)))
@@ -87,7 +87,7 @@ def _numpy_function(combine_fn: Any) -> Any:
 
 
 def _widened(tensor: Any) -> Array:
-    """NumPy adds in sequence, which loses far more in 16 bits than a GPU's tree does."""
+    """Return its numbers, with float16 as float32. NumPy adds in sequence, which loses far more than a GPU's tree."""
     numbers = numbers_in(tensor.handle)
     return numbers.astype(np.float32) if numbers.dtype == np.float16 else numbers
 

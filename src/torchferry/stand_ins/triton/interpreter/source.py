@@ -19,7 +19,7 @@ _LANGUAGE = "_torchferry_language"
 
 @functools.cache
 def factory(function: Any, source: str | None) -> Function:
-    """Takes a `Language`, and returns the kernel as plain Python. `source` is Triton's, which generators edit."""
+    """Return a function from a `Language` to the kernel in Python. `source` is Triton's, which generators edit."""
     lines, first_line = inspect.getsourcelines(function)
     definition: Any = ast.parse(source or textwrap.dedent("".join(lines))).body[0]
     def_line = first_line + next(number for number, line in enumerate(lines) if line.lstrip().startswith("def "))
