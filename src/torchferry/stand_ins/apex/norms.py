@@ -32,7 +32,11 @@ def _rms_norm(input: Tensor, weight: Any, shape: Shape, eps: float) -> Tensor:
 
 
 def _result_type(leader: Tensor) -> torch.dtype:
-    dtype = _torch.autocast_type(leader.device.type if _release.HAS_AUTOCAST_BY_DEVICE_NAME else "cuda")
+    kind = leader.device.type
+    if _release.HAS_AUTOCAST_BY_DEVICE_NAME:  # the public functions, which the redirect answers for the script's GPU
+        dtype = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+    else:
+        dtype = _torch.autocast_type("cuda")
     return dtype if dtype and leader.dtype is not torch.float64 else leader.dtype
 
 
