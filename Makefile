@@ -3,28 +3,32 @@ VENV := .venv
 BIN := $(VENV)/bin
 EXTRAS := $(abspath $(VENV))/cuda-packages
 LOCK := requirements/lock.txt
-WORKERS := -n 2 --dist worksteal
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
-REDIRECT_TESTS := $(patsubst %,tests/test_%.py,redirect moves tensor_device as_on_a_gpu seeds cuda_autocast half_kernels files_that_name_cuda)
-GPU_TESTS := $(patsubst %,tests/test_%.py,as_on_a_gpu gpu_training gpu_failures autocast checkpoints devices export scaler tensors)
+REDIRECT_TESTS := $(patsubst %,tests/cuda/test_%.py,redirect moves tensor_device as_on_a_gpu seeds cuda_autocast half_kernels files_that_name_cuda)
+GPU_TESTS := tests/amp tests/devices tests/export tests/tensors tests/checkpoint/test_checkpoints.py tests/cuda/test_as_on_a_gpu.py \
+	tests/simulator/test_gpu_training.py tests/simulator/test_gpu_failures.py
+PACKAGE_TESTS := tests/stand_ins/test_triton.py tests/cuda/test_quantized_and_zero.py \
+	tests/cuda/test_cuda_graphs.py::test_a_triton_kernel_is_replayed
 
-.PHONY: demo test test-cuda-packages lint matrix lock benchmarks
+.PHONY: demo test test-all lint matrix lock benchmarks
 
 demo: $(VENV)/.runtime
 	$(BIN)/torchferry run examples/cuda_training.py
 
-# The simulator runs on Linux. On a Mac the same flag uses the real device.
-# The redirect's tests then run again without it, because an MPS device can hide faults of a machine that has none.
-# The library's tests also run on two simulated GPUs, for which a Mac has no simulator.
+# The simulators run on Linux. On a Mac, --simulate-mps uses the real device.
 test: $(VENV)/.development
-	@$(BIN)/python -m compileall -q src  # hundreds of tests start a Python, which may be set to cache nothing
-	$(BIN)/pytest --simulate-mps $(WORKERS)
-	$(BIN)/pytest $(WORKERS) $(REDIRECT_TESTS)
-	[ "$$(uname)" != Linux ] || $(BIN)/pytest --simulate-cuda --gpus 2 $(WORKERS) -k "cuda or gpu" $(GPU_TESTS)
+	@$(BIN)/python -m compileall -q src  # many tests start a Python, which may be set to cache nothing
+	$(PYTEST) --simulate-mps -m "not slow"
+	[ "$$(uname)" != Linux ] || $(PYTEST) --simulate-cuda --gpus 2 -k "cuda or gpu" -m "not starts_python" $(GPU_TESTS)
 
-test-cuda-packages: $(VENV)/.cuda-packages
-	PYTHONPATH="$(EXTRAS)" PATH="$(EXTRAS)/bin:$$PATH" \
-		$(BIN)/pytest --simulate-mps $(WORKERS) tests/test_triton.py tests/test_quantized_and_zero.py
+# The redirect's tests also run with no MPS device, which can hide the faults of a machine that has none.
+# A test that starts its own Python does not inherit a simulator, so once is enough for it.
+test-all: test $(VENV)/.cuda-packages
+	$(PYTEST) --simulate-mps -m slow
+	$(PYTEST) -m "not starts_python and not mps" $(REDIRECT_TESTS)
+	PYTHONPATH="$(EXTRAS)" PATH="$(EXTRAS)/bin:$$PATH" $(PYTEST) --simulate-mps $(PACKAGE_TESTS)
+	[ "$$(uname)" != Linux ] || PYTHONPATH="$(EXTRAS)/old" $(BIN)/pytest tests/stand_ins/test_triton.py -k an_old_triton
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -67,4 +71,5 @@ $(VENV)/.development: $(VENV)/.runtime $(wildcard requirements/*.txt)
 $(VENV)/.cuda-packages: $(VENV)/.development
 	rm -rf "$(EXTRAS)"
 	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --target "$(EXTRAS)" -c $(LOCK) -r requirements/cuda-packages.txt
+	$(BIN)/pip install --quiet --no-deps --target "$(EXTRAS)/old" 'triton==3.4.0; sys_platform == "linux"'
 	touch $@

@@ -42,9 +42,23 @@ def tests(session: nox.Session, release: str) -> None:
 
 
 @nox.session
+def vision(session: nox.Session) -> None:
+    """The tests that reach torchvision, which has no build for the CPU-only torch 2.13.0."""
+    session.install("torch==2.14.1", "torchvision==0.29.1", "-r", "requirements/tests.txt", "-e", ".")
+    files = (
+        "tests/legacy",
+        "tests/fixes/test_fixes.py",
+        "tests/simulator/test_limits.py",
+        "tests/simulator/test_simulator.py",
+    )
+    session.run("pytest", "-n", "2", "--simulate-mps", *files, *session.posargs)
+
+
+@nox.session
 @nox.parametrize("python", [nox.param(find_python(version), id=version) for version in ("3.12", "3.13")])
 def reader(session: nox.Session) -> None:
     """The checkpoint reader builds on pickle's private unpickler, so it is tested on every supported Python."""
     session.install("torch==2.13.0", "-r", "requirements/tests.txt", "-e", ".")
-    parts = ("checkpoint_files", "real_files", "checkpoint_commands", "stored_files")
-    session.run("pytest", *(f"tests/test_{part}.py" for part in parts), *session.posargs)
+    session.run(
+        "pytest", "-n", "2", "tests/checkpoint", "--ignore=tests/checkpoint/test_checkpoints.py", *session.posargs
+    )

@@ -33,6 +33,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "torch_from(major, minor): needs this torch or a newer one")
     config.addinivalue_line("markers", "simulator: needs the simulated Mac itself, not just any mps device")
     config.addinivalue_line("markers", "two_gpus: needs two CUDA devices, real or simulated")
+    config.addinivalue_line("markers", "smoke: starts a Python, and `make test` runs it all the same")
+    config.addinivalue_line("markers", "starts_python: given to each test that uses the `shell` fixture")
+    config.addinivalue_line("markers", "slow: given to each of those that is not marked smoke")
+
+
+def pytest_itemcollected(item):
+    if "shell" in item.fixturenames:
+        item.add_marker("starts_python")
+        if not item.get_closest_marker("smoke"):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

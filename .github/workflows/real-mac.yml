@@ -20,4 +20,4 @@ jobs:
       - run: .venv/bin/torchferry doctor
       # Without a working MPS, fail rather than skip every test.
       - run: .venv/bin/python -c "import torchferry; torchferry.device('mps')"
-      - run: make test
+      - run: make test-all

@@ -55,7 +55,7 @@ class StrictError(TorchferryError):
 
 
 class SimulatorError(TorchferryError):
-    """The simulated Mac cannot start.
+    """A simulated device cannot start.
 
     Attributes:
         torch_was_imported: Whether the cause is that torch had been imported already.

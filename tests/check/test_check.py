@@ -25,6 +25,7 @@ TROUBLED = """
     """
 
 
+@pytest.mark.smoke
 @mps
 def test_one_run_lists_every_problem_and_ends_with_the_crash(shell):
     shell.write("def widen(x):\n    return x.double()", "site-packages/helper.py")

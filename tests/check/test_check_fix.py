@@ -83,6 +83,7 @@ def test_a_cuda_script_then_runs_without_torchferry_and_a_second_fix_changes_not
     assert fix(shell, script)[0]["fixed"] == 0 and (shell.folder / script).read_text() == fixed
 
 
+@pytest.mark.smoke
 def test_the_diff_is_what_fix_does_and_each_file_keeps_its_encoding_and_line_ends(shell):
     body = "import torch\ndef f():\n\tname = 'é'; return torch.ones(1).cuda()  # né\nf()"
     files = {

@@ -18,6 +18,7 @@ def finding(file, line, end_line=None, rule="float64", operator="Tensor.double")
     return Finding(rule, "downcast", True, operator, "", "", "", str(file), line, end_line=end_line)
 
 
+@pytest.mark.smoke
 def test_settings_come_from_the_nearest_table_within_the_repository(shell):
     shell.write("[tool.torchferry]\nsteps = 9\n", "pyproject.toml")
     shell.write("", "repository/.git/HEAD")
@@ -57,6 +58,7 @@ def test_an_acceptance_that_matches_nothing_is_reported(tmp_path, text):
     assert acceptance.sift(found, [acceptance.Acceptance(text, str(tmp_path))], "") == (found, [text])
 
 
+@pytest.mark.smoke
 def test_a_comment_accepts_its_call_on_any_of_its_lines_and_a_string_does_not(shell):
     source = """
         f(
@@ -70,6 +72,7 @@ def test_a_comment_accepts_its_call_on_any_of_its_lines_and_a_string_does_not(sh
     assert [each.line for each in counted] == [4] and unused == [f"the comment at {file}:5"]
 
 
+@pytest.mark.smoke
 def test_a_baseline_survives_moves_and_reformatting_and_counts_copies(shell):
     file, root = shell.folder / shell.write("y = x.double('a')\n"), str(shell.folder)
     known = baseline.entries_of([finding(file, 1), finding(file, 1, rule="crash")], root, "mps")
@@ -80,6 +83,7 @@ def test_a_baseline_survives_moves_and_reformatting_and_counts_copies(shell):
     assert [each.line for each in new] == [6, 7] and gone == 0 and baseline.sift([], known, root, "mps") == ([], 1)
 
 
+@pytest.mark.smoke
 def test_version_1_of_the_baseline_opens(shell):
     file = shell.folder / shell.write("wide = x.double()\n", "train.py")
     known = baseline.read(str(ROOT / "tests/stored/v1-baseline.json"))

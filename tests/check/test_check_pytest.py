@@ -42,6 +42,7 @@ def test_a_failure_shows_the_users_line_and_the_cure(shell, suite):
     assert "src/torchferry" not in shown and "site-packages/torchferry" not in shown
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("workers", ["0", "1"])
 def test_findings_name_their_tests_and_expected_errors_are_none(shell, suite, workers):
     done = shell.ferry("check", "--format", "json", "-m", "pytest", "-n", workers, status=1)

@@ -23,6 +23,7 @@ def findings(shell, monkeypatch):
     return [first, replace(first, line=2, end_line=2, tests=["test_a"]), silent]
 
 
+@pytest.mark.smoke
 def test_text_puts_the_worst_first_underlines_the_call_and_says_a_cure_once(findings):
     assert text.as_text(findings).splitlines() == [
         "my é.py:3: lstm-dropout: lstm (1x)",
@@ -51,6 +52,7 @@ def test_a_users_text_stays_text():
     assert "\x1b" not in annotation + text.as_text([HOSTILE]) and "\n::" not in text.as_text([HOSTILE])
 
 
+@pytest.mark.smoke
 def test_sarif_follows_its_schema(shell, findings):
     model = pytest.importorskip("pydantic_sarif.model").StaticAnalysisResultsFormatSarifVersion210JsonSchema
     odd = [replace(HOSTILE, line=0), replace(findings[0], file="/elsewhere/a.ipynb", cell=2)]

@@ -47,6 +47,7 @@ def test_a_caught_error_is_raised_and_one_that_is_only_logged_is_found(shell):
     assert found(check(shell, script)) == marked(shell)
 
 
+@pytest.mark.smoke
 def test_mixed_devices_are_repaired_with_the_right_values_wherever_they_run(shell):
     script = shell.write("""
         import concurrent.futures, threading, numpy, torch

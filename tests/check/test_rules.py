@@ -29,6 +29,7 @@ def test_the_catalogue_has_every_rule_that_is_declared_and_each_is_explained():
         )
 
 
+@pytest.mark.smoke
 def test_the_rule_command_lists_and_explains(shell):
     assert re.search(r"(?m)^float64 +downcast +changes results$", shell.ferry("rule").stdout)
     page = " ".join(shell.ferry("rule", "float64").stdout.split())

@@ -132,6 +132,7 @@ def test_a_whole_file_that_inspect_cannot_read_is_not_status_1(command):
     assert "numpy.load" in command("inspect", "x.npy", status=2).err
 
 
+@pytest.mark.smoke
 def test_inspect_survives_a_closed_pipe_and_a_narrow_encoding(shell):
     ferry.save({f"é{n}": torch.ones(1) for n in range(3000)}, shell.folder / "x.pt")
     shell.env["PYTHONIOENCODING"] = "ascii"

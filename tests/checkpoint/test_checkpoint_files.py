@@ -437,6 +437,7 @@ def test_permissions_and_symlinks_are_as_for_any_file(tmp_path):
     assert link.is_symlink() and ferry.load(real) == [2] and stat.S_IMODE(real.stat().st_mode) == 0o640
 
 
+@pytest.mark.smoke
 def test_a_killed_writer_loses_nothing_and_its_leftover_is_cleared(shell):
     script = shell.write("""
         import itertools, torch, torchferry

@@ -359,6 +359,7 @@ def test_it_prunes_only_its_own_files_and_only_after_success(tmp_path):
     assert sorted(os.listdir(tmp_path)) == expected
 
 
+@pytest.mark.smoke
 def test_a_background_save_reports_errors_and_finishes_before_exit(shell):
     (shell.folder / "blocked").touch()
     blocked = Run(shell.folder / "blocked" / "run")

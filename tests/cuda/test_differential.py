@@ -32,6 +32,7 @@ def test_random_programs_give_a_gpus_values_and_answers(shell):
         assert not wrong, f"{device}: {wrong}; the first is:\n{random_programs.Program(min(wrong)).source()}"
 
 
+@pytest.mark.smoke
 def test_real_models_train_as_on_a_gpu(shell):
     pytest.importorskip("transformers")
     program = "--gpus=2", real_models.__file__

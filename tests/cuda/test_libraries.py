@@ -48,6 +48,7 @@ SCRIPT = """
     """
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     ("command", "device"),
     [

@@ -54,4 +54,5 @@ def test_lightning_starts_its_own_ranks(shell):
 
 def test_lightning_spawns_its_own_ranks(shell):
     pytest.importorskip("lightning")
-    shell.ferry("run", *FLAGS["cpu"], PROGRAM, "cpu", "lightning_spawns_ranks", env={"MASTER_ADDR": "127.0.0.1"})
+    done = shell.ferry("run", *FLAGS["cpu"], PROGRAM, "cpu", "lightning_spawns_ranks", env={"MASTER_ADDR": "127.0.0.1"})
+    assert all(done.stdout.count(f"rank {rank} of 2 trained together") == 1 for rank in (0, 1))

@@ -68,6 +68,7 @@ def test_capabilities_agree_with_the_device(torchferry_device):
         assert ferry.capabilities(torchferry_device).float64
 
 
+@pytest.mark.smoke
 def test_doctor_lists_devices_and_fixes(shell):
     report = json.loads(shell.ferry("doctor", "--json").stdout)
     assert report["torch"] == torch.__version__ and report["devices"][-1]["capabilities"]["float64"]
@@ -75,6 +76,7 @@ def test_doctor_lists_devices_and_fixes(shell):
     assert "save-requires-grad" in shell.ferry("doctor").stdout
 
 
+@pytest.mark.smoke
 def test_importing_changes_nothing(shell):
     script = shell.write("""
         import os, pickle, random, sys, warnings

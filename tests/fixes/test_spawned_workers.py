@@ -49,6 +49,7 @@ def test_a_worker_sees_what_the_script_set_as_it_ran(shell, name):
     assert shell.run(script).stdout == "6\n"
 
 
+@pytest.mark.smoke
 def test_a_pool_needs_no_guard_either(shell):
     script = SPAWNING + "def twice(n):\n    return 2 * n\nprint(multiprocessing.Pool(1).map(twice, [1, 2]))"
     assert shell.run(script).stdout == "[2, 4]\n"

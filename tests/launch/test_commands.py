@@ -10,6 +10,7 @@ import time
 import venv
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -85,6 +86,7 @@ def other_environment(shell):
     return folder
 
 
+@pytest.mark.smoke
 def test_a_script_may_activate_another_environment(shell, other_environment):
     done = shell.ferry("run", shell.write(". other/bin/activate\npython train.py\n", "go.sh"))
     assert done.stdout == f"trained 1.0 {other_environment}\n" and "train.py:2" in done.stderr
@@ -100,7 +102,8 @@ def test_the_python_on_path_is_reached_though_pythonpath_is_replaced(shell, othe
 def test_installed_apart_it_uses_the_python_on_path(shell, other_environment, marker):
     venv.create(tool := shell.folder / "tool")
     packages = next(tool.glob("lib/*/site-packages"))
-    (packages / "torchferry").symlink_to(torchferry.__path__[0])
+    for package in (torchferry, psutil):
+        (packages / package.__name__).symlink_to(package.__path__[0])
     if marker:  # these tools install a torch of their own
         (tool / marker).touch()
         (packages / "torch.py").touch()
@@ -179,6 +182,7 @@ def test_a_signal_reaches_the_script_once(shell, send, number):
     assert (child.communicate(timeout=60)[0], child.returncode) == (f"{int(number)}\n", 0)
 
 
+@pytest.mark.smoke
 def test_a_signal_to_the_group_reaches_a_command_that_has_left_it(shell):
     script = shell.write("import os\nos.setpgid(0, 0)" + COUNTS_SIGNALS)
     child = shell.start("-m", "torchferry", "run", "python", script, **PIPES, start_new_session=True)

@@ -22,6 +22,7 @@ TRAINING = (
 )
 
 
+@pytest.mark.smoke
 def test_run_takes_a_notebook_in_its_folder(shell):
     done = shell.ferry("run", "--device", "cpu", notebook(shell, *TRAINING))
     assert done.stdout == "env: SIZE=2\nfrom the shell\nWriting helper.py\n['a'] 6.0 \n%not a magic\n"

@@ -105,6 +105,7 @@ def test_a_save_that_fails_keeps_the_previous_one(tmp_path):
     assert torch.load(path) == [1] and os.listdir(tmp_path) == ["last.pt"]
 
 
+@pytest.mark.smoke
 def test_a_save_that_is_killed_keeps_the_previous_one_and_the_next_clears_up(shell):
     script = """
         import os, torch

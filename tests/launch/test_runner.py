@@ -19,6 +19,7 @@ PROBE = """
     """
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("program", [["tools/probe.py"], ["-m", "tools.probe"]])
 def test_it_launches_exactly_as_python_does(shell, program):
     shell.write(PROBE, "tools/probe.py")
@@ -100,6 +101,7 @@ def test_the_environment_and_sitecustomize_are_still_the_users(shell):
     shell.run(script, env={"PYTHONPATH": "site"})
 
 
+@pytest.mark.smoke
 def test_children_are_redirected_and_reported_once(shell):
     done = shell.run(
         """
@@ -125,6 +127,7 @@ def test_children_are_redirected_and_reported_once(shell):
     ]
 
 
+@pytest.mark.smoke
 @pytest.mark.torch_from(2, 6)
 @pytest.mark.parametrize(
     "target", [("--device", "cpu"), pytest.param(("--simulate",), marks=pytest.mark.mps)], ids=["cpu", "mps"]

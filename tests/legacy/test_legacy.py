@@ -140,6 +140,7 @@ def test_the_finding_names_the_release_and_the_modern_spelling_without_torch(she
     shell.run(script, "--legacy", "off", status=1)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("launcher", ["launch", "run"])
 def test_local_rank_reaches_the_script(shell, launcher):
     script = "import argparse\np = argparse.ArgumentParser()\np.add_argument('--local_rank', required=True)\n"

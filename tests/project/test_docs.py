@@ -15,8 +15,18 @@ def examples(page):
     return re.findall(r"(?s)```python\n(.*?)```", page.read_text())
 
 
+def simulates_a_gpu(page):
+    return 'device="cuda", gpus' in "\n".join(examples(page))
+
+
 @pytest.mark.torch_from(2, 13)
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.simulator] * simulates_a_gpu(page))
+        for page in filter(examples, PAGES)
+    ],
+)
 def test_a_pages_examples_run(shell, page):
     source = "\n".join(examples(page))
     if "thinc" in source:
@@ -24,7 +34,7 @@ def test_a_pages_examples_run(shell, page):
     script = shell.write(source, "test_page.py")
     if "def test_" in source:
         shell.python("-m", "pytest", script)
-    elif 'device="cuda", gpus' in source:
+    elif simulates_a_gpu(page):
         shell.python(script)
     else:
         shell.ferry("simulate", script)
@@ -47,6 +57,7 @@ PUBLIC = public_objects()
 NEEDS = {"torchferry.export": pytest.mark.torch_from(2, 9), "torchferry.simulator": pytest.mark.simulator}
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=NEEDS.get(module.__name__, ())) for name, (_, module) in PUBLIC.items()]
 )

@@ -14,6 +14,7 @@ import torchferry as ferry
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.smoke
 @pytest.mark.torch_from(2, 3)
 def test_the_demo_learns(shell):
     said = shell.ferry("run", EXAMPLES / "cuda_training.py").stdout

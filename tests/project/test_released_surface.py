@@ -228,6 +228,7 @@ def test_the_pytest_plugin(pytestconfig, torchferry_device):
     assert isinstance(torchferry_device, torch.device)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("command", FLAGS, ids=lambda command: command or "torchferry")
 def test_flags_and_choices(shell, command):
     text = shell.ferry(*command.split(), "--help", env={"NO_COLOR": "1"}).stdout
@@ -240,6 +241,7 @@ def test_flags_and_choices(shell, command):
         assert now == takes or (isinstance(takes, set) and isinstance(now, set) and now > takes), flag
 
 
+@pytest.mark.smoke
 def test_run_passes_on_the_scripts_status_and_writes_its_report(shell):
     script = shell.write("import torch\ntorch.ones(2).cuda()\nraise SystemExit(7)")
     shell.ferry("run", "--device", "cpu", "--report", "report.json", script, status=7)

@@ -93,6 +93,7 @@ def test_two_ranks(shell):
     assert done.stdout.count("is done") == 2
 
 
+@pytest.mark.smoke
 def test_check_lists_every_forgotten_move_and_shares_the_macs_baseline(shell):
     script = """
         import numpy as np, torch, torch.distributed as dist
@@ -157,6 +158,7 @@ def test_check_has_no_edits_for_a_gpu(shell):
     assert "--device cuda" in shell.ferry("check", "--device=cuda", "--fix", shell.write(""), status=2).stderr
 
 
+@pytest.mark.smoke
 def test_pytest_runs_the_tests_that_need_a_gpu(shell):
     suite = """
         import pytest, torch

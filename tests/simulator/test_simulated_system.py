@@ -26,6 +26,7 @@ LIBRARIES = {
 }
 
 
+@pytest.mark.smoke
 def test_the_script_and_device_choosers_see_macos_and_loaders_see_the_truth(shell):
     for name, source in LIBRARIES.items():
         shell.write(source, f"site-packages/{name}.py")

@@ -61,6 +61,7 @@ def test_an_installed_one_is_left_alone(tmp_path, monkeypatch):
         assert os.environ["PATH"] == str(tmp_path)
 
 
+@pytest.mark.smoke
 @pytest.mark.simulator
 def test_it_is_there_before_torch_and_shows_the_simulated_memory(shell):
     shell.write("raise SystemExit('the stand-in imported this')", "data/json.py")

@@ -190,6 +190,7 @@ def test_an_installed_package_that_cannot_work_is_covered_and_the_scripts_own_is
     """)
 
 
+@pytest.mark.smoke
 def test_users_add_their_own_and_override_a_fallback(shell):
     shell.write("def scan(x):\n    return x.cumsum(0)\ndef MHA():\n    return 'mine'", "my stand-in.py")
     source = """

@@ -204,6 +204,7 @@ def fit_class():
 
         def on_train_end(self):
             assert_trained_together(self.trainer.model.state_dict())
+            print(f"rank {self.global_rank} of {self.trainer.world_size} trained together\n", end="", flush=True)
 
     return Fit
 

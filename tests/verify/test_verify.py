@@ -12,6 +12,7 @@ from torchferry.simulator.limit import Limit
 from torchferry.verify import report, trials
 
 
+@pytest.mark.smoke
 @pytest.mark.simulator
 def test_the_simulator_agrees_with_itself_and_says_that_it_is_simulated(shell):
     done = shell.ferry("simulate", "-m", "torchferry", "doctor", "--json", "--verify", "float64")
