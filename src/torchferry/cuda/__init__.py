@@ -1,7 +1,8 @@
 """Redirecting CUDA to the device that is really here.
 
 Under `check`, each request for CUDA is only reported and repaired. Under `run`, the script is also shown a whole CUDA
-machine: `sides.py` says which tensors are on its GPUs, and `following.py` keeps that true through every operator.
+machine: `sides/` says which tensors are on its GPUs, and keeps that true through every operator.
+Read `target.py` first.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ __all__ = ["redirect"]
 
 
 def redirect(device: torch.device, options: Callable[[], Options], pretend: bool) -> Part:
-    """The redirect to one device, for a session. `options` gives the settings that are in force at the time."""
+    """Return the part of a session that redirects to one device. `options` gives the settings in force at the time."""
 
     def install(patches: Patches, log: Log) -> None:
         target = Target(device, log, options, pretend)

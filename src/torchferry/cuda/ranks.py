@@ -39,7 +39,7 @@ def install(patches: Patches, target: Target) -> None:
     cores = torch.get_num_threads()
 
     def share_of(ranks: int, operator: str) -> int | None:
-        """None where there is nothing to share, or the user has chosen."""
+        """Return each rank's threads, or None if there is nothing to share or the user has chosen."""
         if ranks < 2 or _THREADS in os.environ or torch.get_num_threads() != cores:
             return None
         share = max(1, cores // ranks)
@@ -47,7 +47,7 @@ def install(patches: Patches, target: Target) -> None:
         return share
 
     def make_option(original: Function) -> Function:
-        """torchrun is often `__main__`, which cannot be patched, so this is the action that stores its options."""
+        """Wrap the action that stores torchrun's options. torchrun itself is often `__main__`, and out of reach."""
 
         def store(action: Any, parser: Any, namespace: Any, value: Any, *args: Any, **kwargs: Any) -> None:
             if action.dest == "nproc_per_node":

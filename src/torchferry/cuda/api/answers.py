@@ -217,7 +217,7 @@ class Answers(_Identity, _Random, _Memory):
         return _Runtime(self.target)
 
     def without_figure(self, name: str) -> Any:
-        """A figure that only NVIDIA's tools know."""
+        """Answer for a figure that only NVIDIA's tools know."""
         empty: dict[str, Any] = {
             "host_memory_stats": {},
             "host_memory_stats_as_nested_dict": {},

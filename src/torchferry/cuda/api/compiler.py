@@ -51,7 +51,7 @@ def install(patches: Patches, target: Target) -> None:
         return lambda *args, **kwargs: original(*args, **kwargs) if _is_called_by_torch() else leave_eager
 
     def make_tracing(original: Function) -> Function:
-        """torch itself still traces, as for `torch.cond`, and cannot trace the follower."""
+        """Keep the follower off while torch itself traces, as for `torch.cond`, since it cannot be traced."""
 
         def trace(context: Any, function: Any) -> Any:
             traced = original(context, function)
@@ -64,7 +64,7 @@ def install(patches: Patches, target: Target) -> None:
         patches.wrap(dynamo.eval_frame.OptimizeContext, "__call__", make_tracing)
 
     def make_export(original: Function) -> Function:
-        """Strict export traces as torch.compile does, and would show the script no CUDA. The other kind runs it."""
+        """Make every export non-strict. A strict one traces as torch.compile does, and shows the script no CUDA."""
         return lambda *args, **kwargs: original(*args, **{**kwargs, "strict": False})
 
     def make_fake(original: Function) -> Function:

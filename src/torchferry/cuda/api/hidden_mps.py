@@ -61,7 +61,7 @@ def _forget_cached_answers() -> None:
 
 
 def _forget_default_device_type(patches: Patches, checkpoint: Any) -> None:
-    """Recent releases look it up on first use, and would keep the CPU after the undo."""
+    """Drop torch's cached default type of device, which would otherwise stay the CPU after the undo."""
     default: Any = getattr(checkpoint, "DefaultDeviceType", None)
     if getattr(default, "_default_device_type", "cuda") is None:
         patches.on_undo(lambda: default.set_device_type(None))

@@ -63,7 +63,7 @@ def install(patches: Patches, answers: Answers) -> None:
 
 
 def _behaviour(answers: Answers, group: name_table.Group, name: str) -> tuple[Function, Choose]:
-    """What the script's own code gets, and how a call is routed between that and torch's own function."""
+    """Return what the script's own code gets, and how a call is routed between that and torch's own function."""
     target, operator = answers.target, f"torch.cuda.{name}"
 
     def refuse(*args: Any, **kwargs: Any) -> None:
@@ -117,7 +117,7 @@ def _patch(patches: Patches, name: str, answer: Function, choose: Choose, module
 
 
 def _patch_accelerator(patches: Patches, answers: Answers) -> None:
-    """Recent scripts reach their GPU through torch.accelerator."""
+    """Answer in torch.accelerator too, through which recent scripts reach their GPU."""
     target = answers.target
     module: Any = getattr(torch, "accelerator", None)
 
@@ -145,7 +145,7 @@ def _patch_accelerator(patches: Patches, answers: Answers) -> None:
 
 
 def _patch_events_and_streams(patches: Patches, answers: Answers) -> None:
-    """`torch.Event` and `torch.Stream` take any device, and by default the accelerator."""
+    """Redirect `torch.Event` and `torch.Stream`, which take any device, and by default the accelerator."""
     target = answers.target
 
     def build(name: str, construct: Function, device: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +175,7 @@ def answer_own_code(patches: Patches, target: Target, owner: Any, name: str, ans
 
 
 def _patch_attributes(patches: Patches, answers: Answers) -> None:
-    """Scripts that have seen CUDA go on to parse these versions."""
+    """Give CUDA and cuDNN version numbers, which scripts that have seen CUDA go on to parse."""
     target = answers.target
 
     class VersionModule(ModuleType):

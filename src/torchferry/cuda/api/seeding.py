@@ -25,9 +25,9 @@ def install(patches: Patches, target: Target, generators: Generators) -> None:
 
 
 def _save_with_the_hosts_state(patches: Patches, target: Target, generators: Generators) -> None:
-    """Code that is told of no GPU saves only the host's state, as activation checkpointing and Trainer do.
+    """Make the host's random state carry the GPUs', as an attribute that files keep.
 
-    On a GPU it would have saved that too. So its state carries the GPUs' as an attribute, which files keep.
+    Code that is told of no GPU, such as activation checkpointing and Trainer, saves only the host's.
     """
 
     def make_get(original: Function) -> Function:
@@ -73,7 +73,7 @@ def _save_with_the_hosts_state(patches: Patches, target: Target, generators: Gen
 
 
 def _patch_checkpoint(patches: Patches, target: Target, generators: Generators, module: Any) -> None:
-    """GradCache and reversible networks replay dropout with these two."""
+    """Save and restore the GPUs' states where GradCache and reversible networks do, to replay dropout."""
 
     def make_get(original: Function) -> Function:
         def get_device_states(*args: Any) -> Any:
@@ -100,7 +100,7 @@ def _patch_checkpoint(patches: Patches, target: Target, generators: Generators, 
 
 
 def _patch_dtensor(patches: Patches, generators: Generators, package: Any) -> None:
-    """As on CUDA, a DTensor's replicas draw the same numbers, and its shards different ones."""
+    """Make a DTensor's replicas draw the same numbers, and its shards different ones, as on CUDA."""
     if not hasattr(package, "_random"):  # before torch 2.5 this package is another
         return
     are_ranks_in_step = False

@@ -90,7 +90,7 @@ def _with_future(original: Function, kind: type[_Work]) -> Function:
 
 
 def _make_flattening(original: Function) -> Function:
-    """nccl counts only elements. gloo needs the ranks' parts joined along the first axis, and not stacked."""
+    """Let a collective take the ranks' parts stacked, as nccl does. gloo needs them joined along the first axis."""
 
     def call(group: Any, output: torch.Tensor, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         is_joined = output.dim() == input.dim() and output.shape[1:] == input.shape[1:]

@@ -23,7 +23,7 @@ DATA_PARALLEL = Rule(
 
 
 class _Indices(list[int]):
-    """Saved with no GPU in it, as a DataParallel is on a machine without one, so that plain torch can run the file."""
+    """DataParallel's list of GPUs. It is saved empty, so that plain torch can run the file without one."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return list, ()
@@ -77,7 +77,7 @@ def install(patches: Patches, target: Target) -> None:
         return torch.cat([torch.atleast_1d(part).to(place(device)) for part in parts], dim)
 
     def broadcast(tensors: Any, devices: Any, detach: bool = False) -> list[list[torch.Tensor]]:
-        """The first GPU's replica shares the module's memory, so it alone updates running statistics."""
+        """Copy tensors to each GPU. The first shares the module's memory, so it alone updates running statistics."""
         sources = [tensor.detach() if detach else tensor.view_as(tensor) for tensor in tensors]
         return [[source.to(place(device)) for source in sources] for device in devices] if sources else []
 

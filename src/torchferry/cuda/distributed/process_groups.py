@@ -125,7 +125,7 @@ def _patch_meshes(patches: Patches, target: Target, module: Any) -> None:
 
 
 def _patch_dtensor(patches: Patches, package: Any) -> None:
-    """It moves a tensor to its mesh only if their types of device differ, and the host's is the GPUs' too."""
+    """Make DTensor move the host's tensors to its mesh. It compares types of device, which are equal here."""
 
     def make(original: Function) -> Function:
         def distribute(*args: Any, **kwargs: Any) -> Any:
@@ -146,7 +146,7 @@ def _patch_dtensor(patches: Patches, package: Any) -> None:
 
 
 def _patch_fsdp2(patches: Patches, target: Target, module: Any) -> None:
-    """Its default mesh is the GPUs', and it shards on the current one."""
+    """Give FSDP2 the GPUs' mesh by default, and have it shard on the current GPU."""
 
     def make_default_mesh(original: Function) -> Function:
         def default_mesh(*args: Any, **kwargs: Any) -> Any:

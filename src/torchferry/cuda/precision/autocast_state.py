@@ -61,7 +61,7 @@ def install(patches: Patches, target: Target) -> None:
         return device_type if is_only_the_scripts and not target.caller_sees_cuda() else switch_of(target, device_type)
 
     def prepare(device_type: str) -> None:
-        """Building a region chooses its type, and puts CUDA's table in place."""
+        """Choose the type and put CUDA's table in place, as building a region does."""
         is_enabled, dtype = _torch.autocast_state(switch(device_type))
         if is_enabled and device_type in target.absent_types and target.caller_sees_cuda():
             real.set_autocast_dtype(switch(device_type), open_region(device_type, dtype).fast_dtype)
@@ -112,7 +112,7 @@ def _lend(side: torch.device, func: Function, args: Arguments, kwargs: dict[str,
 
 
 def _patch_checkpoint(patches: Patches, module: Any) -> None:
-    """It computes again under the CPU's autocast and one other device's, which must be CUDA."""
+    """Make activation checkpointing restore CUDA's autocast, beside the CPU's, when it computes again."""
 
     def make(original: Function) -> Function:
         return lambda *args: "cuda" if (kind := original(*args)) in ("cpu", "mps") else kind

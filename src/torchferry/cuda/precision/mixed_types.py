@@ -41,7 +41,7 @@ def install(patches: Patches, target: Target, replacement: torch.dtype, first: b
 
 
 def _keep_numpy_working(patches: Patches, target: Target) -> None:
-    """numpy has no bfloat16. Results reach the host as float32, so that an array can share their memory."""
+    """Make bfloat16 results reach the host as float32, since numpy has no such type."""
 
     def widen(move: moves.Move) -> bool:
         names_the_host = sides.named_by(move.device) is sides.HOST

@@ -8,6 +8,11 @@ One real device plays every GPU, and the CPU may play the host too. The design m
   told from the others by identity alone. `y.to(x.device)` then knows x's side, whoever wrote it.
 - They also pass on `x.device.type` and `str(x.device)`. Those strings too are told apart by identity, so every other
   "cpu" is the host. They stay plain strings, since a file with a subclass of `str` fails `weights_only=True`.
+- No call escapes. `following.py` sees operators, `transfers.py` moves and factories, `gradients.py` the backward pass,
+  and `saved_sides.py` files and other processes. `optimizer_steps.py` and `scripted_calls.py` follow calls as a whole.
+
+A dispatch mode would see C++'s calls too, but costs several times as much, and misses each move that looks idle to
+torch. The simulated GPU is exact, but needs Linux and a compiler, and would lead libraries into CUDA-only code.
 """
 
 from __future__ import annotations
@@ -108,7 +113,7 @@ def named_by(request: Any) -> torch.device | None:
 
 
 def destination(request: Any) -> torch.device | None:
-    """As `named_by`, with the current GPU in place of "cuda"."""
+    """Return the side that a move to a device ends on: as `named_by`, with the current GPU in place of "cuda"."""
     side = named_by(request)
     return gpu(real_type(side), current.index) if _indices.get(id(side), 0) is None else side
 
@@ -154,7 +159,7 @@ def mark(side: torch.device, tensor: Any) -> Any:
 
 
 def mark_if_new(side: torch.device, tensor: Any, old: list[torch.Tensor] | tuple[()] = ()) -> None:
-    """As `mark`, unless the memory has a mark, or is that of a tensor in `old`."""
+    """Put a tensor's memory on a side, unless it has a mark, or is that of a tensor in `old`."""
     with _WithoutModes():
         for holder in _holders_of(tensor):
             is_marked = getattr(holder, "_torchferry_side", None) is not None
@@ -186,7 +191,7 @@ _storage_of = getattr(_torch.C._TensorBase, "untyped_storage", _torch.untyped_st
 
 
 class _Holder:
-    """Before torch 2.2 each call returns a new storage object, so marks are kept by the storage's address."""
+    """Holds the mark of a storage before torch 2.2, where each call returns a new storage object."""
 
     known: dict[int, _Holder] = {}  # noqa: RUF012
     sweep_at = 1024

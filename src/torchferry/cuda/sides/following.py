@@ -260,7 +260,7 @@ def install(patches: Patches, kind: str, draw: Lender) -> Follower:
         return impl
 
     def make_has_torch_function(original: Function) -> Function:
-        """Transformer layers avoid their fast path under any mode, and its results differ slightly."""
+        """Hide the follower. Under any mode, transformer layers avoid their fast path, whose results differ."""
 
         def has_torch_function(values: Any) -> bool:
             was_on = modes.remove(follower)
@@ -282,7 +282,7 @@ def install(patches: Patches, kind: str, draw: Lender) -> Follower:
 
 
 def _close_the_gaps_of_torch_1_12(patches: Patches, follower: Follower) -> None:
-    """It shows a mode neither indexing nor the calls of `torch.ops`."""
+    """Follow indexing and the calls of `torch.ops`, which that release shows to no mode."""
     for kind in (torch.Tensor, torch.nn.Parameter):
         c_types.set_member(patches, kind, "__getitem__", follower.as_one_operator(_torch.C._TensorBase.__getitem__))
     for kind in (_torch.TORCH._ops.OpOverload, _torch.TORCH._ops.OpOverloadPacket):

@@ -72,7 +72,7 @@ def _read_gradient(read: Function, args: Arguments, kwargs: dict[str, Any]) -> A
 
 
 def _read_node(read: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """Whoever holds a node may give it hooks, as `Module.register_backward_hook` does. Ours then run first."""
+    """Return `grad_fn`, with hooks that mark its gradients before any hook that its new holder may add."""
     node = read(*args)
     if node is not None and sides.is_gpu(side := sides.of(args[0])) and "torchferry" not in node.metadata:
         node.metadata["torchferry"] = True
@@ -128,7 +128,7 @@ def _patch_custom_functions(patches: Patches) -> None:
 
 
 def _make_hooks(follower: Follower, original: Function) -> Function:
-    """An operator saves its results, and what it computed on the way, before the follower can mark them."""
+    """Mark what an operator saves before a pack hook sees it. The follower marks only once the operator returns."""
 
     def init(hooks: Any, pack_hook: Function, unpack_hook: Function) -> None:
         followed = follower.resumed(pack_hook)

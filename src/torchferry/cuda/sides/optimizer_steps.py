@@ -80,7 +80,7 @@ def _step_aside(follower: Follower) -> bool:
 
 
 def _make_grouping(original: Function) -> Function:
-    """Clipping and the optimizers move their scalars to each group's device, which C++ names without its side."""
+    """Name each group of tensors by its side, since clipping and the optimizers move their scalars there."""
 
     def group(*args: Any, **kwargs: Any) -> dict[Any, Any]:
         groups = original(*args, **kwargs).items()
@@ -110,7 +110,7 @@ def _make_fused(original: Function) -> Function:
 
 
 def _suits_the_fused_kernel(*tensors: Any) -> bool:
-    """It walks the tensors' memory in step. It would also spare a 16-bit parameter the underflow that a GPU has."""
+    """Return whether all are contiguous float32. In 16 bits the kernel would spare them a GPU's underflow."""
     for tensor in tensors:
         if type(tensor) not in _torch.PLAIN_TENSORS or tensor.dtype is not torch.float32 or not tensor.is_contiguous():
             return False

@@ -93,7 +93,7 @@ def _make_legacy_save(original: Function) -> Function:
 
 
 def _make_reduce(original: Function) -> Function:
-    """`pickle` stores a storage as the bytes of a file in the older format."""
+    """Keep the side of a storage that `pickle` stores, as the bytes of a file in the older format."""
 
     def reduce(storage: Any) -> Any:
         _file.is_for_a_pickle = True
@@ -126,7 +126,7 @@ def _make_legacy_load(original: Function) -> Function:
 
 
 def _make_forgetting(original: Function) -> Function:
-    """The list lasts for the whole of `torch.load`, which may read the file again with our own reader."""
+    """Keep the list of sides for the whole of `torch.load`, which may read the file again with our own reader."""
 
     def load(*args: Any, **kwargs: Any) -> Any:
         try:

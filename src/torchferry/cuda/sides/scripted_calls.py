@@ -96,7 +96,7 @@ def _class_of(module: Any) -> str:
 
 
 def _is_written_outside_torch(module: torch.nn.Module) -> bool:
-    """torch's own layers name only their input's device."""
+    """Return whether any of the code is not torch's, whose own layers name only their input's device."""
     code = getattr(type(module).forward, "__code__", None)
     return code is not None and callsite.author_of(code.co_filename) in (callsite.OWN, callsite.LIBRARY)
 
@@ -130,7 +130,7 @@ def _call_source(source: Any, method: Any, args: Arguments, kwargs: dict[str, An
 
 
 def _as_part(source: Any, scripted: Any) -> Any:
-    """A scripted container that was rebuilt from C++ cannot be iterated, so it gets its Python class back."""
+    """Return a scripted part as Python code can use it. A container that C++ rebuilt cannot be iterated."""
     if not isinstance(source, torch.nn.Sequential | torch.nn.ModuleList | torch.nn.ModuleDict):
         return scripted
     twin = copy.copy(source)

@@ -110,7 +110,7 @@ def _make_numpy(original: Function) -> Function:
 
 
 def _make_wrapping(original: Function) -> Any:
-    """No mode sees a subclass make its wrapper, which has no memory of its own."""
+    """Mark a subclass's wrapper, which has no memory of its own and whose making no mode sees."""
 
     def wrap(*args: Any, **kwargs: Any) -> torch.Tensor:
         wrapper, side = original(*args, **kwargs), sides.destination(kwargs.get("device"))
@@ -121,7 +121,7 @@ def _make_wrapping(original: Function) -> Any:
 
 
 def _make_set(original: Function) -> Function:
-    """Without arguments it gives the tensor new memory, and no mode sees the call."""
+    """Keep a tensor's side through `set_()`, which gives it new memory without any mode seeing the call."""
 
     def set_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if args or kwargs:

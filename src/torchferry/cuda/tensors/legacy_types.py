@@ -72,7 +72,7 @@ def install(patches: Patches, target: Target) -> None:
 
 
 class _DefaultOnTarget:
-    """A CUDA default type places factories' results, and also `torch.Tensor(...)`, which a default device does not."""
+    """Imitates a CUDA default type, which places `torch.Tensor(...)` too, and not only factories' results."""
 
     def __init__(self, patches: Patches, target: Target) -> None:
         self._target = target

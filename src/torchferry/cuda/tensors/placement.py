@@ -75,7 +75,7 @@ def _patch_modules(patches: Patches, target: Target) -> None:
         return module._apply(lambda tensor: tensor.to(real))
 
     def make_parse(original: Function) -> Function:
-        """`Module.to` reads its arguments with this, and so do libraries' own kinds of parameter."""
+        """Redirect the parser that `Module.to` and libraries' own kinds of parameter read their arguments with."""
 
         def parse_to(*args: Any, **kwargs: Any) -> Any:
             request = args[0] if args else kwargs.get("device")

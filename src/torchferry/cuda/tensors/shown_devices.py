@@ -66,7 +66,7 @@ def install(patches: Patches, target: Target) -> None:
         return compare
 
     def get_hash(device: torch.device) -> int:
-        """A GPU's side equals both a CUDA device and the real one, so all three must hash alike."""
+        """Hash a GPU's side, the CUDA device and the real one alike, since the side equals both."""
         return real_hash if sides.real_type(device) == "cuda" else _hash(device)
 
     members = {
