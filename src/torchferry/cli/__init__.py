@@ -1,4 +1,6 @@
-"""The `torchferry` command. Nothing here imports torch until a command needs it."""
+"""The `torchferry` command. Nothing here imports torch until a command needs it.
+Read `arguments.py` first. Each command is the `main` of the module with its name.
+"""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 from torchferry import __version__
 from torchferry.check import settings
 from torchferry.errors import TorchferryError
+from torchferry.launch.job import LEGACY, PRECISIONS, TENSOR_DEVICES
 from torchferry.simulator import options as simulator_options
 from torchferry.stand_ins import options as stand_in_options
 
@@ -30,6 +31,14 @@ def _at_least(lowest: int) -> Callable[[str], int]:
     return parse
 
 
+def _add_choice(parser: argparse.ArgumentParser, flag: str, choices: tuple[str, ...], summary: str) -> None:
+    parser.add_argument(flag, choices=choices, default=choices[0], help=summary)
+
+
+def _add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, summary: str, dest: str | None = None) -> None:
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=summary, dest=dest)
+
+
 def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     parser = _Parser(prog="torchferry", description="PyTorch training on whatever device you have.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"torchferry {__version__}")
@@ -39,38 +48,24 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
 
     run = add("run", "run a CUDA script, or any command that starts one, on the best device here", _PROGRAM_USAGE)
-    run.add_argument("--device", choices=("auto", "cpu", "mps", "xpu", "cuda"), default="auto", help="default: auto")
-    run.add_argument(
-        "--precision",
-        choices=("auto", "keep", "fp32", "bf16", "fp16"),
-        default="auto",
-        help="the type of autocast regions: keep the script's, or (auto) replace one that the hardware emulates",
-    )
-    run.add_argument(
-        "--gpus", type=_at_least(0), metavar="N", help="how many GPUs the script sees; 0 leaves CUDA absent"
-    )
-    run.add_argument(
-        "--tensor-device",
-        choices=("cuda", "real"),
-        default="cuda",
-        help="what tensor.device and tensor.type() tell the script's own code (default: cuda)",
-    )
-    run.add_argument(
-        "--strict", action="store_true", help="make every change of results, and every CPU fallback, an error"
-    )
-    run.add_argument(
-        "--legacy",
-        choices=("auto", "on", "off"),
-        default="auto",
-        help="restore what newer releases of torch and numpy removed (default: auto, which is on except on real CUDA)",
-    )
+    _add_choice(run, "--device", ("auto", "cpu", "mps", "xpu", "cuda"), "default: auto")
+    summary = "the type of autocast regions: keep the script's, or (auto) replace one that the hardware emulates"
+    _add_choice(run, "--precision", PRECISIONS, summary)
+    summary = "how many GPUs the script sees; 0 leaves CUDA absent"
+    run.add_argument("--gpus", type=_at_least(0), metavar="N", help=summary)
+    summary = "what tensor.device and tensor.type() tell the script's own code (default: cuda)"
+    _add_choice(run, "--tensor-device", TENSOR_DEVICES, summary)
+    summary = "make every change of results, and every CPU fallback, an error"
+    run.add_argument("--strict", action="store_true", help=summary)
+    summary = "restore what newer releases of torch and numpy removed (default: auto, which is on except on real CUDA)"
+    _add_choice(run, "--legacy", LEGACY, summary)
     run.add_argument("--quiet", action="store_true", help="print neither the opening line nor the summary")
     run.add_argument("--report", metavar="FILE.json", help="write everything that was changed to a file")
     run.add_argument("--simulate", action="store_true", help="run on the simulated Mac")
 
     check = add("check", "list every line that would break on a Mac, or on a GPU", _PROGRAM_USAGE)
     check.add_argument("--steps", type=_at_least(1), metavar="N", help="stop after N optimizer steps")
-    check.add_argument("--format", choices=("text", "json", "github", "sarif"), default="text", help="default: text")
+    _add_choice(check, "--format", ("text", "json", "github", "sarif"), "default: text")
     check.add_argument("--output", metavar="FILE", help="write the report to a file")
     check.add_argument("--baseline", metavar="FILE", help="count only findings that are not in this file")
     switches = {
@@ -83,35 +78,22 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     }
     for flag, summary in switches.items():
         check.add_argument(flag, action="store_true", help=summary)
-    check.add_argument(
-        "--accept",
-        action="append",
-        default=[],
-        metavar="WHAT",
-        help="do not count findings at a FILE, FILE:LINE, folder or glob, or of a rule, kind or operator (repeatable); "
-        "a `# torchferry: accept` comment does the same for its call",
+    summary = (
+        "do not count findings at a FILE, FILE:LINE, folder or glob, or of a rule, kind or operator (repeatable); "
+        "a `# torchferry: accept` comment does the same for its call"
     )
+    _add_list(check, "--accept", "WHAT", summary)
 
     simulate = add(
         "simulate", "plain Python on a simulated Mac or GPU, which fails as the real one does", _PROGRAM_USAGE
     )
     for command in (run, check):
-        command.add_argument(
-            "--own",
-            action="append",
-            default=[],
-            metavar="PACKAGE",
-            help="count an installed package as the script's own code (repeatable)",
+        _add_list(command, "--own", "PACKAGE", "count an installed package as the script's own code (repeatable)")
+        summary = (
+            "supply a CUDA-only package even where the script has a fallback, and from your own FILE if one "
+            "is given (repeatable)"
         )
-        command.add_argument(
-            "--stand-in",
-            action="append",
-            default=[],
-            dest="stand_ins",
-            metavar="PACKAGE[=FILE]",
-            help="supply a CUDA-only package even where the script has a fallback, and from your own FILE if one "
-            "is given (repeatable)",
-        )
+        _add_list(command, "--stand-in", "PACKAGE[=FILE]", summary, dest="stand_ins")
     for flag, details in simulator_options.MAC_OPTIONS.items():
         run.add_argument(flag, **details)
     for command in (check, simulate):
@@ -144,18 +126,13 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         help="convert floating-point tensors to this type; optimizer state is never narrowed to 16 bits",
     )
     for command in (run, convert):
-        command.add_argument(
-            "--allow",
-            action="append",
-            default=[],
-            metavar="MODULE.CLASS",
-            help="import this class and let a checkpoint build it; only for files that you trust (repeatable)",
-        )
+        summary = "import this class and let a checkpoint build it; only for files that you trust (repeatable)"
+        _add_list(command, "--allow", "MODULE.CLASS", summary)
     return parser, {"run": run, "check": check, "simulate": simulate}
 
 
 def _apply_settings(options: argparse.Namespace) -> None:
-    """An option on the command line replaces the project's setting, or adds to it if that is a list."""
+    """Merge in the project's settings. An option on the command line replaces a setting, or adds to a list."""
     found = options.settings = settings.find()
     if options.command != "run":
         options.device = options.device or "mps"
@@ -170,7 +147,7 @@ def _apply_settings(options: argparse.Namespace) -> None:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
-    """As with Python, everything from the script's name or `-m` onwards belongs to the program."""
+    """Parse the command line. As with Python, all from the script's name or `-m` onwards belongs to the program."""
     parser, launchers = _build()
     if not argv or argv[0] not in launchers:
         return parser.parse_args(argv)

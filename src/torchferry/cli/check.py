@@ -1,3 +1,5 @@
+"""`torchferry check`: run the program, sift its findings, and report them."""
+
 from __future__ import annotations
 
 import argparse

@@ -21,7 +21,7 @@ def wrapped(text: str, width: int, indent: str = "") -> list[str]:
 
 
 def fitted(table: list[list[str]], width: int) -> list[str]:
-    """Rows whose first cell loses its middle if need be. The last cell goes below a row that has no room for it."""
+    """Lay out a table within a width. A first cell may lose its middle, and a last cell may go below its row."""
     first, *others = (max(map(width_of, column)) for column in list(zip(*table, strict=True))[:-1])
     room = width - sum(others) - len(_GAP) * (len(others) + 1)
     first = min(first, max(room, _NARROWEST_FIRST_COLUMN))
@@ -39,7 +39,7 @@ def fitted(table: list[list[str]], width: int) -> list[str]:
 
 
 def _shortened(text: str, width: int) -> str:
-    """Keys differ most towards their end, so more of that stays."""
+    """Cut out the middle of a text to fit a width. Keys differ most towards their end, so more of that stays."""
     if width_of(text) <= width:
         return text
     head = _start_of(text, (width - len(_CUT)) // 3)

@@ -1,3 +1,5 @@
+"""`torchferry convert`: rewrite a checkpoint as one that opens on any machine."""
+
 from __future__ import annotations
 
 import argparse
@@ -15,7 +17,7 @@ _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class _Progress:
-    """A file is read once and written once, so the total is about twice its size."""
+    """Prints a large file's progress. It is read once and written once, so the total is about twice its size."""
 
     def __init__(self, source: str) -> None:
         folder = source if os.path.isdir(source) else os.path.dirname(source)
@@ -37,12 +39,8 @@ class _Progress:
     def _show(self, percent: int) -> None:
         self._shown = percent
         if self._total >= 2 * _LARGE_BYTES:
-            print(
-                f"converting: {percent}%",
-                end="\r" if self._is_live and percent < 100 else "\n",
-                file=sys.stderr,
-                flush=True,
-            )
+            end = "\r" if self._is_live and percent < 100 else "\n"
+            print(f"converting: {percent}%", end=end, file=sys.stderr, flush=True)
 
 
 def main(options: argparse.Namespace) -> int:

@@ -1,3 +1,5 @@
+"""`torchferry doctor`: show versions, devices, capabilities and fixes."""
+
 from __future__ import annotations
 
 import argparse
@@ -70,9 +72,8 @@ def _as_text(report: dict[str, Any]) -> str:
     for device in report["devices"]:
         lines.append(f"  {device['device']}: {device['name']}")
         for name, value in device["capabilities"].items():
-            lines.append(
-                f"    {name.replace('_', ' '):<21}{value if isinstance(value, str) else 'yes' if value else 'no'}"
-            )
+            shown = value if isinstance(value, str) else "yes" if value else "no"
+            lines.append(f"    {name.replace('_', ' '):<21}{shown}")
     lines += ["", "Fixes"]
     width = max(len(fix["name"]) for fix in report["fixes"]) + 2
     for fix in report["fixes"]:

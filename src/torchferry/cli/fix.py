@@ -28,7 +28,7 @@ from torchferry.findings.reports import plain
 
 
 def with_edits(check: Check, judged: Verdict) -> Verdict:
-    """Say which findings --fix has an edit for."""
+    """Return the verdict with --fix's edit attached to each finding that has one, and their count."""
     found = proposals.for_findings(_project(check, judged)[0], judged.findings, unsafe=False)
     edits = {id(proposal.finding): proposals.as_edit(proposal) for proposal in found}
     findings = [replace(finding, edit=edits.get(id(finding))) for finding in judged.findings]
@@ -39,7 +39,7 @@ def with_edits(check: Check, judged: Verdict) -> Verdict:
 def main(
     options: argparse.Namespace, check: Check, judged: Verdict, counted: Callable[[Verdict], Verdict], started: float
 ) -> Verdict:
-    """Returns the verdict on the files as they are afterwards."""
+    """Try edits, then write or print those that work. Return the verdict on the files as they are afterwards."""
     project, refused = _project(check, judged)
     for file in sorted(refused.keys() & {os.path.realpath(finding.file) for finding in counted(judged).findings}):
         _say(f"left {short_path(file)} alone: {refused[file]}")
@@ -93,7 +93,7 @@ def _say(words: str) -> None:
 
 
 def _diff(old: Source, new: Source) -> bytes:
-    """In the files' own bytes, so that `git apply` and `patch -p1` take it."""
+    """Return a unified diff in the files' own bytes, so that `git apply` and `patch -p1` take it."""
     path = os.fsencode(Path(os.path.relpath(old.path)).as_posix())
     before, after = (list(io.BytesIO(source.content)) for source in (old, new))
     lines = difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + path, b"b/" + path)

@@ -1,3 +1,5 @@
+"""`torchferry inspect`: show what a checkpoint holds."""
+
 from __future__ import annotations
 
 import argparse
@@ -55,14 +57,8 @@ def _as_lines(report: dict[str, Any], width: int) -> list[str]:
             row["layout"] != "strided" and row["layout"],
             row["requires_grad"] and "requires grad",
         ]
-        cells = [
-            row["key"],
-            str(row["shape"]),
-            row["dtype"],
-            _size(row["bytes"]),
-            row["device"],
-            ", ".join(filter(None, notes)),
-        ]
+        note = ", ".join(filter(None, notes))
+        cells = [row["key"], str(row["shape"]), row["dtype"], _size(row["bytes"]), row["device"], note]
         table.append([plain(cell) for cell in cells])
     facts = []
     if report["other_keys"]:

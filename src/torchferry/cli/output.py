@@ -14,7 +14,7 @@ from torchferry.findings.reports import plain
 
 
 def show(text: str, stream: TextIO) -> None:
-    """What the terminal cannot show is escaped. A reader that has gone, as `head` does, changes no exit status."""
+    """Print text, escaping what the stream cannot encode."""
     encoding = stream.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
@@ -31,6 +31,7 @@ def show_bytes(content: bytes, stream: TextIO) -> None:
 
 
 def _discard_the_rest(stream: TextIO) -> None:
+    # A reader that has gone, as `head` does, must change no exit status.
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -50,7 +51,7 @@ def has_colour(stream: TextIO) -> bool:
 
 
 def require_writable(path: str) -> None:
-    """Before the program runs, so that its result is not lost."""
+    """Raise unless a path can be written. Call it before the program runs, so that the result is not lost."""
     target = path if os.path.exists(path) else os.path.dirname(os.path.abspath(path))
     if os.path.isdir(path) or not os.access(target, os.W_OK):
         raise TorchferryError(f"cannot write to {path}: name a file in a folder that exists")

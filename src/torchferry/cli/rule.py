@@ -1,3 +1,5 @@
+"""`torchferry rule`: list the rules, or explain one."""
+
 from __future__ import annotations
 
 import argparse
@@ -10,6 +12,8 @@ from typing import Any
 from torchferry.errors import TorchferryError
 from torchferry.findings.rules import UNCERTAIN_KINDS
 from torchferry.launch.parent.program import require_torch
+
+_FIELDS = ("name", "kind", "changes_results", "explanation", "problem", "cure")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -33,10 +37,7 @@ def _describe_all() -> dict[str, dict[str, Any]]:
     for name, rule in catalogue.all_rules().items():
         fix = catalogue.fix_of(rule)
         described[name] = {
-            **{
-                field: getattr(rule, field)
-                for field in ("name", "kind", "changes_results", "explanation", "problem", "cure")
-            },
+            **{field: getattr(rule, field) for field in _FIELDS},
             "strict": rule.is_refused_when_strict,
             "applies": fix and str(fix.when),
             "upstream": fix and (fix.upstream or None),

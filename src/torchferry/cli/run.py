@@ -1,3 +1,5 @@
+"""`torchferry run`: start a program as a job, with CUDA redirected."""
+
 from __future__ import annotations
 
 import argparse

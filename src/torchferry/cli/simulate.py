@@ -1,3 +1,5 @@
+"""`torchferry simulate`: start a program on a simulated Mac or GPU."""
+
 from __future__ import annotations
 
 import argparse
@@ -18,7 +20,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def simulator_variables(options: argparse.Namespace) -> dict[str, str]:
-    """Build the simulator now, so that a failure is reported before the program starts."""
+    """Build the simulator, so that a failure shows before the program starts. Return the variables that turn it on."""
     from torchferry.simulator import startup
 
     device, gpus = ("mps", None) if options.command == "run" else (options.device, options.gpus)

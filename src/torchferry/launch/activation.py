@@ -96,14 +96,13 @@ def activate(
         raise ValueError(f"legacy must be one of {', '.join(LEGACY)}, not {legacy!r}")
     if gpus is not None and (not isinstance(gpus, int) or gpus < 0):
         raise ValueError(f"gpus must be a whole number, 0 or more, not {gpus!r}")
-    packages = [own] if isinstance(own, str) else list(own)
     job = Job.create(
         device=str(device),
         precision=precision,
         gpus=gpus,
         strict=strict,
         quiet=quiet,
-        own=packages,
+        own=[own] if isinstance(own, str) else list(own),
         tensor_device=tensor_device,
         allow=[allow] if isinstance(allow, str) else list(allow),
         legacy=legacy,

@@ -42,7 +42,7 @@ class Job(NamedTuple):
 
 
 def inherited() -> list[Job]:
-    """The jobs that this process was started in, outermost first."""
+    """Return the jobs that this process was started in, outermost first."""
     settings = map(json.loads, os.environ.get(JOB_VARIABLE, "").splitlines())
     return [Job(**{**fields, "journal": Journal(*fields["journal"])}) for fields in settings]
 

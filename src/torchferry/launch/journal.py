@@ -35,7 +35,7 @@ class Journal(NamedTuple):
         return journal
 
     def claim(self, name: str) -> bool:
-        """True for the first of the job's processes to ask."""
+        """Claim a name, and return whether this was the first of the job's processes to do so."""
         try:
             open(self._path(name), "x").close()
         except OSError:

@@ -79,7 +79,7 @@ def _as_choice(
 
 
 def _in_place_of_else(holders: list[ast.AST]) -> dict[ast.If, list[ast.stmt]]:
-    """For each `if`, the default that is set just before it, or the `return` just after."""
+    """Map each `if` to what may stand for its `else`: the default set just before it, or the `return` just after."""
     others = {}
     fields = (getattr(each, field, None) for each in holders for field in ("body", "orelse", "finalbody"))
     for block in (each for each in fields if isinstance(each, list)):
@@ -108,7 +108,7 @@ def _cpu_in(node: ast.expr) -> ast.Constant | None:
 
 
 def _with_cuda(test: ast.expr, nodes: list[ast.AST], tree: ast.Module) -> ast.expr | None:
-    """None if the test does not ask for CUDA. A variable that is assigned once stands for its value."""
+    """Return the test as if CUDA were here, or None if it does not ask. A variable set once stands for its value."""
     asked = []
 
     def definition_of(name: str) -> ast.expr | None:

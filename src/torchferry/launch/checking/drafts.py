@@ -15,7 +15,7 @@ _drafts: dict[str, str] = {}
 
 
 def of(path: str) -> str | None:
-    """The draft of a file, or of the file that it is an installed copy of."""
+    """Return the path of a file's draft, or of the draft of the file that it is an installed copy of."""
     real = os.path.realpath(path) if _drafts else path
     _, is_installed, inside = real.rpartition(f"-packages{os.sep}")
     if not is_installed:
@@ -25,7 +25,7 @@ def of(path: str) -> str | None:
 
 
 def _are_alike(first: str, second: str) -> bool:
-    """Without `open`, which would give the drafts."""
+    """Return whether two files have the same bytes. It avoids `open`, which would give the drafts."""
     with io.FileIO(first) as one, io.FileIO(second) as other:
         return one.read() == other.read()
 

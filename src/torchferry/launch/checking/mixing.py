@@ -69,7 +69,7 @@ class _Mender(_Mode):  # type: ignore[misc]
             raise
 
     def _repair(self, func: Any, args: Any, kwargs: dict[str, Any], error: Exception) -> list[Any]:
-        """The call's result, or nothing if it fails on one device too."""
+        """Retry a failed call with its arguments moved. Return its result in a list, or [] if that does not help."""
         name, cure = getattr(func, "__name__", str(func)), cures.of(error)
         given = [leaf for _, leaf in nests.leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         places = [tensor.device for tensor in given if tensor.device.type != "meta"]
@@ -92,7 +92,7 @@ class _Mender(_Mode):  # type: ignore[misc]
             first = kwargs["out"].device if isinstance(kwargs.get("out"), torch.Tensor) else places[0]
             home, cure = first if is_in_place else devices[0], None
             if name in ("batch_norm", "instance_norm"):
-                call, home = functools.partial(_there_and_back, func, first if is_in_place else devices[0]), None
+                call, home = functools.partial(_there_and_back, func, home), None
         else:
             return []
         try:
@@ -105,7 +105,7 @@ class _Mender(_Mode):  # type: ignore[misc]
 
 
 def _there_and_back(function: Any, home: torch.device, *args: Any, **kwargs: Any) -> Any:
-    """For a call that writes into its arguments: a collective, or a norm that keeps running statistics."""
+    """Call on `home` and copy the arguments back, for a collective or a norm that keeps running statistics."""
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def lend(value: Any) -> Any:
@@ -133,7 +133,7 @@ def _moved(home: torch.device, value: Any) -> Any:
 
 
 def _is_in_a_worker() -> bool:
-    """A pool keeps the error for a caller who may never ask for it."""
+    """Return whether this is a child process or a thread, whose error a pool may keep and nobody ask for."""
     processes: Any = sys.modules.get("multiprocessing.process")
     is_a_child = processes is not None and processes.parent_process() is not None
     return is_a_child or type(threading.current_thread()).__name__ not in ("_MainThread", "_DummyThread")
@@ -146,13 +146,12 @@ def install(patches: Patches, log: Log) -> None:
 
     def make_with_mender(original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if mender in modes.stack():
-                return original(*args, **kwargs)
-            modes.add_lowest(mender)
+            was_added = modes.add_lowest(mender)
             try:
                 return original(*args, **kwargs)
             finally:
-                modes.remove(mender)
+                if was_added:
+                    modes.remove(mender)
 
         return call
 
@@ -164,7 +163,8 @@ def install(patches: Patches, log: Log) -> None:
 
 
 def _step_aside_for_compiled_code(patches: Patches, dynamo: Any, mender: _Mender) -> None:
-    """The compiler would trace the mode. A compiled function switches it on as it starts, and back as it ends."""
+    """Take the mode off during compiled calls, or the compiler would trace it."""
+    # A compiled function switches the compiler on as it starts, and back as it ends.
     calls = threading.local()
 
     def make(original: Function) -> Function:

@@ -1,7 +1,4 @@
-"""Each of the project's files is noted as it is loaded. One with a draft or an idle GPU is compiled afresh.
-
-Nothing on disk changes.
-"""
+"""Noting each project file as it loads, and compiling in memory those that have a draft or choose a device."""
 
 from __future__ import annotations
 
@@ -61,7 +58,7 @@ def install(patches: Patches, journal: Journal) -> None:
 
 
 def _compiled(journal: Journal, path: str, also: Callable[[ast.Module], None] | None = None) -> CodeType | None:
-    """None for a file that needs no change."""
+    """Note that an own file ran, and compile it with its draft and device choices. None if it needs no change."""
     if callsite.is_in_a_library(path) or not callsite.is_own_file(path):
         return None
     journal.append(f"files-{os.getpid()}", [{RAN + os.path.abspath(path): True}])
@@ -84,7 +81,8 @@ def _compiled(journal: Journal, path: str, also: Callable[[ast.Module], None] | 
 
 
 def _run_in_place_of_the_script(code: CodeType) -> None:
-    """Python compiles its script in C, unless a path hook claims the file. It then hands over to runpy."""
+    """Make Python run `code` as its script."""
+    # Python compiles its script in C, unless a path hook claims the file. It then hands over to runpy.
     import runpy
 
     patches = Patches()

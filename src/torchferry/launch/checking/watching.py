@@ -1,4 +1,4 @@
-"""Errors that the program catches, forward lines for the backward pass, a step limit, and proof of use."""
+"""What `check` watches: errors that the program catches, backward operators' forward lines, steps and device use."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class _Watcher:
         return self._sites.get("".join(node.metadata.get("traceback_", ())))
 
     def make_format_stack(self, original: Any) -> Any:
-        """Anomaly mode stores a stack on each autograd node. Storing only the site makes that affordable."""
+        """Make anomaly mode store only the script's call on each autograd node. A whole stack costs too much."""
 
         def format_stack() -> list[str]:
             if torch.fx.traceback.has_preserved_node_meta():
@@ -88,14 +88,14 @@ class _Watcher:
 
 
 def _backward_runs_own_code() -> bool:
-    """A hook, a custom function or a checkpoint's second forward pass has a line of its own."""
+    """Return whether backward is in the script's code: a hook, a custom function or a checkpoint's recomputation."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     inside = itertools.takewhile(lambda frame: frame.f_globals.get("__name__") not in _STARTS_BACKWARD, frames)
     return any(map(callsite.is_own, inside))
 
 
 def _keep_anomaly_mode(patches: Patches) -> None:
-    """The script sees its own setting, which decides only whether NaNs are looked for."""
+    """Keep anomaly mode on. The script sees its own setting, which decides only whether NaNs are looked for."""
     switch, wanted, own = torch.set_anomaly_enabled, [False, True], Patches()
 
     def set_anomaly_enabled(enabled: bool, check_nan: bool = True) -> None:
@@ -118,7 +118,7 @@ def _note_gpu_use(note_fact: NoteFact) -> None:
 
 
 def _watch_mps_use(patches: Patches, note_fact: NoteFact, at_the_end: AtTheEnd) -> None:
-    """The driver's figure grows with any use of the device. Emptying the cache resets it, so read it first."""
+    """Note whether MPS was used, by the driver's memory figure. Emptying the cache resets that, so it is read first."""
     if not _release.MPS_HAS_ITS_MODULE:
         note_fact(used_device=True)  # there is no way to tell
         return

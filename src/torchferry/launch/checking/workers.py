@@ -1,4 +1,4 @@
-"""An error that ends a thread or a worker process is only printed, and the program may still exit with 0."""
+"""Reporting errors that end a thread or a worker process. Python only prints them, and may still exit with 0."""
 
 from __future__ import annotations
 

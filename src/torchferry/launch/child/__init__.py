@@ -1,1 +1,3 @@
-"""The launched side: each Python of the job boots torchferry, opens its session, and hands in its findings."""
+"""The launched side: each Python of the job boots torchferry, opens its scope, and hands in its findings.
+Read `boot.py` first, then `process.py`.
+"""

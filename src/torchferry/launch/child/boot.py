@@ -43,7 +43,8 @@ def start() -> None:
 
 
 def _exit_on_error(step: Callable[[], object]) -> None:
-    """An error here is the command line's, not the script's, and `except ImportError` must not swallow it."""
+    """Run a step. On a TorchferryError, print it and exit with 2."""
+    # Such an error is the command line's, not the script's, and `except ImportError` must not swallow it.
     try:
         step()
     except TorchferryError as error:
@@ -64,7 +65,7 @@ def _join_jobs(patches: Patches) -> None:
         return opened
 
     def open_early(_: ModuleType) -> None:
-        """For what is restored in modules that a script may use before it imports torch."""
+        """Open the scopes before torch is imported, for what they restore in modules that a script uses first."""
         from torchferry._patch.session import SESSION
 
         if "torch" not in sys.modules and not opened:
@@ -72,7 +73,7 @@ def _join_jobs(patches: Patches) -> None:
                 SESSION.open(scope)
 
     def open_for_collections(name: str) -> object:
-        """That module is imported before any script, so a missing class is what tells that it is in use."""
+        """Open the scopes when a class is missing from `collections`, which is imported before any script."""
         if name[:1].isupper() and not opened and "torch" not in sys.modules:
             open_early(collections)
             if vars(collections)["__getattr__"] is not open_for_collections:
@@ -81,10 +82,8 @@ def _join_jobs(patches: Patches) -> None:
 
     def open_for_linux_functions(next_in_line: Callable[[str], object] | None) -> Callable[[str], object]:
         def __getattr__(name: str) -> object:
-            is_the_scripts = name.startswith(("sched_", "posix_", "POSIX_", "fdata")) and callsite.is_own(
-                sys._getframe(1)
-            )
-            if is_the_scripts and not opened and "torch" not in sys.modules:
+            is_linuxs = name.startswith(("sched_", "posix_", "POSIX_", "fdata"))
+            if is_linuxs and callsite.is_own(sys._getframe(1)) and not opened and "torch" not in sys.modules:
                 open_early(os)
                 return vars(os)["__getattr__"](name)
             if next_in_line:
@@ -132,14 +131,14 @@ def _join_jobs(patches: Patches) -> None:
 
 
 def _supply_stand_ins_before_torch(job: jobs.Job) -> None:
-    """A script's first import may be a CUDA-only package. Only torch can tell whether it needs a stand-in."""
+    """Import torch if the script first imports a CUDA-only package: only torch can tell if it needs a stand-in."""
 
     def supply(dotted: str, error: BaseException) -> ModuleType:
         importlib.import_module("torch")  # which opens the session
         return importlib.import_module("torchferry.stand_ins.installing").supply(dotted, error)
 
     def open_for_the_script(_: ModuleType) -> None:
-        """The real package imports without a driver, and the script may call it before it imports torch."""
+        """Import torch when the script imports pynvml, which loads without a driver and may be called first."""
         if callsite.is_own(guards.importer(sys._getframe())) and not hardware.leads_to_cuda(job.device):
             importlib.import_module("torch")
 

@@ -25,7 +25,7 @@ _MONITORS = ("GPUtil", "nvgpu", "nvsmi", "IPython", "ipykernel")
 
 
 def for_job(path: str, job: Job) -> str:
-    """The PATH with this job's stand-in, if it needs one. That is written to the journal's folder, and goes with it."""
+    """Return the PATH with this job's stand-in, if it needs one. That lies in the journal's folder and goes with it."""
     path = _without_stand_ins(path)
     if _is_on(path) or not _wants_one(job):
         return path
@@ -40,7 +40,7 @@ def for_job(path: str, job: Job) -> str:
 
 
 def for_simulated_gpus(path: str) -> str:
-    """The PATH with a stand-in that everyone may run. It lies in the cache, since no process stays to remove it."""
+    """Return the PATH with a stand-in that everyone may run. It lies in the cache: no process stays to remove it."""
     from pathlib import Path
 
     from torchferry.simulator import build
@@ -92,7 +92,7 @@ def _without_stand_ins(path: str) -> str:
 
 
 def _restore(before: str) -> None:
-    """What the script has added to PATH in the meantime stays."""
+    """Take this job's stand-in off PATH, and keep what the script has added in the meantime."""
     outer = [entry for entry in before.split(os.pathsep) if os.path.basename(entry) == _FOLDER]
     os.environ["PATH"] = os.pathsep.join([_without_stand_ins(os.environ.get("PATH", before)), *outer])
 

@@ -16,7 +16,7 @@ _ENTRY_POINT = re.compile(rb"(?m)^from (\w+)[\w.]* import (\w+)$(?=[\s\S]*sys\.e
 
 
 def packages() -> list[str]:
-    """Of `python -m package.module`, or of a console script."""
+    """Return the package of `python -m package.module` or of a console script, if it counts as a project."""
     if sys.argv[:1] == ["-m"]:
         name = sys.orig_argv[-len(sys.argv)].removeprefix("-m").partition(".")[0]
     else:

@@ -126,14 +126,13 @@ class JobScope(Scope):
             summary.announce(finding)
 
     def _is_first_of(self, rule: str) -> bool:
-        """In the whole job or, if its journal is lost, in the owner."""
-        is_first_here = sum(finding.rule == rule for finding in self.tally.findings) == 1
-        return is_first_here and (
-            self.job.journal.claim(f"said-{rule}") or (self.is_owner and not self.job.journal.folder)
-        )
+        """Return whether this is the rule's first finding in the job or, if its journal is lost, in the owner."""
+        if sum(finding.rule == rule for finding in self.tally.findings) != 1:
+            return False
+        return self.job.journal.claim(f"said-{rule}") or (self.is_owner and not self.job.journal.folder)
 
     def _write(self, entries: list[dict[str, Any]]) -> None:
-        """A full disk must not stop a training run, but a check must not go on unseen."""
+        """Append entries to the journal. If they are lost unnoticed, a check exits, while a training run goes on."""
         if not self.job.journal.append(self._writer, entries) and self.job.checking:
             summary.say(f"cannot write findings to {self.job.journal.folder}, so the check stops here")
             self._is_finished = True
@@ -141,7 +140,7 @@ class JobScope(Scope):
 
 
 def _newest_job() -> jobs.Job:
-    """Its options are the ones in force."""
+    """Return the newest open job, whose options are the ones in force."""
     return SESSION.scopes(JobScope)[-1].job
 
 

@@ -29,7 +29,7 @@ def choose(job: Job) -> torch.device:
 
 
 def _has_hidden_its_gpus(job: Job) -> bool:
-    """The job is on CUDA, and the script keeps this process off it. It then runs as in plain Python."""
+    """Return whether the job is on CUDA and the script keeps this process off it, so it runs as in plain Python."""
     had_one = job.visible_gpus is None or re.match(r"\s*(\d|GPU-|MIG-)", job.visible_gpus)
     was_changed = os.environ.get("CUDA_VISIBLE_DEVICES") != job.visible_gpus and job.gpus != 0
     return bool(had_one and was_changed and torch.backends.cuda.is_built() and hardware.leads_to_cuda(job.device))

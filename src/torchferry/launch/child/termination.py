@@ -18,13 +18,13 @@ _SECONDS_TO_REPORT = 5
 
 
 def install(patches: Patches, finish: Callable[[], object]) -> None:
-    """Windows ends a process without a signal that it could handle."""
+    """Have SIGTERM call `finish` first, unless it has a handler. Windows has no such signal that can be handled."""
     if os.name != "nt" and _signal.getsignal(SIGTERM) == SIG_DFL:
         _Termination(patches, finish)
 
 
 class _Termination:
-    """Libraries such as Lightning call the handler that they find, which would end the run before they had saved."""
+    """A hidden SIGTERM handler. Lightning and others call one that they find, which would end the run unsaved."""
 
     def __init__(self, patches: Patches, finish: Callable[[], object]) -> None:
         self._finish, self._owner, self._ending = finish, os.getpid(), _thread.allocate_lock()
@@ -51,7 +51,8 @@ class _Termination:
             os.kill(os.getpid(), SIGTERM)
 
     def _watch(self, signals: int) -> None:
-        """Python runs a handler only between calls, and a long operator or a stuck collective may never return."""
+        """Report from this thread if the main one does not handle SIGTERM soon."""
+        # Python runs a handler only between calls, and a long operator or a stuck collective may never return.
         while numbers := os.read(signals, 256):
             if SIGTERM in numbers:
                 time.sleep(_SECONDS_FOR_THE_MAIN_THREAD)
@@ -78,7 +79,7 @@ class _Termination:
             self._set_wakeup_file(self._wakeup_file if is_ours else _NO_FILE, warn_on_full_buffer=False)
 
     def _block(self) -> None:
-        """A new child forgets the signals that it has caught so far, and a Pool would wait for its end for ever."""
+        """Hold SIGTERM back during a fork. A new child forgets caught signals, so a Pool would wait for ever."""
         self._was_blocked[_thread.get_ident()] = SIGTERM in _signal.pthread_sigmask(_signal.SIG_BLOCK, [SIGTERM])
 
     def _unblock(self) -> None:

@@ -18,7 +18,7 @@ from torchferry.launch.notebook import translation
 
 
 def run(notebook: str) -> None:
-    """As in a kernel: the folder is the notebook's, and `__main__` has no file for a spawned worker to import."""
+    """Run the cells as a kernel does: in the notebook's folder, and with no `__main__` file for workers to import."""
     sources = translation.of_notebook(notebook)
     os.chdir(os.path.dirname(notebook))
     sys.path[:1] = [os.getcwd()]

@@ -1,4 +1,4 @@
-"""A cell's magics as Python. Every line keeps its number."""
+"""Translating a cell's magics into Python. Every line keeps its number."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ _SECONDS_FOR_THE_SENDER = 0.05  # a scheduler signals a job's processes one by o
 
 
 class GroupWitness:
-    """An idle process in the same group, which such a signal ends."""
+    """An idle process in our process group, which a signal to the whole group ends."""
 
     def __init__(self) -> None:
         self._process = _start()

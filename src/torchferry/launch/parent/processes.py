@@ -1,4 +1,4 @@
-"""The processes that are running under one, as the system lists them."""
+"""Listing the processes that are running under a given one."""
 
 from __future__ import annotations
 

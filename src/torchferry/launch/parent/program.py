@@ -53,14 +53,14 @@ class Program(NamedTuple):
 
     @property
     def can_replace_this_process(self) -> bool:
-        """Another program needs a parent that reports for it, and Windows has no exec."""
+        """Whether to exec the program. Another command needs a parent that reports for it, and Windows has no exec."""
         return self.is_our_python and os.name != "nt"
 
     def environment(self, variables: dict[str, str]) -> dict[str, str]:
         return dict(children.with_boot_folder({**os.environ, **self.assignments, **variables}))
 
     def replace_this_process(self, variables: dict[str, str]) -> None:
-        """Signals, the terminal and the exit status are then the program's own."""
+        """Exec the program, so that signals, the terminal and the exit status are its own."""
         sys.stdout.flush()
         sys.stderr.flush()
         os.execve(sys.executable, self.command, self.environment(variables))
@@ -72,7 +72,7 @@ def require_torch() -> None:
 
 
 def scripts_folder() -> str:
-    """Where this environment's commands are, whether or not it is activated."""
+    """Return the folder of this environment's commands, whether or not it is activated."""
     return os.path.dirname(sys.executable)
 
 
@@ -92,7 +92,7 @@ def _is_for_python(first: str) -> bool:
 
 
 def _command_for(first: str) -> list[str]:
-    """A script in a fresh clone often may not be executed, so its interpreter is started instead."""
+    """Return the words that start a command. A script gets its interpreter, as it may not be executable in a clone."""
     if not os.path.isfile(first):
         if found := _which(first):
             return [found]
@@ -110,7 +110,7 @@ def _command_for(first: str) -> list[str]:
 
 
 def _with_unix_lines(command: list[str]) -> list[str]:
-    """A shell takes the carriage returns of a script that was saved on Windows for parts of its words."""
+    """Pass a shell script that was saved on Windows as clean text, since a shell keeps carriage returns in words."""
     at = next((position for position, word in enumerate(command) if position and not word.startswith("-")), 0)
     if not at or os.path.basename(command[0]) not in ("bash", "sh", "zsh") or not os.path.isfile(command[at]):
         return command
@@ -138,7 +138,7 @@ def _which(command: str) -> str | None:
 
 
 def _users_python() -> str | None:
-    """The Python on PATH, where torchferry is installed apart: by pipx or `uv tool`, or without torch."""
+    """Return the Python on PATH if torchferry is installed apart from it: by pipx or `uv tool`, or without torch."""
     is_tool = any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in _TOOL_MARKERS)
     if not is_tool and importlib.util.find_spec("torch"):
         return None

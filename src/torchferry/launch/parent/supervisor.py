@@ -41,10 +41,10 @@ def run(program: Program, variables: dict[str, str], **streams: Any) -> Outcome:
         with _forwarding_signals(child):
             pause = 0.05
             while _is_running_after(pause, child):
-                if folder and os.path.isdir(folder):
+                if os.path.isdir(folder):
                     roll_call.take(processes.tree(child.pid))
                 pause = min(pause * 1.1, 1)
-        if folder and os.path.isdir(folder):
+        if os.path.isdir(folder):
             roll_call.take([])
         return Outcome(child.returncode, not roll_call.unreached)
 
@@ -61,7 +61,7 @@ def end_as(status: int) -> int:
 
 @contextlib.contextmanager
 def _scratch_folder() -> Iterator[str]:
-    """Empty if none can be made. The job's journal is then lost too, and that is reported."""
+    """Yield a temporary folder, or "" if none can be made. The job's journal is then lost too, which is reported."""
     with contextlib.ExitStack() as stack:
         try:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="torchferry-", ignore_cleanup_errors=True))
@@ -78,7 +78,7 @@ def _is_running_after(seconds: float, child: subprocess.Popen[bytes]) -> bool:
 
 @contextlib.contextmanager
 def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    """A shell that is terminated leaves its training run behind, so such orphans get the signal too."""
+    """Pass signals on to the child, and to the Pythons that it leaves behind, as a terminated shell does."""
     orphans: dict[int, int] = {}
 
     def forward(number: int, frame: Any) -> None:
@@ -123,7 +123,7 @@ def _signal(pid: int, number: int) -> bool:
 
 
 def _has_left_our_group(pid: int) -> bool:
-    """As `timeout` does."""
+    """Return whether a process has moved to another process group, as `timeout` does."""
     try:
         return os.getpgid(pid) != os.getpgrp()
     except OSError:  # it has ended

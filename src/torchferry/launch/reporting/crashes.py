@@ -62,12 +62,12 @@ _CUDA_ONLY_FAILURE = re.compile(
 
 
 def is_about_the_setup(error: BaseException) -> bool:
-    """A broken file or environment says nothing about the device."""
+    """Return whether the error comes from a broken file or environment, and so says nothing about the device."""
     return isinstance(error, SyntaxError | ImportError) and not cuda_only(error)
 
 
 def is_beyond_the_simulator(error: BaseException) -> bool:
-    """A package, kernel or feature of CUDA's that is not here says nothing about the program. `check` is told of it."""
+    """Return whether a check for CUDA failed for lack of a package, kernel or feature of CUDA's, and journal that."""
     checks = [job for job in jobs.inherited() if job.checking and job.device == "cuda"]
     is_beyond = isinstance(error, UnsupportedError) or (cuda_only(error) and cures.of(error) is not cures.MOVE_THEM)
     for job in checks if is_beyond else ():
@@ -76,7 +76,7 @@ def is_beyond_the_simulator(error: BaseException) -> bool:
 
 
 def record(error: BaseException, log: Log) -> None:
-    """For `check`, the error is the last finding."""
+    """Record the error that ended the program as `check`'s last finding."""
     if not isinstance(error, UnsupportedError | KeyboardInterrupt):  # a refusal has been recorded already
         _record(CRASH, error, log, sites.of_error(error))
 
@@ -110,7 +110,7 @@ def explain(error: BaseException, log: Log) -> None:
 
 
 def _missed_stand_in(error: BaseException) -> str | None:
-    """A package that the error speaks of, or whose guarded import left a name undefined."""
+    """Return an unsupplied package that the error speaks of, or whose guarded import left a name undefined."""
     absent = [package for package in PACKAGES if package not in sys.modules]
     named = [package for package in absent if re.search(package.replace("_", "[-_]"), str(error), re.IGNORECASE)]
     file = sites.of_error(error).file
@@ -125,7 +125,7 @@ def _cure(error: BaseException) -> str | None:
 
 
 def cuda_only(error: BaseException) -> tuple[str, str] | None:
-    """What CUDA-only thing an uncaught error stems from, and the way round.
+    """Return the CUDA-only thing that an uncaught error stems from, and the way round it.
 
     A failed import is only explained afterwards, since scripts and libraries catch it to choose a fallback.
     """

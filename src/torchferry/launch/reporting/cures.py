@@ -43,5 +43,5 @@ _CURES = {
 
 
 def of(error: BaseException) -> str | None:
-    """None for an error that does not seem to be the device's."""
+    """Return the cure for an error, or None if it does not seem to be the device's."""
     return next((cure for pattern, cure in _CURES.items() if re.search(pattern, str(error))), None)

@@ -16,10 +16,8 @@ def conclude(
 ) -> None:
     """Print the job's summary and write its report."""
     if found and not job.quiet:
-        say(
-            f"what was changed to run{f' on {device}' if device else ''}:\n{reports.as_summary(found)}",
-            on_a_new_line=True,
-        )
+        where = f" on {device}" if device else ""
+        say(f"what was changed to run{where}:\n{reports.as_summary(found)}", on_a_new_line=True)
     if not is_complete and (job.report or not job.quiet):
         say("what child processes changed may be missing: the temporary folder could not be written. Set TMPDIR.")
     if job.report:
@@ -33,14 +31,14 @@ def conclude(
 
 
 def announce(finding: Finding) -> None:
-    """A run may go on for days, or be killed, so a change of results is said when it first happens."""
+    """Print a change of results as it first happens, since a run may go on for days or be killed."""
     said = f"{finding.place}: {finding.operator}: {finding.action}"
     effect = "changes" if finding.changes_results else "may change"
     say(reports.plain(f"{said}; this {effect} results (see `torchferry rule {finding.rule}`)"), on_a_new_line=True)
 
 
 def say(text: str, on_a_new_line: bool = False) -> None:
-    """Once the script has run, a progress bar may have left the cursor in the middle of a line."""
+    """Print a message on stderr. `on_a_new_line` is for when a progress bar may have left the cursor mid-line."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # the script may have closed or replaced a stream
         sys.stdout.flush()
     with contextlib.suppress(OSError, ValueError):
