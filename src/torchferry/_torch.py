@@ -42,7 +42,7 @@ def has_kernel(operator: str, key: str) -> bool:
 
 
 def operators_with(key: str) -> set[str]:
-    """Every operator that has a kernel of its own for a dispatch key."""
+    """Return every operator that has a kernel of its own for a dispatch key."""
     try:
         return set(C._dispatch_get_registrations_for_dispatch_key(key))
     except RuntimeError:  # this release has no such key
@@ -55,20 +55,20 @@ def has_known_mps_kernels(operator: str) -> bool:
 
 
 def overloads_of(names: str, operators: set[str]) -> list[str]:
-    """Those of the operators that have one of the names, such as "add mul", in any overload."""
+    """Return those of the operators that have one of the names, such as "add mul", in any overload."""
     wanted = {f"aten::{name}" for name in names.split()}
     return sorted(operator for operator in operators if operator.partition(".")[0] in wanted)
 
 
 def find_operator(name: str) -> Any:
-    """The overload that the dispatcher calls "aten::add.out"."""
+    """Return the overload with a dispatcher's name, such as "aten::add.out"."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
 def kernel_of(operator: str, key: str) -> Any:
-    """The present kernel, which stays callable once it is overridden. It takes the dispatch keys first."""
+    """Return the present kernel, which stays callable once it is overridden. It takes the dispatch keys first."""
     return TORCH.library.get_kernel(operator, key).call_boxed
 
 
@@ -101,7 +101,7 @@ def set_cpu_autocast_state(is_enabled: bool, dtype: torch.dtype) -> None:
 
 
 def default_device() -> torch.device | None:
-    """Of `set_default_device` or `with device`. Unlike `torch.get_default_device`, this makes no tensor."""
+    """Return the device of `set_default_device` or `with device`. Unlike torch's getter, this makes no tensor."""
     context = getattr(sys.modules.get("torch.utils._device"), "DeviceContext", None)
     for position in reversed(range(C._len_torch_function_stack())) if context else ():
         if type(mode := C._get_function_stack_at(position)) is context:
@@ -117,13 +117,13 @@ def without_dispatch_modes() -> Any:
 
 
 def is_dtensor(value: object) -> bool:
-    """Tell a DTensor without importing its module, which is slow."""
+    """Return whether a value is a DTensor, without importing its module, which is slow."""
     module = sys.modules.get("torch.distributed.tensor") or sys.modules.get("torch.distributed._tensor")
     return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA's allocator has an error type of its own. The CPU's and MPS's raise a plain RuntimeError."""
+    """Return whether an allocation failed. CUDA has an error type for it; the CPU and MPS raise a RuntimeError."""
     if isinstance(error, (MemoryError, getattr(torch.cuda, "OutOfMemoryError", MemoryError))):
         return True
     return type(error) is RuntimeError and bool(re.search("DefaultCPUAllocator|out of memory|bad_alloc", str(error)))

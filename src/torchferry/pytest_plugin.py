@@ -1,4 +1,4 @@
-"""`--simulate-mps`, `--simulate-cuda`, the `torchferry_device` fixture and the `mps` marker, and nothing unasked."""
+"""The pytest plugin: `--simulate-mps`, `--simulate-cuda`, `torchferry_device`, the `mps` marker and nothing unasked."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _prefixed(flag: str) -> str:
-    """A project may have a `--memory` of its own, and two options of one name would stop its pytest from starting."""
+    """Return `--simulate-memory` for `--memory`. A clash with a project's own option would stop its pytest."""
     return flag.replace("--", "--simulate-", 1)
 
 
 def _take_plain_spellings(args: list[str], options: dict[str, Any]) -> None:
-    """With the simulator on, the options may be spelled as `torchferry simulate` spells them."""
+    """Add the prefix to the options in `args` that are spelled as `torchferry simulate` spells them."""
     for position, word in enumerate(args):
         flag, _, value = word.partition("=")
         is_a_size = re.fullmatch(r"(?i)[\d.]+ *[KMGT]I?B?", value or "".join(args[position + 1 : position + 2]))
@@ -46,7 +46,7 @@ def _asked_for(options: Any) -> list[str]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, parser: pytest.Parser, args: list[str]) -> None:
-    """Before any conftest.py can import torch. xdist's workers inherit the simulator as any child does."""
+    """Start the simulator before any conftest.py can import torch. xdist's workers inherit it as any child does."""
     devices = _asked_for(early_config.known_args_namespace)
     if len(devices) > 1:
         raise pytest.UsageError("a process has one kind of accelerator: run --simulate-mps and --simulate-cuda in turn")
@@ -86,7 +86,7 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
-    """A failure on the device is shown at the user's line, with its cure."""
+    """Show a failure on the device at the user's line, with its cure."""
     is_on = _asked_for(item.config.option) or "TORCHFERRY_SIMULATOR" in os.environ
     if not (is_on and call.excinfo) or item.config.getoption("fulltrace"):
         yield

@@ -26,9 +26,8 @@ def _import_torchferry() -> None:
     class Finder:
         @staticmethod
         def find_spec(name: str, path: object = None, target: object = None) -> object:
-            return (
-                PathFinder.find_spec(name, [os.path.dirname(os.path.dirname(_HERE))]) if name == "torchferry" else None
-            )
+            folder = os.path.dirname(os.path.dirname(_HERE))
+            return PathFinder.find_spec(name, [folder]) if name == "torchferry" else None
 
     sys.meta_path.insert(0, Finder)  # type: ignore[arg-type]
     try:

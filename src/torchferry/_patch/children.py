@@ -21,7 +21,7 @@ _BOOT_FOLDER = os.path.join(PACKAGE_FOLDER, "_boot")
 
 
 def simulated_type() -> str | None:
-    """The type of the device that this process and its children simulate, if they do."""
+    """Return the type of the device that this process and its children simulate, if they do."""
     settings = os.environ.get(SIMULATOR_VARIABLE, REAL_GPU)
     if settings == REAL_GPU or sys.platform == "darwin":
         return None
@@ -47,7 +47,7 @@ def pass_on(patches: Patches, variables: dict[str, str]) -> None:
 
 
 def survive_path_changes(patches: Patches) -> None:
-    """Launchers often overwrite PYTHONPATH before they start their workers."""
+    """Put the boot folder back as each child starts, since launchers often overwrite PYTHONPATH before that."""
 
     def is_wanted(environment: Any) -> bool:
         return JOB_VARIABLE in environment or SIMULATOR_VARIABLE in environment
@@ -69,7 +69,7 @@ def survive_path_changes(patches: Patches) -> None:
 
 
 def _remove_boot_folder(was_set: bool) -> None:
-    """What the script has added to PYTHONPATH in the meantime stays."""
+    """Take the boot folder off PYTHONPATH, and keep what the script has added in the meantime."""
     entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _BOOT_FOLDER]
     _restore("PYTHONPATH", os.pathsep.join(entries) or ("" if was_set else None))
 

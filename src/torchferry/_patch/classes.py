@@ -16,7 +16,7 @@ Choose = Callable[[Function, Function, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def patch_construction(patches: Patches, kind: Any, answer: Any, choose: Choose) -> None:
-    """`answer` is a subclass to build in place of `kind`, or a function that returns a context manager or raises."""
+    """Let calls of `kind` give `answer`: a subclass, or a function that returns a context manager or raises."""
     if kind.__new__ is object.__new__:
         _patch_init(patches, kind, answer, choose)
     else:
@@ -28,7 +28,7 @@ def _patch_new(patches: Patches, kind: Any, answer: Any, choose: Choose) -> None
 
     @functools.cache
     def stand_in_for(cls: type) -> type:
-        """For a script's own subclass, the stand-in's methods go between it and torch's class."""
+        """Return the class to build. For a script's subclass, the stand-in goes between it and torch's class."""
         names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
         return answer if cls is kind else type(cls.__name__, (cls, answer), names)
 
@@ -43,7 +43,7 @@ def _patch_new(patches: Patches, kind: Any, answer: Any, choose: Choose) -> None
 
 
 def _patch_init(patches: Patches, kind: Any, answer: Function, choose: Choose) -> None:
-    """CPython cannot go back to `object.__new__` once a class has had another, so the instance delegates instead."""
+    """Make instances delegate to a stand-in. CPython cannot go back to `object.__new__` once a class had another."""
 
     def make_init(original: Function) -> Function:
         def init(instance: Any, *args: Any, **kwargs: Any) -> None:

@@ -31,7 +31,7 @@ def hide_our_patches(patches: Patches) -> None:
 
 
 def _with_our_methods(known_methods: Any) -> Any:
-    """A function mode is handed our wrapper of a tensor's method, which the compiler must know for that method."""
+    """Add our wrappers to the compiler's list of tensor methods, since a function mode is handed the wrapper."""
     on_tensor = vars(sys.modules["torch"].Tensor)
 
     def methods() -> frozenset[Any]:
@@ -42,7 +42,7 @@ def _with_our_methods(known_methods: Any) -> Any:
 
 
 def forget_compiled_code() -> None:
-    """Compiled code has the answers of the patches that were in place built into it."""
+    """Reset torch.compile, whose code has the answers of the patches that were in place built into it."""
     dynamo: Any = sys.modules.get("torch._dynamo")
     if hasattr(dynamo, "reset") and any(dynamo.convert_frame.input_codes.seen):
         dynamo.reset()

@@ -16,9 +16,8 @@ class Releases(NamedTuple):
 
     def hold(self, version: str) -> bool:
         numbers = parse_version(version)
-        return parse_version(self.since or "0") <= numbers and not (
-            self.before and numbers >= parse_version(self.before)
-        )
+        is_mended = self.before and numbers >= parse_version(self.before)
+        return parse_version(self.since or "0") <= numbers and not is_mended
 
     def __str__(self) -> str:
         if self.before is None:
@@ -27,7 +26,7 @@ class Releases(NamedTuple):
 
 
 class When:
-    """`When("mps", torch=Releases("2.1", before="2.15"))`. With no device named, any will do."""
+    """Devices and releases, as in `When("mps", torch=Releases("2.1", before="2.15"))`. Naming no device means all."""
 
     def __init__(self, *devices: str, **packages: Releases) -> None:
         self.devices, self.packages = devices, packages

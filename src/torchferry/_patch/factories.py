@@ -22,7 +22,7 @@ _METHODS = ("new", "new_empty", "new_empty_strided", "new_full", "new_ones", "ne
 
 
 def functions() -> Iterator[tuple[Any, str]]:
-    """The module and name of each function that makes a tensor on a `device=`."""
+    """Yield the module and name of each function that makes a tensor on a `device=`."""
     for dotted in _FACTORIES.split():
         module, _, name = dotted.rpartition(".")
         owner = getattr(torch, module, None) if module else torch
@@ -47,7 +47,7 @@ class Creation:
 
     @property
     def name(self) -> str:
-        """The same for `torch.zeros` and `Tensor.new_zeros`: zeros."""
+        """The factory's plain name: "zeros" for both `torch.zeros` and `Tensor.new_zeros`."""
         return self.operator.rpartition(".")[2].removeprefix("new_")
 
 

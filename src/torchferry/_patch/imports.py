@@ -69,7 +69,7 @@ def _remove_finder_if_idle() -> None:
 
 
 class _LoadingSpec(ModuleSpec):
-    """For a module that is half loaded, as a library is when it is the first to import torch.
+    """Calls back when a half-loaded module is done, such as a library that is the first to import torch.
 
     It is too late to wrap its loader, but importlib clears this flag when the module's code has run.
     """

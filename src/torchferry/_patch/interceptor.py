@@ -30,7 +30,7 @@ H = TypeVar("H")
 
 
 class Stage(enum.IntEnum):
-    """Each stage sees a call as the earlier ones left it."""
+    """The order in which handlers run. Each stage sees a call as the earlier ones left it."""
 
     REDIRECT = enum.auto()  # CUDA becomes the real device
     REPAIR = enum.auto()  # the real device's faults are avoided
@@ -156,7 +156,7 @@ class StandIn:
 
 
 class MethodStandIn(StandIn):
-    """The same for a method of `torch.Tensor`, which binds to its tensor."""
+    """A stand-in for a method of `torch.Tensor`, which binds to its tensor."""
 
     def __get__(self, tensor: Any, kind: Any = None) -> Any:
         return self if tensor is None else MethodType(self.__call__, tensor)

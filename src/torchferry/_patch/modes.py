@@ -42,12 +42,9 @@ def add_lowest(mode: Any) -> bool:
     if mode in before or (before and not HAS_A_STACK):
         return False
     # Only a default device insists on being lower.
-    lower = [
-        other
-        for other in before[:1]
-        if type(other).__name__ == "DeviceContext" and _release.KEEPS_DEFAULT_DEVICE_LOWEST
-    ]
-    _replace([*lower, mode, *before[len(lower) :]])
+    goes_second = before and type(before[0]).__name__ == "DeviceContext" and _release.KEEPS_DEFAULT_DEVICE_LOWEST
+    before.insert(1 if goes_second else 0, mode)
+    _replace(before)
     return True
 
 

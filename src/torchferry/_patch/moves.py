@@ -25,13 +25,7 @@ PYTHON_TYPES: dict[Any, torch.dtype] = {
     int: torch.int64,
     bool: torch.bool,
 }
-_CASTS = {
-    "float": torch.float32,
-    "double": torch.float64,
-    "cdouble": torch.complex128,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-}
+_CASTS = {name: getattr(torch, name) for name in ("float", "double", "cdouble", "half", "bfloat16")}
 _TYPE_NAME = re.compile(r"torch\.(?:(cuda|mps)\.)?([A-Z]\w+Tensor)")
 
 _plain_to = _torch.C._TensorBase.to

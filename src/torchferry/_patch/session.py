@@ -1,8 +1,4 @@
-"""The one object that owns what is active in this process: scopes, their patches, and the log of findings.
-
-Each `torchferry run`, `activate` or `fixes.apply` opens a scope, which names the parts that it needs. The session
-keeps installed exactly the parts that some open scope needs, so scopes can nest, overlap and close in any order.
-"""
+"""The one object that owns what is active in this process: scopes, their patches, and the log of findings."""
 
 from __future__ import annotations
 
@@ -35,7 +31,7 @@ class Scope:
         raise NotImplementedError
 
     def after_fork(self) -> None:
-        """The parent reports what happened before the fork."""
+        """Forget the findings from before the fork, which the parent reports."""
         self.tally.clear()
 
 
@@ -51,14 +47,14 @@ class Session:
         self._watches_forks = False
 
     def scopes(self, kind: type[S]) -> list[S]:
-        """The open scopes of one class, oldest first."""
+        """Return the open scopes of one class, oldest first."""
         return [scope for scope in self._scopes if isinstance(scope, kind)]
 
     def is_installed(self, name: str) -> bool:
         return name in self._installed
 
     def open(self, scope: Scope) -> None:
-        """If one of the scope's parts fails to install, everything is left as it was."""
+        """Open a scope and install its parts. If one fails to install, everything is left as it was."""
         with self._lock:
             if not self._watches_forks and hasattr(os, "register_at_fork"):
                 os.register_at_fork(after_in_child=self._after_fork)

@@ -1,4 +1,4 @@
-"""Optimizer options that exist for CUDA's sake."""
+"""Clearing the optimizer options that exist for CUDA's sake."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CLEARED_CAPTURABLE = 0
 
 
 def is_capturable(group: dict[str, Any]) -> bool:
-    """Whether the script asked for that in this group of parameters."""
+    """Return whether the script asked for `capturable` in a group of parameters, even if it was then cleared."""
     return bool(flag := group.get("capturable")) or type(flag) is type(_CLEARED_CAPTURABLE)
 
 
@@ -64,7 +64,7 @@ def drop_optimizer_flags(patches: Patches, device: torch.device, report: Callabl
         return regroup
 
     def make_supported(name: str, original: Function) -> Function:
-        """A flag that is set in `param_groups` by hand stays, and torch's own arithmetic for it runs."""
+        """Let the device pass as capturable, so torch's own arithmetic runs for a flag set in `param_groups`."""
 
         def supported_devices(*args: Any, **kwargs: Any) -> list[str]:
             report(name, "capturable")

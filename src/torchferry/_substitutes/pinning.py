@@ -18,7 +18,7 @@ _pinned: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDicti
 
 
 def install(patches: Patches, stage: Stage, record: Callable[[str], object]) -> None:
-    """`record` is told the name of each call that asks for pinned memory."""
+    """Answer requests for pinned memory with ordinary memory. `record` is told the name of each such call."""
 
     def unpin_creation(call: factories.Creation) -> None:
         if call.kwargs.get("pin_memory"):

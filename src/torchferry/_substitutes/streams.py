@@ -15,14 +15,10 @@ from torchferry import devices
 
 
 def new_instance(cls: type) -> Any:
-    """An instance with no constructor run, since the C base of torch's own classes would ask for CUDA."""
+    """Return an instance with no constructor run, since the C base of torch's own classes would ask for CUDA."""
 
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_ssize_t)
     return signature(("PyType_GenericAlloc", ctypes.pythonapi))(cls, 0)
-
-
-def is_stand_in(value: object) -> bool:
-    return issubclass(type(value), _InOrder)
 
 
 class Queue:
@@ -63,8 +59,8 @@ class _InOrder:
 
     __hash__ = object.__hash__
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        return new_instance(cls)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Do nothing. As in torch, `__new__` takes the arguments, so a subclass need not call this."""
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -81,7 +77,7 @@ class _InOrder:
 
 
 class _Event(_InOrder):
-    """Timing is real: recording a timed event waits for the device, then reads the clock."""
+    """An event with real timing: recording a timed one waits for the device, then reads the clock."""
 
     enable_timing = False
     _recorded_at: float | None = None
@@ -90,9 +86,6 @@ class _Event(_InOrder):
         event = new_instance(cls)
         event.enable_timing = enable_timing
         return event
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """As in torch, `__new__` takes the arguments, so a subclass need not call this."""
 
     def record(self, stream: Any = None) -> None:
         if self.enable_timing:
@@ -118,9 +111,6 @@ class _Stream(_InOrder):
         stream = new_instance(cls)
         stream.priority, stream._entered_from = priority, {}
         return stream
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """As in torch, `__new__` takes the arguments, so a subclass need not call this."""
 
     def __enter__(self) -> _Stream:
         self._entered_from.setdefault(threading.get_ident(), []).append(self._queue.current_stream())

@@ -1,1 +1,3 @@
-"""Judging the findings of `torchferry check`, and printing them."""
+"""Judging the findings of `torchferry check`, and printing them.
+Read `running.py` first, then `verdict.py`. `editing/` is `--fix`.
+"""

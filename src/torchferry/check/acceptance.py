@@ -32,7 +32,7 @@ class Acceptance(NamedTuple):
         return bool(re.search(r"[*?[]", self.text)) and self._matches_as_a_glob(finding.file)
 
     def _matches_as_a_glob(self, file: str) -> bool:
-        """`*` crosses folders, `**/` may stand for none, and a pattern without a folder matches a name anywhere."""
+        """Return whether a file matches. `*` crosses folders, `**/` may be none, and a bare name matches anywhere."""
         text = os.path.normpath(self.text)
         path = file if os.path.isabs(text) else os.path.relpath(file, self.folder)
         patterns = {text, text.replace(f"**{os.sep}", ""), os.path.join(text, "*")}
@@ -40,7 +40,7 @@ class Acceptance(NamedTuple):
 
 
 def sift(found: Sequence[Finding], acceptances: Sequence[Acceptance], script: str) -> tuple[list[Finding], list[str]]:
-    """The findings that count, and the acceptances that matched nothing.
+    """Return the findings that count, and the acceptances that matched nothing.
 
     Comments are looked for in the script, and in the files that have findings.
     """
@@ -64,7 +64,7 @@ def _lines_of(finding: Finding) -> range:
 
 
 def _comments_in(lines: list[str]) -> Iterator[tuple[int, range]]:
-    """Each accepting comment's line, with the lines of the statement that it is in."""
+    """Yield each accepting comment's line, with the lines of the statement that it is in."""
     if not any(map(_COMMENT.search, lines)):
         return
     start, waiting = 0, []

@@ -33,13 +33,13 @@ def entry_of(finding: Finding, root: str, device: str) -> Entry:
 
 
 def split(known: Counter[Entry], device: str) -> tuple[Counter[Entry], Counter[Entry]]:
-    """This device's entries, and the others. One file serves the checks for both."""
+    """Return this device's entries, and the others. One file serves the checks for both."""
     own = Counter({entry: count for entry, count in known.items() if entry.device == device})
     return own, known - own
 
 
 def sift(found: Sequence[Finding], known: Counter[Entry], root: str, device: str) -> tuple[list[Finding], int]:
-    """The new findings, and how many known ones did not occur. Of too many alike, the last in the file are new."""
+    """Return the new findings, and how many known ones did not occur. Of too many alike, the last are the new ones."""
     allowed: dict[Entry, list[tuple[int | None, int]]] = {}
     new = []
     for finding in found:
@@ -52,7 +52,7 @@ def sift(found: Sequence[Finding], known: Counter[Entry], root: str, device: str
 
 
 def entries_of(found: Sequence[Finding], root: str, device: str) -> Counter[Entry]:
-    """A crash is never known, since it hides whatever comes after it."""
+    """Count the findings' entries. A crash is left out, since it hides whatever comes after it."""
     places = {(entry_of(f, root, device), f.cell, f.line) for f in found if f.rule != CRASH.name}
     return Counter(entry for entry, _, _ in places)
 
@@ -78,7 +78,7 @@ def write(path: str, known: Counter[Entry]) -> None:
 
 
 def _statement_of(finding: Finding) -> str:
-    """Of a compound statement, only the head."""
+    """Return the normalised text of the finding's statement, or only the head of a compound one."""
     statements = _statements_in("".join(line.rstrip("\n") + "\n" for line in finding.lines))
     around = [node for node in statements if node.lineno <= finding.line <= (node.end_lineno or 0)]
     text = ast.unparse(around[-1]).partition("\n")[0] if around else finding.source

@@ -1,4 +1,4 @@
-"""A project that is installed runs from site-packages. Its findings belong at the same lines in its repository."""
+"""Mapping the findings of an installed project, which runs from site-packages, to the files in its repository."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def with_its_paths(finding: Finding, root: str) -> Finding:
 
 
 def path_of(file: str, root: str) -> str:
-    """A copy that has changed since it was installed has other line numbers, so it is not named."""
+    """Return the repository's copy of an installed file, or else the file. A changed copy has other line numbers."""
     if (installed := _INSTALLED.fullmatch(file)) and os.path.isfile(file):
         for folder in _SOURCE_FOLDERS:
             source = os.path.join(root, folder, installed[1])

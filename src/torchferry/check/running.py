@@ -28,7 +28,7 @@ class Check(NamedTuple):
     device: str
 
     def run(self, drafts: Sequence[Sequence[str]] = (), **streams: Any) -> verdict.Verdict:
-        """Every finding, before any is accepted. `streams` are the program's, as `subprocess` takes them."""
+        """Run the program and judge all findings, before any is accepted. `streams` are as `subprocess` takes them."""
         own = [*self.own, *repository.packages_in(self.root)]
         choices = {"own": own, "stand_ins": self.stand_ins, "steps": self.steps, "drafts": drafts}
         job = jobs.Job.create(device=self.device, legacy="on", quiet=True, checking=True, **choices)

@@ -52,5 +52,5 @@ def _result(finding: Finding, root: str) -> dict[str, Any]:
 
 
 def _literal(words: str) -> str:
-    """In a SARIF message, braces are placeholders and square brackets are links."""
+    """Escape text for a SARIF message, in which braces are placeholders and square brackets are links."""
     return words.translate({ord("{"): "{{", ord("}"): "}}", ord("["): "\\[", ord("]"): "\\]"})

@@ -34,14 +34,14 @@ class Settings(NamedTuple):
     gpu_memory: str | None = None
 
     def simulator_options(self, device: str) -> dict[str, Any]:
-        """One project may check for both devices, so each has its own keys."""
+        """Return the simulator's options for a device. One project may check for both, so each has its own keys."""
         if device == "cuda":
             return {"gpus": self.gpus, "memory": self.gpu_memory}
         return {"macos": self.macos, "memory": self.memory}
 
 
 def find(start: str = os.curdir) -> Settings:
-    """From the nearest pyproject.toml that has the table, looking no higher than the repository's top."""
+    """Read the nearest pyproject.toml that has the table, looking no higher than the repository's top."""
     folders = list(_upwards(os.path.abspath(start)))
     for folder in folders:
         if (table := _table_in(file := os.path.join(folder, "pyproject.toml"))) is not None:

@@ -15,7 +15,7 @@ _MOST_LINES = 5
 
 
 def severity(finding: Finding) -> int:
-    """0 hides the rest of the run, 1 gives wrong numbers silently, 2 raises an error, and 3 only loses speed."""
+    """Rank a finding: 0 hides the rest of the run, 1 is silently wrong, 2 raises an error, 3 only loses speed."""
     if finding.kind == "crash":
         return 0
     if finding.kind in ("hazard", "overflow") and "Error: " not in finding.problem:
@@ -24,7 +24,7 @@ def severity(finding: Finding) -> int:
 
 
 def as_message(finding: Finding) -> str:
-    """For formats that show a finding beside its line."""
+    """Return a finding's text for formats that show it beside its line."""
     cell = f"Cell {finding.cell}, line {finding.line}" * bool(finding.cell)
     context = (f"{label.capitalize()}: {value}" for label, value in _context(finding).items() if value)
     return "\n".join(filter(None, [cell, finding.problem, *context, finding.advice]))

@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
         return 2 if self.lost_sight else 1 if self.findings else 0
 
     def narrowed(self, counted: list[Finding], why: str, **more: Any) -> Verdict:
-        """With fewer findings that count. The field `why` says how many were taken out."""
+        """Return the verdict with only `counted` findings. The field named `why` says how many were taken out."""
         taken_out = len(merged_by_line(self.findings)) - len(merged_by_line(counted))
         return self._replace(findings=counted, about={**self.about, why: taken_out, **more})
 
@@ -41,7 +41,7 @@ def cannot_check(cause: str) -> TorchferryError:
 
 
 def judge(program: Program, outcome: Outcome, journal: Contents, device: str, is_simulated: bool) -> Verdict:
-    """Raises if there is nothing to report and the run cannot be called clean."""
+    """Return the verdict on a run. Raise if there is nothing to report and the run cannot be called clean."""
     found, facts = _each_error_once([finding for finding in journal.findings if finding.problem]), journal.facts
     status, lost_sight = outcome.status, _why_sight_was_lost(program, outcome, journal)
     if lost_sight and not found:
@@ -73,7 +73,7 @@ def judge(program: Program, outcome: Outcome, journal: Contents, device: str, is
 
 
 def _each_error_once(found: list[Finding]) -> list[Finding]:
-    """A worker's error may go on to end the run or fail a test."""
+    """Drop each worker's error that went on to end the run or fail a test, and so is listed twice."""
     seen = {(f.file, f.cell, f.line) for f in found if f.rule in (CRASH.name, FAILED_TEST.name)}
     return [f for f in found if f.rule != UNSEEN_ERROR.name or (f.file, f.cell, f.line) not in seen]
 
@@ -94,7 +94,7 @@ def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -
 
 
 def in_words(verdict: Verdict, count: int) -> str:
-    """`count` is how many findings the report lists."""
+    """Return the report's closing summary. `count` is how many findings the report lists."""
     about = verdict.about
     device = about["device"]
     machine = f"{'the simulated' if about['simulated'] else 'this'} {MACHINES[device]}"

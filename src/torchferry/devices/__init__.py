@@ -1,4 +1,6 @@
-"""Choosing a device, and asking what it can do."""
+"""Choosing a device, and asking what it can do.
+Each kind of device has a `Backend` in a file of its own: read `base.py` first.
+"""
 
 from __future__ import annotations
 
@@ -82,7 +84,7 @@ def device(request: DeviceLike = "auto") -> torch.device:
 
 
 def resolve(request: DeviceLike | None) -> torch.device:
-    """As `device`, but cheap enough to call on every training step."""
+    """Return the device that a request names, as `device` does, but cheaply enough for every training step."""
     if request is None or request == "auto":
         return device()
     try:
@@ -92,7 +94,7 @@ def resolve(request: DeviceLike | None) -> torch.device:
 
 
 def available() -> list[torch.device]:
-    """Every device that works, best first."""
+    """Return every device that works, best first."""
     return list(_working_devices())
 
 

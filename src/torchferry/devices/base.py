@@ -23,7 +23,7 @@ class Capabilities:
 
 
 class Backend:
-    """The defaults suit any accelerator whose `torch.<type>` module follows torch's conventions."""
+    """One kind of device. The defaults suit any accelerator whose `torch.<type>` follows torch's conventions."""
 
     type: str
 
@@ -32,7 +32,7 @@ class Backend:
         return getattr(torch, self.type, None)
 
     def count(self) -> int:
-        """How many devices torch reports. Only an allocation proves that one works."""
+        """Return how many devices torch reports. Only an allocation proves that one works."""
         return self.module.device_count() if self.module and self.module.is_available() else 0
 
     def name(self, device: torch.device) -> str:
@@ -42,18 +42,18 @@ class Backend:
         raise NotImplementedError
 
     def autocast_types(self, device: torch.device) -> tuple[torch.dtype, ...]:
-        """The types that this release of torch can autocast to, natively or not."""
+        """Return the types that this release of torch can autocast to, natively or not."""
         raise NotImplementedError
 
     def float8_types(self) -> frozenset[torch.dtype]:
-        """The 8-bit floats that the device can hold. `Capabilities.float8` means all of them."""
+        """Return the 8-bit floats that the device can hold. `Capabilities.float8` means all of them."""
         return _torch.FLOAT8_TYPES
 
     def synchronize(self, device: torch.device) -> None:
         self.module.synchronize(device)
 
     def generator(self, device: torch.device) -> torch.Generator | None:
-        """The default generator, where this release exposes it."""
+        """Return the default generator, where this release exposes it."""
         self.module.init()
         return self.module.default_generators[device.index or 0]
 
@@ -68,8 +68,5 @@ class Backend:
 
 
 def distributed_backend(*candidates: str) -> str | None:
-    """The first of these torch.distributed backends that this build has."""
-    for name in candidates:
-        if getattr(torch.distributed, f"is_{name}_available", bool)():
-            return name
-    return None
+    """Return the first of these torch.distributed backends that this build has."""
+    return next((name for name in candidates if getattr(torch.distributed, f"is_{name}_available", bool)()), None)

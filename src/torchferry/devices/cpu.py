@@ -1,3 +1,5 @@
+"""The CPU's backend."""
+
 from __future__ import annotations
 
 import torch

@@ -1,3 +1,5 @@
+"""The backend of NVIDIA's GPUs, and of AMD's under ROCm."""
+
 from __future__ import annotations
 
 import torch

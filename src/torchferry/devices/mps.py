@@ -1,3 +1,5 @@
+"""The backend of a Mac's GPU."""
+
 from __future__ import annotations
 
 import functools

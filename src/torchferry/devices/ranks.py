@@ -14,8 +14,8 @@ _LOCAL_RANKS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "
 
 
 def own_index(backend: Backend) -> int | None:
-    """None if any will do. A launcher that shows each rank a single GPU needs no choice."""
-    if (count := backend.count()) < 2:
+    """Return the index of this process's GPU: the current one, or else its rank's. None if any will do."""
+    if (count := backend.count()) < 2:  # as where a launcher shows each rank a single GPU
         return None
     if backend.module.is_initialized() and (current := backend.module.current_device()):
         return current

@@ -1,3 +1,5 @@
+"""The backend of Intel's GPUs."""
+
 from __future__ import annotations
 
 import torch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -44,7 +45,8 @@ def author_of(filename: str) -> str:
     path = os.path.abspath(filename)
     if path.startswith(PACKAGE_FOLDER) or f"{os.sep}torchinductor_" in path:
         return PLUMBING
-    torch_folder = _folder_of("torch")
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    torch_folder = torch_file and os.path.dirname(os.path.abspath(torch_file)) + os.sep
     if torch_folder and path.startswith(torch_folder):
         inside = path[len(torch_folder) :].replace(os.sep, "/")
         return PLUMBING if inside.startswith(_TORCH_PLUMBING) else TORCH
@@ -58,18 +60,13 @@ def author_of(filename: str) -> str:
 
 
 def is_in_a_library(filename: str) -> bool:
-    """Unlike `author_of`, this makes no exception for an installed file that is run as the script."""
+    """Return whether a file is in an installed package that is not adopted, even if it is run as the script."""
     package = None if filename.startswith("<") else _installed_package(os.path.abspath(filename))
     return package is not None and package not in _adopted
 
 
-def _folder_of(module: str) -> str | None:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return file and os.path.dirname(os.path.abspath(file)) + os.sep
-
-
 def _installed_package(path: str) -> str | None:
-    """The top-level package of a file that an installer put there."""
+    """Return the top-level package of a file that an installer put there."""
     parts = path.split(os.sep)
     for position in range(len(parts) - 2, 0, -1):
         if parts[position] in ("site-packages", "dist-packages"):
@@ -84,15 +81,13 @@ def _installed_package(path: str) -> str | None:
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
-    """What `pip install --target` left in a folder."""
+    """Return the top-level names that `pip install --target` left in a folder."""
     names: set[str] = set()
-    try:
+    with contextlib.suppress(OSError):
         for entry in os.listdir(folder):
             if entry.endswith(".dist-info"):
                 with open(os.path.join(folder, entry, "RECORD"), errors="replace") as record:
                     names.update(line.split(",")[0].split("/")[0] for line in record)
-    except OSError:
-        pass
     return frozenset(names)
 
 
@@ -103,7 +98,7 @@ def entry_point(function: F) -> F:
 
 
 def caller() -> FrameType | None:
-    """The frame that called the innermost entry point. None if C called it, as a thread's target or at exit."""
+    """Return the frame that called the innermost entry point. None if C called it, as a thread's target or at exit."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and id(frame.f_code) not in _entry_codes:
         frame = frame.f_back
@@ -134,7 +129,7 @@ def _is_standard(filename: str) -> bool:
 
 
 def source_of(filename: str) -> str:
-    """Empty if the file cannot be read."""
+    """Return the text of a file or of a `-c` command, or "" if it cannot be read."""
     import linecache
 
     is_the_command = filename == "<string>" and sys.argv[:1] == ["-c"]
@@ -142,7 +137,7 @@ def source_of(filename: str) -> str:
 
 
 def syntax_tree(filename: str) -> ast.Module:
-    """Empty if the file cannot be read or parsed."""
+    """Return a file's syntax tree, which is empty if the file cannot be read or parsed."""
     import ast
 
     try:

@@ -31,7 +31,7 @@ _MOST_PROBING_STEPS = 4
 
 
 def fate_of(error: BaseException, frame: FrameType | None, reach: int | None = None) -> Fate:
-    """For an error raised in a frame. `reach` limits how many frames are asked."""
+    """Return what the program would do with an error raised in a frame. `reach` limits how many frames are asked."""
     below: list[FrameType] = []
     for frame in _stack_from(frame):  # noqa: B020
         if reach is not None and len(below) >= reach:
@@ -54,7 +54,7 @@ def is_caught_nearby(error: BaseException, frame: FrameType | None) -> bool:
 
 
 def is_probing(error: BaseException, frame: FrameType | None) -> bool:
-    """Whether the frame's line is there to try something.
+    """Return whether the frame's line is there to try something, and would handle the error.
 
     `run` mends the rest, even if a handler would catch it: a catch-all around a data set's loading code is meant for
     bad files, and would take every file for one.
@@ -62,13 +62,11 @@ def is_probing(error: BaseException, frame: FrameType | None) -> bool:
     if frame is None or fate_of(error, frame, reach=1) is not Fate.HANDLED:
         return False
     block = next(iter(_blocks_around(frame.f_code, frame.f_lineno)), None)
-    if not (callsite.is_own(frame) and isinstance(block, ast.Try)) or _SPECIFIC.search(_caught_text(block)):
+    if not (callsite.is_own(frame) and isinstance(block, ast.Try)):
+        return True
+    if any(_SPECIFIC.search(ast.unparse(handler.type)) for handler in block.handlers if handler.type):
         return True
     return sum(isinstance(node, ast.stmt) for part in block.body for node in ast.walk(part)) <= _MOST_PROBING_STEPS
-
-
-def _caught_text(block: ast.Try) -> str:
-    return " ".join(ast.unparse(handler.type) for handler in block.handlers if handler.type)
 
 
 # `hasattr`, `getattr` and `find_spec` are calls, so they are none of these.
@@ -81,7 +79,7 @@ _USES = {
 
 
 def is_needed_by(frame: FrameType | None, besides: tuple[str, ...] = ()) -> bool:
-    """Whether the code that looks a name up uses it, and does not only ask whether it exists."""
+    """Return whether the code that looks a name up uses it, and does not only ask whether it exists."""
     while frame is not None and frame.f_code.co_filename.startswith(("<frozen importlib", callsite.PACKAGE_FOLDER)):
         frame = frame.f_back
     instruction = opcode.opname[frame.f_code.co_code[frame.f_lasti]] if frame else ""
@@ -89,7 +87,7 @@ def is_needed_by(frame: FrameType | None, besides: tuple[str, ...] = ()) -> bool
 
 
 def _stack_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """Autograd's own thread hands its errors to the thread that called `backward`."""
+    """Yield the frames that an error would pass. Autograd's own thread hands its errors to the main one."""
     starts = [frame]
     if type(threading.current_thread()).__name__ == "_DummyThread":
         starts.append(sys._current_frames().get(threading.main_thread().ident or 0))
@@ -107,7 +105,7 @@ def _expects_failure(frame: FrameType) -> bool:
 def _through(
     block: _Block, error: BaseException, names: dict[str, Any], frame: FrameType, below: list[FrameType]
 ) -> Fate | BaseException:
-    """The error's fate in one block, or else the error that leaves it."""
+    """Return the error's fate in one block, or else the error that leaves it."""
     if isinstance(block, ast.Try):
         return _through_try(block, error, names, frame, below)
     for manager in (item.context_expr for item in reversed(block.items)):
@@ -152,7 +150,7 @@ def _through_try(
 
 
 def _counts(caught: set[type[BaseException]], frame: FrameType, below: list[FrameType]) -> bool:
-    """Test runners, thread pools and loaders catch everything, only to report it somewhere else."""
+    """Return whether a handler is meant for the error. Runners, pools and loaders catch all, only to report it."""
     if callsite.is_own(frame) or not caught & _CATCH_ALLS:
         return True
     packages = {str(each.f_globals.get("__name__")).partition(".")[0] for each in (frame, *below)}
@@ -175,7 +173,7 @@ def _judge(
 
 
 def _value_of(node: ast.expr, names: dict[str, Any]) -> Any:
-    """Of a dotted name or a tuple of them. None for anything else, which could have effects."""
+    """Return the value of a dotted name or a tuple of them. None for anything else, which could have effects."""
     match node:
         case ast.Name(id=name):
             return names.get(name, vars(sys.modules["builtins"]).get(name))
@@ -197,7 +195,7 @@ def _classes(value: Any) -> set[type[BaseException]]:
 
 
 def _blocks_of_generator(function: Any) -> list[ast.Try]:
-    """The `try` blocks around the `yield` of one of the script's own `@contextmanager` functions."""
+    """Return the `try` blocks around the `yield` of one of the script's own `@contextmanager` functions."""
     code = getattr(getattr(function, "__dict__", {}).get("__wrapped__"), "__code__", None)
     scope = _scope_of(code) if code and callsite.is_own_file(code.co_filename) else None
     line = next((node.lineno for node in ast.walk(scope) if isinstance(node, ast.Yield)), 0) if scope else 0
@@ -210,7 +208,7 @@ def _blocks_around(code: CodeType, line: int | None) -> list[_Block]:
 
 @functools.cache
 def _blocks_in(file: str, name: str, first_line: int, line: int) -> list[_Block]:
-    """Innermost first."""
+    """Return a scope's `try` and `with` blocks around a line, innermost first."""
 
     def holds(body: list[ast.stmt]) -> bool:
         return body[0].lineno <= line <= (body[-1].end_lineno or 0)
@@ -239,7 +237,7 @@ _unparsed = functools.cache(ast.unparse)
 
 @functools.cache
 def _scopes(file: str) -> dict[tuple[str, int], ast.AST]:
-    """By a code object's name and first line."""
+    """Return a file's module, functions and classes, by their code objects' names and first lines."""
     tree = callsite.syntax_tree(file)
     named = (node for node in ast.walk(tree) if isinstance(node, _Function | ast.ClassDef))
     return {("<module>", 0): tree, **{(n.name, min(d.lineno for d in (n, *n.decorator_list))): n for n in named}}

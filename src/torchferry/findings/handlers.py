@@ -28,7 +28,7 @@ _STANDS_IN = re.compile(r"(?i)cpu|float32|\.float\(|fallback|skip|xfail")
 
 
 def path_through(body: Sequence[ast.stmt], error_name: str | None, names: dict[str, Any]) -> Iterator[ast.stmt]:
-    """The simple statements that a handler would run. Of a test that cannot be answered, both branches are given."""
+    """Yield the simple statements that a handler would run, with both branches of a test that cannot be answered."""
     about_the_error = {error_name}
 
     def value_of(node: ast.expr) -> Any:
@@ -72,7 +72,7 @@ def ends_the_program(statement: ast.stmt) -> bool:
 
 
 def judge(block: ast.Try, path: list[ast.stmt], caught: set[type], below: Sequence[str], bound: set[str]) -> Fate:
-    """What a handler that raises nothing amounts to.
+    """Return the fate of an error whose handler raises nothing.
 
     Args:
         block: The `try` statement.
@@ -110,24 +110,24 @@ def _does_the_work(statement: ast.stmt, block: ast.Try, trains: bool) -> bool:
 
 
 def _only_asks_cuda(block: ast.Try) -> bool:
-    """Nothing but a question about the GPU goes undone."""
+    """Return whether a `try` block only calls `torch.cuda`, so that nothing but a question goes undone."""
     calls = {name for statement in block.body for name in _called_in(statement) if not _LOGS.search(name)}
     return bool(calls) and all(re.fullmatch(r"(\w+\.)?cuda\.[a-z_]+", name) for name in calls)
 
 
 def _notes_a_missing_result(statement: ast.stmt) -> bool:
-    """As in `scores[name] = None` or `score = float("nan")`."""
+    """Return whether a statement notes a missing result, as `scores[name] = None` or `score = float("nan")` does."""
     return bool(re.fullmatch(r".*\] = None|.* = (float\('-?(nan|inf)'\)|\w+\.(nan|inf))", ast.unparse(statement)))
 
 
 def _is_a_value(statement: ast.Return | ast.Assign, block: ast.Try) -> bool:
-    """As in `y = x` or `dtype = torch.float32`, and unlike `failure = error`."""
+    """Return whether a statement gives a value, as `y = x` or `dtype = torch.float32` does, and not the error."""
     value, errors = statement.value, {handler.name for handler in block.handlers}
     return isinstance(value, ast.Name | ast.Attribute | ast.BinOp | ast.Subscript) and not _names_in(value) & errors
 
 
 def _gives_an_answer(statement: ast.stmt) -> bool:
-    """As in `return False`, `widest = None` or `from plain import attention`."""
+    """Return whether a statement answers, as `return False`, `widest = None` or `from plain import attention` does."""
     match statement:
         case ast.Return(value=ast.Constant(value=value)):
             return value is not None
@@ -139,7 +139,7 @@ def _gives_an_answer(statement: ast.stmt) -> bool:
 
 
 def _only_asks(block: ast.Try, bound: set[str], is_silent: bool) -> bool:
-    """The block notes its success, or improves on values that will do as they are."""
+    """Return whether a `try` block only notes its success, or improves on values that will do as they are."""
     last = block.body[-1]
     if is_silent and (block.orelse or isinstance(last, ast.Return | ast.Break)):
         return True

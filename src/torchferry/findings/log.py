@@ -17,7 +17,7 @@ from torchferry.findings.sites import Site
 
 
 def running_test() -> str:
-    """pytest's id for it, or empty. Its children are told too."""
+    """Return pytest's id for the running test, or "". A test's child processes see it too."""
     return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" (")[0]
 
 
@@ -76,10 +76,6 @@ class Log:
         self.tallies: tuple[Tally, ...] = ()
         # Looking up a line is slow, so a call that the script repeats is known by its instruction.
         self._repeats: dict[tuple[Any, ...], tuple[list[Finding], object]] = {}
-
-    @property
-    def is_strict(self) -> bool:
-        return any(tally.strict for tally in self.tallies)
 
     def report_to(self, tallies: Collection[Tally]) -> None:
         self.tallies = tuple(tallies)

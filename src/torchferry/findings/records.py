@@ -27,7 +27,7 @@ class Edit:
 
 @dataclass
 class Finding:
-    """The fields are those of the JSON report. Columns count characters from 1, and `end_column` is past the call."""
+    """One row of the JSON report, with its fields. Columns count characters from 1; `end_column` is past the call."""
 
     rule: str
     kind: str
@@ -80,7 +80,7 @@ class Finding:
 
     @property
     def lines(self) -> list[str]:
-        """Of its file or cell."""
+        """The lines of its file or cell."""
         return cells.code_of(self.file).get(self.cell, "").split("\n") if self.cell else linecache.getlines(self.file)
 
     @property
@@ -99,7 +99,7 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def merged_by_line(findings: Iterable[Finding]) -> list[Finding]:
-    """For reports that show no columns, in which two like calls on one line would look like a repeat."""
+    """Merge like findings on one line, for reports that show no columns, where they would look like repeats."""
     return merged(replace(finding, column=None, end_line=None, end_column=None, edit=None) for finding in findings)
 
 

@@ -17,7 +17,7 @@ _MOST_OTHERS, _MOST_PLACES = 10, 3
 
 
 def plain(text: str) -> str:
-    """One line with no control characters, so that a user's text cannot act on a terminal or a CI log."""
+    """Return text on one line with control characters escaped, so that it cannot act on a terminal or a CI log."""
     return visible(" ".join(text.split()))
 
 
@@ -29,12 +29,12 @@ def width_of(text: str) -> int:
 
 
 def visible(text: str) -> str:
-    """As `plain`, but spaces stay as they are."""
+    """Escape control characters as `plain` does, but leave spaces as they are."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text.replace("##[", "## ["))
 
 
 def as_summary(findings: Sequence[Finding]) -> str:
-    """A line a finding: first all that changed results or speed, then the others, then one line for routine moves."""
+    """Return a line a finding: first those that changed results or speed, then the rest, then one for routine moves."""
     findings = merged_by_line(replace(finding, library="") for finding in findings)
     moves = [finding for finding in findings if finding.rule in _ROUTINE_MOVES]
     moves = moves if len(moves) > 1 else []

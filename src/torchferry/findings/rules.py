@@ -35,7 +35,7 @@ class Rule:
 
     @property
     def is_refused_when_strict(self) -> bool:
-        """A fallback gives the same results, but can cost most of the device's speed."""
+        """Whether strict mode refuses it. A fallback gives the same results, but can cost most of the speed."""
         return self.changes_results or self.kind == "fallback"
 
 

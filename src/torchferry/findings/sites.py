@@ -38,7 +38,7 @@ def of_frame(frame: FrameType | None) -> Site:
 
 
 def of_error(error: BaseException, outside: FrameType | None = None) -> Site:
-    """`outside` continues the stack of an error that is still on its way out."""
+    """Return the call to blame for an error. `outside` continues the stack of one that is still on its way out."""
     if isinstance(error, SyntaxError) and error.filename:
         return Site(error.filename, error.lineno or 0)
     positions = []
@@ -56,7 +56,7 @@ def _positions_from(frame: FrameType | None) -> Iterator[_Position]:
 
 
 def _blame(positions: Iterator[_Position]) -> Site:
-    """The script's own call in a stack, given innermost first, and the library line that it led to."""
+    """Return the script's own call in a stack, given innermost first, and the library line that it led to."""
     innermost: dict[str, _Position] = {}
     for position in positions:
         file = position[0].co_filename
@@ -93,7 +93,7 @@ _spans: dict[tuple[int, int], tuple[_Span, CodeType]] = {}  # holding the code k
 
 
 def span(code: CodeType, offset: int) -> _Span:
-    """The first column, last line and end column of an instruction's expression. Python 3.10 does not record them."""
+    """Return the first column, last line and end column of an instruction's expression. Python 3.10 gives Nones."""
     if (id(code), offset) not in _spans:
         known = itertools.islice(getattr(code, "co_positions", tuple)(), max(offset, 0) // 2, None)
         line, end_line, start, end = next(known, (None,) * 4)
@@ -105,6 +105,6 @@ def span(code: CodeType, offset: int) -> _Span:
 
 
 def column(filename: str, line: int, byte_offset: int) -> int:
-    """Python counts UTF-8 bytes from 0, and editors count characters from 1."""
+    """Convert Python's offset, in UTF-8 bytes from 0, to an editor's column, in characters from 1."""
     before = linecache.getline(filename, line).encode()[:byte_offset]
     return 1 + byte_offset - (len(before) - len(before.decode(errors="ignore")))

@@ -26,7 +26,7 @@ def has_unpacking(call: ast.Call) -> bool:
 
 
 def is_plain(node: ast.expr) -> bool:
-    """Evaluating it twice does no harm."""
+    """Return whether an expression can be evaluated twice without harm."""
     match node:
         case ast.Name() | ast.Constant():
             return True

@@ -54,7 +54,7 @@ def _written(project: Project, place: Place, is_here: bool) -> Mend:
 
 
 def _fallback(project: Project, start: Place) -> Mend | None:
-    """A variable that an option or a settings file sets is looked at once, after it is set and before it is used."""
+    """Return a mend that falls back from CUDA in a device variable, after it is set and before it is used."""
     variables = [place for place in origins.of(project, start) if is_plain(place.node)]
     for source, node in reversed(variables):
         name, scope = ast.unparse(node), source.scope_of(node)
@@ -70,10 +70,8 @@ def _fallback(project: Project, start: Place) -> Mend | None:
                 line -= 1  # a comment stays with its statement
             lacks_cuda = f"not {mend.has_cuda}".removesuffix(" > 0")
             code = f'${{indent}}if "cuda" in str($name) and {lacks_cuda}:\n$inner$name = {mend.other_device}\n'
-            here = source.line_start(line)
-            return mend.put(
-                here, here, code, indent=indent, inner=indent + source.indent_step, name=source.text_of(node)
-            )
+            here, inner = source.line_start(line), indent + source.indent_step
+            return mend.put(here, here, code, indent=indent, inner=inner, name=source.text_of(node))
     return None
 
 
@@ -86,7 +84,7 @@ def _parameter_names(scope: ast.AST) -> list[str]:
 
 
 def _mentions(node: ast.AST, names: set[str], context: type[ast.expr_context]) -> bool:
-    """Not inside the functions that it defines."""
+    """Return whether a node reads or sets one of the names, outside the functions and classes that it defines."""
     for child in ast.iter_child_nodes(node):
         is_it = isinstance(getattr(child, "ctx", None), context) and ast.unparse(child) in names
         if is_it or (not isinstance(child, ast.FunctionDef | ast.ClassDef) and _mentions(child, names, context)):
@@ -95,7 +93,7 @@ def _mentions(node: ast.AST, names: set[str], context: type[ast.expr_context]) -
 
 
 def _first_use(body: list[ast.stmt], name: str) -> ast.stmt | None:
-    """After the last statement that may set it."""
+    """Return the first statement that reads a variable after the last that may set it, or else the next one."""
     runs = [each for each in body if not isinstance(each, ast.FunctionDef | ast.ClassDef)]
     names = {name, _root_of(name)}
     sets = [n for n, each in enumerate(runs) if _mentions(each, names, ast.Store) or "exec(" in ast.unparse(each)]
@@ -115,7 +113,7 @@ def idle_gpu(project: Project, source: Source, finding: Finding) -> Iterator[lis
 
 
 def demand_for_cuda(project: Project, source: Source, finding: Finding) -> Iterator[list[Mend]]:
-    """A script that refuses to start without a GPU is given the Mac's too."""
+    """Mend a script that refuses to start without CUDA, so that it accepts MPS too."""
     for statement in (each for each in source.all(ast.stmt) if each.lineno == finding.line):
         match statement, source.parent(statement):
             case ast.Assert(test=ast.Call() as asked), _:
@@ -130,7 +128,7 @@ def demand_for_cuda(project: Project, source: Source, finding: Finding) -> Itera
 
 
 def _wishes(test: ast.expr, wanted: bool = True) -> list[str]:
-    """What else must hold for the script to take a GPU."""
+    """Return, as code, what else must hold for the script to take a GPU."""
     match test:
         case ast.Constant():
             return []

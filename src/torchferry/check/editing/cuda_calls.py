@@ -42,7 +42,7 @@ def cuda_call(project: Project, source: Source, call: ast.Call, finding: Finding
 
 
 def mixed_precision(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
-    """On the CPU the old spelling switches itself off, so the new one must be off too."""
+    """Give autocast or a scaler the chosen device. It stays off on the CPU, where CUDA's switches itself off."""
     found = re.fullmatch(
         r"torch(\.cuda)?(\.amp)?(\.\w+_(mode|scaler))?\.(autocast|GradScaler)", source.dotted(call.func)
     )
@@ -85,7 +85,7 @@ def _is_in_brackets(source: Source, call: ast.Call, value: ast.expr) -> bool:
 
 
 def gpu_option(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
-    """Pinned memory, a copy that does not wait, and an optimizer's kernel for CUDA."""
+    """Mend pinned memory, a non-blocking copy or an optimizer's CUDA flag, so that it depends on the device."""
     mend = Mend(project, source, call)
     if finding.operator == "Tensor.pin_memory":
         if method_of(call) == "pin_memory" and is_plain(tensor := receiver_of(call)):

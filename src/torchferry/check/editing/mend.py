@@ -8,9 +8,9 @@ import itertools
 import re
 from string import Template
 
-from torchferry.check.editing.names import Names, Node
+from torchferry.check.editing.names import Names
 from torchferry.check.editing.project import Project
-from torchferry.check.editing.source import Change, Source
+from torchferry.check.editing.source import Change, Node, Source
 
 _BINDS_TIGHTLY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
@@ -23,7 +23,7 @@ class Stage(enum.IntEnum):
 
 
 class Mend(Names):
-    """New code is written with double quotes and `\\n`, and takes on the file's own style."""
+    """The changes to one file. New code is written with double quotes and `\\n`, and takes on the file's style."""
 
     def __init__(self, project: Project, source: Source, node: Node, stage: Stage = Stage.CALL) -> None:
         super().__init__(project, source, node)
@@ -33,7 +33,7 @@ class Mend(Names):
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """It stays the same while other statements are edited."""
+        """A key for this mend, which stays the same while other statements are edited."""
         statement = self.source.statement_of(self.node)
         scope, text = getattr(self.source.scope_of(statement), "name", ""), self.source.text_of(self.node)
         head = self.source.text_of(statement).splitlines()[0]
@@ -54,7 +54,7 @@ class Mend(Names):
         return self.put(self.source.start(node), self.source.end(node), code, **kept)
 
     def wrap(self, node: ast.expr, before: str, after: str, **kept: str) -> Mend:
-        """What lies inside stays as it is, so that it may have changes of its own."""
+        """Put code around a node. The node's own text stays as it is, so that it may have changes of its own."""
         start, end = self.source.start(node), self.source.end(node)
         return self.put(start, start, before, **kept).put(end, end, after, **kept)
 
@@ -91,7 +91,7 @@ class Mend(Names):
         return self.put(end, end, ", " * bool(given) + code, **kept)
 
     def drop_keyword(self, call: ast.Call, name: str) -> bool:
-        """False, with nothing changed, if it is not there or a comment would go with it."""
+        """Remove a keyword argument. Return False if it is absent or first, or a comment would go with it."""
         given: list[Node] = sorted([*call.args, *call.keywords], key=self.source.start)
         for before, keyword in itertools.pairwise(given):
             if getattr(keyword, "arg", None) == name:
@@ -129,7 +129,7 @@ class Mend(Names):
         return True
 
     def _quote(self) -> str:
-        """That of the line, or else of the file. Before Python 3.12, an f-string cannot hold its own kind."""
+        """Return the line's kind of quote, or else the file's. Before Python 3.12, an f-string cannot hold its own."""
         for each in list(self.source.around(self.node))[1:]:
             if isinstance(each, ast.JoinedStr):
                 return "'" if self.source.text_of(each).endswith('"') else '"'

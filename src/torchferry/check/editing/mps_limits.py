@@ -66,7 +66,7 @@ def float64(project: Project, source: Source, call: ast.Call, finding: Finding) 
 
 
 def float64_copy(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
-    """The result is on the CPU in any case, so the tensor may go there first."""
+    """Move the tensor to the CPU before it is converted, since the result is on the CPU in any case."""
     mend, method = Mend(project, source, call), method_of(call)
     if method in ("type", "to", "type_as"):
         yield [mend.rename_method(call, f"cpu().{method}(")]
@@ -75,7 +75,7 @@ def float64_copy(project: Project, source: Source, call: ast.Call, finding: Find
 
 
 def _call_after(source: Source, call: ast.Call) -> ast.Call | None:
-    """The next in a chain of methods, passing over `detach`."""
+    """Return the next call in a chain of methods, passing over `detach`."""
     attribute = source.parent(call)
     after = source.parent(attribute) if isinstance(attribute, ast.Attribute) else None
     if not (isinstance(after, ast.Call) and after.func is attribute):
@@ -101,7 +101,7 @@ def _before(mend: Mend, first: ast.Call, second: ast.Call) -> Mend:
 def _narrow_type(
     project: Project, source: Source, call: ast.Call, wide: ast.expr | None, device: ast.expr | None
 ) -> Iterator[list[Mend]]:
-    """`wide` is the type as it is written, or None for `.double()`. `device` is where the result goes, if it moves."""
+    """Yield mends that narrow a type: `wide` as written, or None for `.double()`. `device` is where it moves to."""
 
     def put(mend: Mend, test: str | None) -> Mend:
         narrow = f"{mend.torch}.{_NARROWER[source.dotted(wide)] if wide else 'float32'}"
@@ -128,14 +128,15 @@ def _narrow_type(
 
 
 def _first_plain(node: ast.expr, source: Source) -> ast.expr | None:
-    """The variable that a chain of methods starts from, if none of them can move it."""
+    """Return the variable that a chain of methods starts from, if none of them can move it."""
     while isinstance(node, ast.Call) and method_of(node) not in ("", "to", "cuda", "cpu", "type", "type_as"):
         node = receiver_of(node)
     return node if is_plain(node) and not isinstance(node, ast.Constant) and not source.dotted(node) else None
 
 
 def _narrow_value(project: Project, source: Source, call: ast.Call, device: ast.expr) -> Iterator[list[Mend]]:
-    """One line may move tensors of several types, so only what it makes on the spot is narrowed unseen."""
+    """Yield mends that narrow a value before `.to(device)`."""
+    # One line may move tensors of several types, so only what it makes on the spot is narrowed without a test.
     value = receiver_of(call)
     is_in_a_loop = any(isinstance(each, ast.comprehension) for each in ast.walk(source.statement_of(call)))
     if method_of(value) == "double" and isinstance(value, ast.Call):
@@ -161,7 +162,7 @@ def _narrow_data(project: Project, source: Source, call: ast.Call) -> Iterator[l
 
 
 def through_the_cpu(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
-    """Not a call that writes to an argument, since it would write to a copy."""
+    """Yield mends that make a call on the CPU, unless it writes to an argument, which would then be a copy."""
     name, imported = method_of(call) or getattr(call.func, "id", ""), source.dotted(call.func)
     writes = name.endswith("_") or argument(call, "out") or argument(call, "inplace")
     is_torchs = imported.startswith(("torch.", "torchvision.ops")) and not name[:1].isupper()

@@ -7,9 +7,8 @@ import itertools
 import re
 
 from torchferry.check.editing.project import Project
-from torchferry.check.editing.source import Source
+from torchferry.check.editing.source import Node, Source
 
-Node = ast.expr | ast.stmt | ast.keyword | ast.alias
 _A_CHOICE = re.compile(
     r"(\w+\.device\()?'cuda(:0)?' if \w+\.cuda\.(?:is_available\(\)|device_count\(\) > 0) else "
     r"(?:'mps' if \w+\.backends\.mps\.is_available\(\) else )?'cpu'\)?"
@@ -25,7 +24,7 @@ class Names:
         self._may_be_scripted = _may_be_scripted(project, source, node)
 
     def module(self, dotted: str) -> str:
-        """The file's name for a module, which is imported if the file lacks it."""
+        """Return the file's name for a module, which is imported if the file lacks it."""
         for statement in self.source.tree.body:
             for alias in statement.names if isinstance(statement, ast.Import) else ():
                 is_it = alias.name == dotted or (not alias.asname and alias.name.startswith(f"{dotted}."))
@@ -60,7 +59,7 @@ class Names:
         return self._chosen()[1]
 
     def is_mps(self, device: ast.expr) -> str | None:
-        """A test of a device that is written plainly. None if it is MPS wherever the code runs."""
+        """Return code that tests whether a device is MPS, or None if it is MPS wherever the code runs."""
         text, mps = self.source.text_of(device), f"{self.source.quote}mps{self.source.quote}"
         if str(getattr(device, "value", "")).startswith("mps"):
             return None
@@ -69,7 +68,7 @@ class Names:
         return f"str({text}).startswith({mps})"
 
     def _chosen(self) -> tuple[str, str]:
-        """The variable that holds the choice, and code for its type."""
+        """Return the variable that holds the chosen device, and code for its type. It is defined if need be."""
         self.is_unsafe |= self._may_be_scripted
         if chosen := self._existing_choice():
             return chosen
@@ -90,7 +89,7 @@ class Names:
         return None
 
     def helper(self, name: str, code: str) -> str:
-        """`code` is the function after its name. A file gets each once."""
+        """Return the name of a helper function, which a file gets once. `code` is its text after the name."""
         self.is_unsafe |= self._may_be_scripted
         code = code.replace("torch.", f"{self.torch}.")
         for function in self.source.all(ast.FunctionDef):
@@ -105,7 +104,7 @@ class Names:
         return next(name for name in itertools.chain(names, numbered) if not self._is_taken(name))
 
     def _is_taken(self, name: str) -> bool:
-        """`import *` carries a name into other files. There it may meet only the same choice of device."""
+        """Return whether a name is in use: here or, given `import *`, in any file for other than the same choice."""
         if name in self.source.words or not any("*" in each.imports for each in self.project):
             return name in self.source.words
         bound = (node for each in self.project for node in each.tree.body if _binds(node, name))
@@ -119,7 +118,7 @@ def _binds(statement: ast.stmt, name: str) -> bool:
 
 
 def _may_be_scripted(project: Project, source: Source, node: Node) -> bool:
-    """TorchScript cannot read a global, or ask which devices there are."""
+    """Return whether TorchScript may compile a node. It cannot read a global, or ask which devices there are."""
     function = source.scope_of(node)
     if not isinstance(function, ast.FunctionDef) or function.name == "__init__":
         return False

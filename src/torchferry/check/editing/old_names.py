@@ -18,14 +18,14 @@ _MODULES += ["math", "time", "queue"]
 
 
 def _modern(dotted: str) -> str | None:
-    """An expression with the same meaning, if there is a plain one."""
+    """Return an expression that means what a removed name did, if there is a plain one."""
     module, _, name = dotted.rpartition(".")
     known = {**NAMES, **MODULES}.get(module, {}).get(name)
     return None if known is None or known.modern else re.sub(r"\bnp\.", "numpy.", known.value)
 
 
 def _spelled(mend: Mend, value: str) -> str:
-    """With this file's name for the module."""
+    """Return a dotted value, written with this file's name for its module."""
     sign, name = value[: value.startswith("-")], value.removeprefix("-")
     module = next((each for each in _MODULES if f"{name}.".startswith(f"{each}.")), None)
     for alias, imported in mend.source.imports.items():
@@ -75,11 +75,8 @@ def _import(project: Project, source: Source, statement: ast.ImportFrom) -> Iter
     has_comments = "#" in source.text_of(statement)
     if lines and indent is not None and not has_comments:
         first = [f"from {statement.module} import {', '.join(kept)}"] * bool(kept)
-        yield [
-            mend.replace(
-                statement, "\n${indent}".join([*first, *sorted(lines, key=lambda each: "=" in each)]), indent=indent
-            )
-        ]
+        code = "\n${indent}".join([*first, *sorted(lines, key=lambda each: "=" in each)])
+        yield [mend.replace(statement, code, indent=indent)]
 
 
 def _call(mend: Mend, call: ast.Call, what: str) -> Mend | None:
@@ -96,11 +93,8 @@ def _call(mend: Mend, call: ast.Call, what: str) -> Mend | None:
         return mend
     if what.startswith("prefetch_factor") and (value := argument(call, "prefetch_factor")):
         workers = argument(call, "num_workers")
-        return (
-            mend.only_if(value, "$workers", "None", workers=source.text_of(workers))
-            if isinstance(workers, ast.Name | ast.Attribute)
-            else None
-        )
+        if isinstance(workers, ast.Name | ast.Attribute):
+            return mend.only_if(value, "$workers", "None", workers=source.text_of(workers))
     return None
 
 

@@ -19,7 +19,7 @@ class Place(NamedTuple):
 
 
 def of(project: Project, start: Place) -> list[Place]:
-    """Every expression that may be the value, nearest first. Some may not be: the next run tells."""
+    """Return every expression that may be the value, nearest first. Some may not be: the next run tells."""
     found, front = {start: None}, [start]
     for _ in range(_MOST_STEPS):
         front = list(dict.fromkeys(new for place in front for new in _one_step(project, place) if new not in found))
@@ -28,7 +28,7 @@ def of(project: Project, start: Place) -> list[Place]:
 
 
 def matching(project: Project, start: Place, is_it: Callable[[Source, ast.expr], object]) -> list[Place]:
-    """Those that a test of CUDA does not already guard."""
+    """Return the value's origins that satisfy `is_it`, and that a test of CUDA does not already guard."""
     return [place for place in of(project, start) if is_it(*place) and not is_guarded(*place)]
 
 
@@ -84,7 +84,7 @@ def _bound_to(project: Project, source: Source, node: ast.expr, name: str) -> It
 
 
 def _parameters(function: ast.FunctionDef) -> dict[str, ast.expr | None]:
-    """With their defaults."""
+    """Map each of a function's named parameters to its default, or None."""
     given = function.args
     ordered = [*given.posonlyargs, *given.args]
     defaults = [*[None] * (len(ordered) - len(given.defaults)), *given.defaults, *given.kw_defaults]
@@ -105,7 +105,7 @@ def _passed_as(project: Project, source: Source, function: ast.FunctionDef, name
 
 
 def _fields_named(project: Project, name: str) -> Iterator[Place]:
-    """Attributes, settings of a module, a class or a dictionary, and the defaults of options."""
+    """Yield the values given to a name as an attribute, a setting of a module, class or dictionary, or an option."""
     for source in project:
         for target, value in _assignments(source):
             is_a_setting = getattr(target, "id", "") == name and not isinstance(source.scope_of(value), ast.FunctionDef)

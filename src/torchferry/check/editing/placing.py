@@ -63,7 +63,7 @@ def _moves(project: Project, source: Source, call: ast.Call) -> Iterator[list[Me
 
 
 def _tensor_argument(source: Source, call: ast.Call) -> str | None:
-    """For a tensor made on the spot, an argument of the function whose shape it reads and that it never moves."""
+    """For a tensor made on the spot, return a parameter whose shape the function reads and that it never moves."""
     function, made = source.scope_of(call), receiver_of(call)
     while isinstance(made, ast.Call) and method_of(made) and not source.dotted(made.func):
         made = receiver_of(made)
@@ -75,14 +75,14 @@ def _tensor_argument(source: Source, call: ast.Call) -> str | None:
 
 
 def _cuda_type(source: Source, node: ast.expr) -> str | None:
-    """`Float`, for `torch.cuda.FloatTensor` or its name."""
+    """Return `Float` for `torch.cuda.FloatTensor` or its name, and so on. None for anything else."""
     name = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else source.dotted(node)
     found = re.fullmatch(r"torch\.cuda\.(\w+)Tensor", name)
     return found[1] if found and found[1] in _TYPES else None
 
 
 def _only_type(project: Project, source: Source, node: ast.expr) -> str | None:
-    """The same, through variables that can hold nothing else."""
+    """Return what `_cuda_type` does, but also through variables that can hold nothing else."""
     places = origins.of(project, Place(source, node))
     kinds = {_cuda_type(*place) for place in places if _cuda_type(*place) or not isinstance(place.node, ast.Name)}
     return kinds.pop() if len(kinds) == 1 else None
@@ -99,7 +99,7 @@ def _typed(project: Project, source: Source, call: ast.Call) -> Mend | None:
 
 
 def _default_type(project: Project, source: Source, call: ast.Call) -> Iterator[list[Mend]]:
-    """`set_default_device` passes `torch.Tensor(...)` by, so CUDA keeps the old call."""
+    """Add `set_default_device` for other devices. It passes `torch.Tensor(...)` by, so CUDA keeps the old call."""
     statement = source.statement_of(call)
     indent = source.indent_of(statement)
     is_float32 = len(call.args) == 1 and _only_type(project, source, call.args[0]) == "Float"
@@ -118,7 +118,7 @@ def _default_type(project: Project, source: Source, call: ast.Call) -> Iterator[
 
 
 def _untyped_constructors(project: Project) -> Iterator[Place]:
-    """In functions, other than those that a loader's worker runs."""
+    """Yield the unmoved `torch.Tensor(...)` calls in functions, other than those that a loader's worker runs."""
     for source in project:
         for call in source.all(ast.Call):
             is_moved = getattr(source.parent(call), "attr", "") in ("to", "cuda", "cpu", "type_as")

@@ -33,7 +33,7 @@ def _additions(source: Source, mends: Sequence[Mend]) -> list[Change]:
 
 
 def _after_the_imports(source: Source, first_use: int) -> int:
-    """The line after torch's import and those that follow it. Settings above may have to be made before it."""
+    """Return the line after torch's import and those that follow it. Settings above may have to precede it."""
     body = [statement for statement in source.tree.body if (statement.end_lineno or 0) < first_use]
     positions = [n for n, each in enumerate(body) if isinstance(each, ast.Import | ast.ImportFrom)]
     of_torch = [n for n in positions if _binds_torch(body[n])]
@@ -52,7 +52,7 @@ def _binds_torch(statement: ast.stmt) -> bool:
 
 
 def _is_a_choice(statement: ast.stmt) -> bool:
-    """Of the device. It stays below the imports, and above the helpers that use it."""
+    """Return whether a statement chooses the device. That stays below the imports, and above the helpers."""
     return isinstance(statement, ast.Assign) and "backends.mps.is_available" in ast.unparse(statement)
 
 

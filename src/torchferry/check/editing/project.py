@@ -36,7 +36,7 @@ class Project:
 
 
 def read(files: Iterable[str], folders: Sequence[str]) -> tuple[list[Source], dict[str, str]]:
-    """The files that are the project's to edit, and why each of the rest is not."""
+    """Return the files that are the project's to edit, and why each of the rest is not."""
     sources, refused = [], {}
     for file in sorted(set(map(os.path.realpath, files))):
         path = Path(file)

@@ -60,7 +60,7 @@ def _alternatives(project: Project, finding: Finding) -> Iterator[list[Mend]]:
 def for_findings(
     project: Project, findings: Sequence[Finding], unsafe: bool, rejected: Collection[object] = ()
 ) -> list[Proposal]:
-    """The best that has not been rejected, for each finding that has one."""
+    """Return the best proposal that has not been rejected, for each finding that has one."""
     rules = {finding.rule for finding in findings}
 
     def is_usable(proposal: Proposal) -> bool:
@@ -72,7 +72,7 @@ def for_findings(
 
 
 def that_fit_together(proposals: Sequence[Proposal]) -> list[Proposal]:
-    """Of two that touch the same text, the second waits for the next round."""
+    """Return proposals that do not overlap. Of two that touch the same text, the second waits for the next round."""
     taken: dict[tuple[str, tuple[Change, ...]], Mend] = {}
     fitting = []
     for proposal in proposals:
@@ -99,7 +99,7 @@ def changes_of(proposals: Sequence[Proposal]) -> dict[Source, list[Change]]:
 
 
 def drafts_of(proposals: Sequence[Proposal]) -> list[Source] | None:
-    """None if one would not be Python, or could not be written in its file's encoding."""
+    """Return the edited files, or None if one would not be Python or could not be written in its encoding."""
     try:
         return [
             Source(source.path, changed(source.text, changes).encode(source.encoding))
@@ -110,7 +110,7 @@ def drafts_of(proposals: Sequence[Proposal]) -> list[Source] | None:
 
 
 def as_edit(proposal: Proposal) -> Edit | None:
-    """If it is one stretch of the finding's own file, and needs nothing at the top."""
+    """Return a proposal as an `Edit`, if it is one stretch of the finding's own file and needs nothing at the top."""
     mend, *others = proposal.mends
     if others or mend.imports or mend.definitions or mend.source is not mend.project.source_of(proposal.finding.file):
         return None

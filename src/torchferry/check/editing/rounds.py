@@ -22,11 +22,12 @@ from torchferry.errors import TorchferryError
 from torchferry.findings.records import Finding, short_path
 
 MOST_RUNS = 24
+_NEED_CUDA = ("cuda-device", "cuda-call", "cuda-checkpoint", "nccl")
 Run = Callable[[Sequence[Sequence[str]]], Verdict]
 
 
 class Rounds:
-    """`project` and `verdict` are always those of the last run that was an improvement."""
+    """Tries mends in batches. `project` and `verdict` are always those of the last run that was an improvement."""
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class Rounds:
         self._suspects: list[set[object]] = []  # halves of a set that made things worse, to be tried apart
         self._is_repeatable = False
         # Such a script worked on a Mac's CPU, and must not be moved to a GPU on which it fails.
-        self._ran_on_a_mac = not any(_needs_cuda(finding) for finding in verdict.findings)
+        self._ran_on_a_mac = not any(finding.rule in _NEED_CUDA for finding in verdict.findings)
 
     def improve(self) -> None:
         first = self.verdict
@@ -62,7 +63,7 @@ class Rounds:
             )
 
     def _no_longer_reached(self, first: Verdict) -> list[Finding]:
-        """Findings that went although no edit cured them, at their present lines."""
+        """Return the findings that went although no edit cured them, at their present lines."""
         present = {(finding.rule, _place_of(finding)) for finding in self.verdict.findings}
         drafts = self.project.sources
         shifts = {old.path: _shifts(old, drafts[old.path]) for old in self._original if drafts[old.path] is not old}
@@ -139,7 +140,7 @@ class Rounds:
         return path, line + added
 
     def _verdict_of(self, project: Project) -> Verdict | None:
-        """None if the program could not be checked."""
+        """Run the program with a project's drafts. Return None if it could not be checked."""
         self._show_sources(project)
         edited = [source for source in project if source.content != self._original.sources[source.path].content]
         with tempfile.TemporaryDirectory(prefix="torchferry-drafts-") as folder:
@@ -151,7 +152,7 @@ class Rounds:
                 return None
 
     def _show_sources(self, project: Project) -> None:
-        """Findings read their lines, and their accepting comments, through linecache."""
+        """Put a project's text in linecache, through which findings read their lines and accepting comments."""
         for file in {*self.verdict.files, *project.sources}:
             if source := project.source_of(file):
                 lines = [line.rstrip("\r\n") + "\n" for line in source.lines]
@@ -163,25 +164,21 @@ def _place_of(finding: Finding) -> tuple[str, int]:
 
 
 def _shifts(old: Source, new: Source) -> dict[int, int]:
-    """How far each line that was not edited has moved."""
+    """Map each line that was not edited to how far it has moved."""
     blocks = difflib.SequenceMatcher(None, old.lines, new.lines, False).get_matching_blocks()
     return {before + n + 1: after - before for before, after, size in blocks for n in range(size)}
 
 
 def _moved(finding: Finding, shifts: dict[str, dict[int, int]]) -> Finding | None:
-    """None if its line was edited."""
+    """Return a finding at its line in the drafts, or None if that line was edited."""
     path, line = _place_of(finding)
     if (shift := shifts[path].get(line) if path in shifts else 0) is None:
         return None
     return replace(finding, line=line + shift, end_line=finding.end_line and finding.end_line + shift)
 
 
-def _needs_cuda(finding: Finding) -> bool:
-    return finding.rule in ("cuda-device", "cuda-call", "cuda-checkpoint", "nccl")
-
-
 def _harm(finding: Finding) -> tuple[str, ...] | None:
-    """What an edit must not add. Any other new finding was there before, behind the one that was cured."""
+    """Return a key for a finding that an edit must not add. Any other new one was there, behind the cured one."""
     is_harm = finding.kind in ("crash", "refused", "overflow") or finding.rule == "mixed-devices"
     return (finding.rule, finding.operator, finding.file, *finding.tests) if is_harm else None
 

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 from torchferry.findings.records import Finding
 
 N = TypeVar("N", bound=ast.AST)
+Node = ast.expr | ast.stmt | ast.keyword | ast.alias
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
@@ -31,7 +32,7 @@ def parse(text: str) -> ast.Module:
 
 
 def changed(text: str, changes: Iterable[Change]) -> str:
-    """Insertions at one place keep their order."""
+    """Return text with the changes made. Insertions at one place keep their order."""
     for start, end, new in sorted(changes, key=lambda change: change[:2])[::-1]:
         text = text[:start] + new + text[end:]
     return text
@@ -39,7 +40,7 @@ def changed(text: str, changes: Iterable[Change]) -> str:
 
 class Source:
     def __init__(self, path: str, content: bytes) -> None:
-        """Raises SyntaxError or ValueError if the file cannot be edited without loss."""
+        """Parse a file. Raise SyntaxError or ValueError if it cannot be edited without loss."""
         self.path, self.content = path, content
         self.encoding = tokenize.detect_encoding(io.BytesIO(content.replace(b"\r", b"\n")).readline)[0]
         self.text = content.decode(self.encoding)
@@ -90,7 +91,7 @@ class Source:
         return self._parents.get(node)
 
     def around(self, node: ast.AST) -> Iterator[ast.AST]:
-        """The node and those that hold it, innermost first."""
+        """Yield the node and those that hold it, innermost first."""
         yield node
         while node in self._parents:
             yield (node := self._parents[node])
@@ -102,7 +103,7 @@ class Source:
         return next(each for each in self.around(node) if isinstance(each, ast.stmt))
 
     def dotted(self, node: ast.AST) -> str:
-        """The full name of something imported, or empty."""
+        """Return the full name of something imported, or ""."""
         if isinstance(node, ast.Attribute):
             return f"{owner}.{node.attr}" if (owner := self.dotted(node.value)) else ""
         return self.imports.get(node.id, "") if isinstance(node, ast.Name) else ""
@@ -113,25 +114,25 @@ class Source:
     def line_at(self, offset: int) -> int:
         return sum(start <= offset for start in self._line_starts)
 
-    def start(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> int:
+    def start(self, node: Node) -> int:
         return self._offset(node.lineno, node.col_offset)
 
-    def end(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> int:
+    def end(self, node: Node) -> int:
         return self._offset(node.end_lineno or 0, node.end_col_offset or 0)
 
     def _offset(self, line: int, utf8_column: int) -> int:
         return self.line_start(line) + len(self.lines[line - 1].encode()[:utf8_column].decode(errors="ignore"))
 
-    def text_of(self, node: ast.expr | ast.stmt | ast.keyword | ast.alias) -> str:
+    def text_of(self, node: Node) -> str:
         return self.text[self.start(node) : self.end(node)]
 
     def indent_of(self, statement: ast.stmt) -> str | None:
-        """None if it does not begin its line."""
+        """Return a statement's indentation, or None if it does not begin its line."""
         before = self.text[self.line_start(statement.lineno) : self.start(statement)]
         return None if before.strip() else before
 
     def blamed(self, finding: Finding, kind: type[N]) -> list[N]:
-        """The nodes that a finding may mean. Without columns, as on Python 3.10, all that touch its line."""
+        """Return the nodes that a finding may mean. Without columns, as on Python 3.10, all that touch its line."""
         end = finding.end_column and finding.end_line and self.line_start(finding.end_line) + finding.end_column - 1
         return [
             node
@@ -143,12 +144,12 @@ class Source:
         ]
 
     def calls_of_blamed_names(self, finding: Finding) -> list[ast.Call]:
-        """Where a function is missing, it is the name that fails and not the call."""
+        """Return the calls of the names that a finding may mean. Where a function is missing, its name fails."""
         names = self.blamed(finding, ast.Attribute)
         return [call for call in self.all(ast.Call) if call.func in names]
 
     def is_where_it_says(self, node: ast.expr | ast.stmt) -> bool:
-        """Before Python 3.12, positions inside an f-string can be wrong."""
+        """Return whether a node's position is right. Before Python 3.12, one inside an f-string can be wrong."""
         if not any(isinstance(each, ast.JoinedStr) for each in list(self.around(node))[1:]):
             return True
         try:
