@@ -1,4 +1,7 @@
-"""Fixes for faults of a device or a release. They are plain Python, and do not know whether the Mac is real."""
+"""Fixes for faults of a device or a release. They are plain Python, and do not know whether the Mac is real.
+
+Read `definition.py` first. Each file in the subfolders declares rules and their fixes, which `registry.py` finds.
+"""
 
 from __future__ import annotations
 

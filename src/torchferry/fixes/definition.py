@@ -53,7 +53,7 @@ DECLARED: list[Fix] = []
 def fix(
     *rules: Rule, when: When, issue: int | None, verified: Verified, reproducer: str, since_macos: int = 0
 ) -> Callable[[Install], Install]:
-    """Declare the function that installs a fix. It may record any of `rules`."""
+    """Return a decorator that declares a function as the installer of a fix. It may record any of `rules`."""
 
     def declare(install: Install) -> Install:
         program = _PRELUDE + textwrap.dedent(reproducer).strip() + "\n"

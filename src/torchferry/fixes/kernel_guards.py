@@ -19,7 +19,7 @@ Guard = Callable[..., Any]
 
 
 def until(release: str | None) -> When:
-    """From the first release whose kernels can be guarded, until the one that mended a fault."""
+    """Return the condition for a guard: MPS, from torch 2.9, the first that allows one, to before `release`."""
     return When("mps", torch=Releases("2.9", before=release))
 
 

@@ -26,6 +26,14 @@ def names_mps(device: Any) -> bool:
     return type(device) is int and torch.backends.mps.is_available()  # an index means the accelerator
 
 
+def names_cpu(device: Any) -> bool:
+    return str(device).startswith("cpu")
+
+
+def needs_gradient(*inputs: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+
+
 def map_items(value: Any, convert: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         converted = [map_items(item, convert) for item in value]
@@ -81,12 +89,12 @@ class Staging:
 
 
 def run_on_cpu(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call one of the dispatcher's operators, with its writes to arguments and its use of randomness intact."""
+    """Run one of the dispatcher's operators on the CPU, with its writes to arguments and its randomness intact."""
     return try_on_cpu(operator, args, kwargs)()
 
 
 def try_on_cpu(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any]:
-    """Call an operator on copies. No tensor changes until the function that this returns fetches the result."""
+    """Run an operator on CPU copies, and return a function that fetches the result. Until then no tensor changes."""
     schema = operator._schema.arguments
     given = {**dict(zip((argument.name for argument in schema), args, strict=False)), **kwargs}
     if any(argument.name == "generator" for argument in schema):
@@ -118,6 +126,6 @@ def _call(operator: Any, staging: Staging, given: dict[str, Any], positional: in
 
 
 def call_on_cpu(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Call a function that changes none of its arguments."""
+    """Call a function on CPU copies, and return its result on MPS. It must change none of its arguments."""
     staging = Staging()
     return staging.to_device(function(*staging.to_host(args), **{k: staging.to_host(v) for k, v in kwargs.items()}))

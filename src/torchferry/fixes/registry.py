@@ -18,5 +18,5 @@ def all_fixes() -> dict[str, Fix]:
 
 
 def needed(device_type: str | None = None) -> list[Fix]:
-    """Those whose conditions hold on a device, or on any. A library's release is judged when it is imported."""
+    """Return the fixes whose conditions hold on a device, or on any. A library's release is judged on its import."""
     return [fix for fix in all_fixes().values() if fix.when.may_hold(device_type)]

@@ -1,4 +1,4 @@
-"""gloo moves only CPU memory, so MPS tensors are staged through it. DDP, DTensor and FSDP follow from that."""
+"""Collectives on MPS tensors, staged through the CPU, whose memory alone gloo moves. DDP, DTensor and FSDP follow."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from torchferry.findings.rules import Rule
 from torchferry.fixes import on_cpu
 from torchferry.fixes.definition import fix
 from torchferry.fixes.distributed import sharding
+from torchferry.tensors import nests
 
 # Each operator leaves its result in its first argument, except these, which have none.
 _WITHOUT_RESULT = ("c10d::send", "c10d::barrier", "c10d::monitored_barrier_", "c10d::check_for_nan")
@@ -59,12 +60,13 @@ def install(patches: Patches, log: Log) -> None:
 
 
 def _as_for_cpu(name: str) -> Function:
-    """FSDP2's own operators are plain Python that suits any device, but they are not registered for MPS."""
+    """Return a kernel that calls the CPU's. FSDP2's operators suit any device, but are not registered for MPS."""
     cpu = _torch.C.DispatchKeySet(_torch.C.DispatchKey.CPU)
     return lambda *args, **kwargs: _torch.find_operator(name).redispatch(cpu, *args, **kwargs)
 
 
 def _staged(name: str, log: Log) -> Function:
+    """Return a kernel that runs a collective on CPU copies, and writes its result back."""
     problem = f"NotImplementedError: The operator '{name}' is not currently implemented for the MPS device."
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -85,22 +87,19 @@ def _staged(name: str, log: Log) -> Function:
             return _receiving(work, finish).boxed()
         finish()
         done: torch.futures.Future[Any] = torch.futures.Future()
-        done.set_result(_flat(args[0]))
+        done.set_result([tensor for _, tensor in nests.leaves(args[0])])
         finished = _torch.C._distributed_c10d._create_work_from_future(done).boxed()
         return (args[0], finished) if isinstance(result, tuple) else finished
 
     return kernel
 
 
-def _flat(outputs: Any) -> list[torch.Tensor]:
-    return [tensor for item in outputs for tensor in _flat(item)] if isinstance(outputs, list) else [outputs]
-
-
 _unfinished: set[Any] = set()  # C++ does not keep the Python half of a Work alive
 
 
 def _receiving(work: Any, finish: Function) -> Any:
-    """Waiting at once would deadlock two ranks that each post a receive before their send."""
+    """Return a `Work` that calls `finish` when it is first waited for."""
+    # Waiting at once would deadlock two ranks that each post a receive before their send.
 
     class Receiving(dist.Work):
         def wait(self, timeout: Any = None) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from types import SimpleNamespace
 from typing import Any
@@ -14,7 +13,7 @@ from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
-from torchferry.fixes import on_cpu
+from torchferry.fixes.on_cpu import MPS, is_on_mps
 
 SHARDING_MEMORY = Rule(
     "sharding-memory",
@@ -25,36 +24,38 @@ SHARDING_MEMORY = Rule(
     "RuntimeError: UntypedStorage.resize_: got unexpected device type mps",
 )
 
-_FSDP = "torch.distributed.fsdp"
-
 
 def install(patches: Patches, log: Log) -> None:
     handle = _device_handle()
+
+    def make_lookup(original: Function) -> Function:
+        return lambda device_type="cuda": handle if device_type == "mps" else original(device_type)
+
+    def make_init(original: Function) -> Function:
+        return lambda self, device, backend=None: original(self, device, handle if device.type == "mps" else backend)
+
+    def make_free(original: Function) -> Function:
+        return lambda tensor: log.record(SHARDING_MEMORY, "fully_shard") if is_on_mps(tensor) else original(tensor)
+
+    def make_is_supported(original: Function) -> Function:
+        return lambda tensor: is_on_mps(tensor) or original(tensor)
+
     for name, module in list(sys.modules.items()):
         if name.startswith("torch.distributed") and "_get_device_handle" in vars(module):
-            wrap_method(patches, module, "_get_device_handle", functools.partial(_make_lookup, handle))
-    patches.when_imported(
-        f"{_FSDP}._fully_shard._fsdp_param",
-        lambda module: wrap_method(patches, module, "free_storage", functools.partial(_make_free, log)),
-    )
-    patches.when_imported(
-        f"{_FSDP}._common_utils",
-        lambda module: wrap_method(
-            patches, module._FSDPDeviceHandle, "__init__", functools.partial(_make_fsdp1_handle, handle)
-        ),
-    )
-    patches.when_imported(f"{_FSDP}._flat_param", functools.partial(_pretend_to_free, patches, log))
-    patches.when_imported(
-        f"{_FSDP}.sharded_grad_scaler",
-        lambda module: wrap_method(
-            patches, module, "_is_supported_device", lambda original: lambda t: on_cpu.is_on_mps(t) or original(t)
-        ),
-    )
+            wrap_method(patches, module, "_get_device_handle", make_lookup)
+    in_fsdp: dict[str, Function] = {
+        "_fully_shard._fsdp_param": lambda module: wrap_method(patches, module, "free_storage", make_free),
+        "_common_utils": lambda module: wrap_method(patches, module._FSDPDeviceHandle, "__init__", make_init),
+        "_flat_param": lambda module: _pretend_to_free(patches, log, module),
+        "sharded_grad_scaler": lambda module: wrap_method(patches, module, "_is_supported_device", make_is_supported),
+    }
+    for name, patch in in_fsdp.items():
+        patches.when_imported(f"torch.distributed.fsdp.{name}", patch)
 
 
 def _device_handle() -> Any:
-    """Device meshes and FSDP expect `torch.cuda`'s streams of any device module, and `torch.mps` has none."""
-    queue = Queue(on_cpu.MPS)
+    """Return a stand-in for `torch.mps` that has `torch.cuda`'s streams, as device meshes and FSDP expect."""
+    queue = Queue(MPS)
     return SimpleNamespace(
         **{name: getattr(queue, name) for name in ("Stream", "Event", "current_stream", "stream", "synchronize")},
         current_device=lambda: 0,
@@ -65,24 +66,12 @@ def _device_handle() -> Any:
     )
 
 
-def _make_lookup(handle: Any, original: Function) -> Function:
-    return lambda device_type="cuda": handle if device_type == "mps" else original(device_type)
-
-
-def _make_fsdp1_handle(handle: Any, original: Function) -> Function:
-    return lambda self, device, backend=None: original(self, device, handle if device.type == "mps" else backend)
-
-
-def _make_free(log: Log, original: Function) -> Function:
-    return lambda tensor: log.record(SHARDING_MEMORY, "fully_shard") if on_cpu.is_on_mps(tensor) else original(tensor)
-
-
 def _is_freed(storage: Any) -> bool:
     return getattr(storage, "_counts_as_freed", False)
 
 
 def _pretend_to_free(patches: Patches, log: Log, flat_param: Any) -> None:
-    """FSDP1 gathers a parameter again only if its storage is empty, so a kept storage must seem to be."""
+    """Keep the MPS storages that FSDP1 frees, but make them seem empty, or it would not gather into them again."""
 
     def make_resize(original: Function) -> Function:
         def resize(typed: Any, size: int) -> None:

@@ -128,7 +128,7 @@ class _Retyping:
         return self._retype[dtype]
 
     def _converted(self, operator: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """The tensor, where it is, in the type that stands in for `dtype`. It is new, as a real conversion's is."""
+        """Return a copy, as a real conversion does, in the type that stands in for `dtype`, and not yet moved."""
         new = self._replacement(operator, dtype)
         if not self._is_narrowing and tensor.dtype is not dtype:
             return tensor.cpu().to(dtype).to(new)  # rounded as float8 would
@@ -192,7 +192,8 @@ class _Retyping:
             call.recover = self._recover
 
     def _recover(self, call: factories.Creation, error: TypeError) -> Any:
-        """The type came from the data or the default type, or the device from the default device."""
+        """Make a tensor again, narrowed, if MPS refused it as float64."""
+        # The call did not show it: the type came from the data or a default, or the device from a default.
         if "MPS" not in str(error) or "float64" not in str(error):
             raise error
         dtype = self._lacking([call.kwargs.get("dtype")]) or torch.float64
@@ -209,7 +210,7 @@ class _Retyping:
         return result.requires_grad_() if needs_grad else result
 
     def _patch_loading(self, patches: Patches) -> None:
-        """`torch.load` moves raw storages, and only then makes tensors of them. Views of one must stay so."""
+        """Retype what `torch.load` puts on MPS as raw storages. Tensors that share one storage still do afterwards."""
         converted: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
         def rebuild(storage: Any, dtype: torch.dtype, offset: int, size: Any, stride: Any) -> torch.Tensor:
@@ -246,5 +247,5 @@ class _Retyping:
 
 
 def _device_of(storage: Any) -> torch.device:
-    """Asked of the untyped storage, since the typed one warns that it is deprecated."""
+    """Return a storage's device by asking the untyped storage, since the typed one warns that it is deprecated."""
     return getattr(storage, "_untyped_storage", storage).device

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchferry import _release, _torch, tensors
@@ -17,7 +16,7 @@ from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
 from torchferry.fixes.missing.dtypes import FLOAT64
-from torchferry.fixes.on_cpu import is_on_mps, names_mps
+from torchferry.fixes.on_cpu import is_on_mps, names_cpu, names_mps, needs_gradient
 
 FLOAT64_COPY = Rule(
     "float64-copy",
@@ -61,9 +60,9 @@ def install(patches: Patches, log: Log) -> None:
         if move.dtype is None or move.device is None:
             return False
         if move.dtype in tensors.NARROWED:
-            if _names_cpu(move.device):
+            if names_cpu(move.device):
                 move.tensor = staged(source, move.operator)
-        elif source.dtype in tensors.NARROWED and names_mps(move.device) and _has_gradient(source):
+        elif source.dtype in tensors.NARROWED and names_mps(move.device) and needs_gradient(source):
             # Its gradient makes such a copy on the way back.
             move.tensor = source.to(move.dtype)
             if move.tensor.requires_grad:
@@ -76,7 +75,7 @@ def install(patches: Patches, log: Log) -> None:
             return
         like, device = call.source, call.kwargs.get("device")
         dtype = call.kwargs.get("dtype") or getattr(like, "dtype", None)
-        if dtype in tensors.NARROWED and _names_cpu(device or getattr(like, "device", None)):
+        if dtype in tensors.NARROWED and names_cpu(device or getattr(like, "device", None)):
             call.args = tuple(staged(arg, call.operator) for arg in call.args)
 
     def make_copy(original: Function) -> Function:
@@ -105,15 +104,7 @@ def _is_wide(target: Tensor) -> bool:
     return type(target) in _torch.PLAIN_TENSORS and target.dtype in tensors.NARROWED and target.is_cpu
 
 
-def _names_cpu(device: Any) -> bool:
-    return str(device).startswith("cpu")
-
-
-def _has_gradient(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
-
-
 def _gathers(index: Any) -> bool:
-    """An assignment with such an index is no copy, and no device allows it across types."""
+    """Return whether an index holds a list or an array. Assigning by one is no copy, and never crosses types."""
     items = index if isinstance(index, tuple) else (index,)
     return any(isinstance(item, list) or getattr(item, "ndim", 0) for item in items)

@@ -92,7 +92,7 @@ def _in_blocks(
 
 
 def _with_one_draw(function: Function) -> Function:
-    """Later calls repeat the first one's dropout, which torch's checkpoint does not arrange on MPS."""
+    """Wrap a function so that later calls repeat the first one's dropout. torch's checkpoint does not, on MPS."""
     states: list[Tensor] = []
 
     def call(*args: Any) -> Any:

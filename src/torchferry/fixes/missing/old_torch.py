@@ -33,8 +33,7 @@ SAVE_REQUIRES_GRAD = Rule(
     reproducer="torch.save(torch.ones(2, device='mps', requires_grad=True), io.BytesIO())",
 )
 def install_saving(patches: Patches, log: Log) -> None:
-    """torch pickles an MPS tensor through numpy, and forgets to detach it."""
-
+    # torch pickles an MPS tensor through numpy, and forgets to detach it.
     def make(original: Function) -> Function:
         def reduce(tensor: torch.Tensor, protocol: int) -> Any:
             if tensor.device.type != "mps" or not tensor.requires_grad:

@@ -79,6 +79,7 @@ def _guard_torchvision(patches: Patches, log: Log) -> None:
 
 
 def _guard(log: Log, name: str, native: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the MPS kernel, and if it refuses a call that the CPU's takes, return the CPU's result."""
     try:
         return native(*args, **kwargs)
     except (RuntimeError, TypeError) as refusal:
@@ -94,7 +95,7 @@ def _guard(log: Log, name: str, native: Function, /, *args: Any, **kwargs: Any) 
 
 
 def _is_no_limit(error: Exception) -> bool:
-    """Another fix's refusal stands, and the CPU has no more memory than the device that shares it."""
+    """Return whether an error must stand: another fix's refusal, or a lack of the memory that the CPU shares."""
     return isinstance(error, TorchferryError) or "out of memory" in str(error) or "Invalid buffer size" in str(error)
 
 

@@ -48,9 +48,8 @@ def install_fallbacks(patches: Patches, log: Log) -> None:
     def cover_what_is_missing() -> None:
         for host_key, key in (("CPU", "MPS"), ("SparseCPU", "SparseMPS")):
             if key == "MPS" or _torch.operators_with(key):
-                missing = _torch.operators_with(host_key).difference(
-                    *map(_torch.operators_with, (key, *_COMPOSITE_KEYS))
-                )
+                covered = map(_torch.operators_with, (key, *_COMPOSITE_KEYS))
+                missing = _torch.operators_with(host_key).difference(*covered)
                 kernels = {name: _fallback(name, log, would_fail) for name in missing if _can_run_on_cpu(name)}
                 register_kernels(patches, key, kernels)
 
@@ -124,7 +123,7 @@ ADAPTIVE_AVG_POOL = Rule(
     reproducer="assert F.adaptive_avg_pool2d(torch.ones(1, 5, 5, device='mps'), 3).sum() == 9",
 )
 def install_average_pooling(patches: Patches, log: Log) -> None:
-    """For releases that are too old for `operator-limits`."""
+    # For releases that are too old for `operator-limits`.
     _pool_unevenly_on_cpu(patches, log, "adaptive_avg_pool", ADAPTIVE_AVG_POOL)
 
 
@@ -191,7 +190,7 @@ ATTENTION_DROPOUT = Rule(
     """,
 )
 def install_attention_dropout(patches: Patches, log: Log) -> None:
-    """Not by way of the CPU, whose generator activation checkpointing would not restore to repeat the mask."""
+    # It stays on MPS: activation checkpointing would not restore the CPU's generator to repeat the mask.
     problem = None if _release.MPS_REFUSES_ATTENTION_DROPOUT else "The dropout is silently left out."
 
     def make(original: Function) -> Function:
@@ -204,11 +203,7 @@ def install_attention_dropout(patches: Patches, log: Log) -> None:
             is_causal: bool = False,
             **kwargs: Any,
         ) -> Any:
-            if (
-                not dropout_p
-                or not on_cpu.is_on_mps(query)
-                or (torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value)))
-            ):
+            if not dropout_p or not on_cpu.is_on_mps(query) or on_cpu.needs_gradient(query, key, value):
                 return original(query, key, value, attn_mask, dropout_p, is_causal, **kwargs)
             log.record(ATTENTION_DROPOUT, "aten::scaled_dot_product_attention", problem=problem)
             if torch.is_autocast_enabled("mps"):

@@ -1,4 +1,4 @@
-"""Before torch 2.14, pinning a tensor on a Mac fails or puts it on the device."""
+"""Ordinary memory in place of pinned memory. Before torch 2.14, pinning on a Mac fails or puts the tensor on MPS."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Activation checkpointing repeats random draws only on devices whose module looks like `torch.cuda`."""
+"""Makes activation checkpointing repeat MPS's random draws, as it does only for a device module like `torch.cuda`."""
 
 from __future__ import annotations
 

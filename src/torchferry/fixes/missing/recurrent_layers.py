@@ -1,4 +1,4 @@
-"""torch lets a recurrent layer take 16-bit input under autocast, but overlooks autocast on MPS."""
+"""Lets recurrent layers take 16-bit input under autocast on MPS, as torch does on other devices."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def install(patches: Patches, log: Log) -> None:
 
 
 def _scriptable(wrapper: Function, original: Function) -> Function:
-    """`torch.jit.script` compiles the original's source, but looks its names up in the globals of what it finds."""
+    """Return `wrapper` with the original's globals, where `torch.jit.script` looks up the names in its source."""
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return wrapper(*args, **kwargs)
@@ -70,5 +70,5 @@ def _scriptable(wrapper: Function, original: Function) -> Function:
 
 
 def _runs_in_one_kernel(layer: Any, input: Any) -> bool:
-    """The other layers, and packed sequences, are made of operators that autocast or promotion covers."""
+    """Return whether this is MPS's fused LSTM. Other calls are made of operators that autocast or promotion covers."""
     return isinstance(layer, torch.nn.LSTM) and isinstance(input, torch.Tensor) and not layer.proj_size

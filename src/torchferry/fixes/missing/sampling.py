@@ -1,4 +1,4 @@
-"""torch's samplers draw from a CPU generator, into a tensor that a default device would put on MPS."""
+"""Keeps the draws of torch's samplers on the CPU, with their generator, when MPS is the default device."""
 
 from __future__ import annotations
 
@@ -45,11 +45,8 @@ def install(patches: Patches, log: Log) -> None:
         return frame is not None and frame.f_globals.get("__name__", "").startswith("torch.utils.data.")
 
     def draw_on_cpu(call: factories.Creation) -> None:
-        if (
-            is_a_samplers(call.kwargs.get("generator"))
-            and "device" not in call.kwargs
-            and names_mps(_torch.default_device())
-        ):
+        needs_cpu = is_a_samplers(call.kwargs.get("generator")) and "device" not in call.kwargs
+        if needs_cpu and names_mps(_torch.default_device()):
             log.record(SAMPLER_GENERATOR, "torch.utils.data")
             call.kwargs["device"] = "cpu"
 

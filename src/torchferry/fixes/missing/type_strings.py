@@ -1,4 +1,4 @@
-"""`x.type(y.type())` is an old way to match another tensor, and torch cannot read back its own MPS names."""
+"""Lets `x.type(y.type())`, an old way to match a tensor, work on MPS, whose type names torch cannot read back."""
 
 from __future__ import annotations
 

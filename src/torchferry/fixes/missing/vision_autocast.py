@@ -1,4 +1,4 @@
-"""Under autocast, torchvision's operators compute in float32 on CUDA. It has no such rule for MPS."""
+"""Makes torchvision's operators compute in float32 under autocast on MPS, as they do on CUDA."""
 
 from __future__ import annotations
 

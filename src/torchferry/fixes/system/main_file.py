@@ -20,7 +20,7 @@ _parsed = functools.cache(callsite.syntax_tree)
 
 
 def why_not_spawn(work: list[Any]) -> str:
-    """Empty if nothing speaks against it."""
+    """Return why a spawned worker would not see `work` and its globals as a forked one does, or "" if it would."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     main, outermost = vars(sys.modules["__main__"]), None
     while frame is not None:
@@ -45,13 +45,14 @@ def why_not_spawn(work: list[Any]) -> str:
 
 
 def _why_not_from_a_notebook(work: list[Any]) -> str:
-    """A worker cannot import what a notebook, or `python -c`, defines."""
+    """Return a reason if the work uses what a notebook or `python -c` defines, which a worker cannot import."""
     main = vars(sys.modules["__main__"])
     name = next((name for scope, name in worker_globals.used_by(work) if scope is main), None)
     return f"it uses `{name}`, which is not defined in a file" if name else ""
 
 
 def _guards(file: str) -> list[ast.If]:
+    """Return a file's `if` statements that test `__name__`."""
     return [
         node for node in ast.walk(_parsed(file)) if isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
     ]
@@ -59,7 +60,7 @@ def _guards(file: str) -> list[ast.If]:
 
 @functools.cache
 def _changed_late(file: str) -> tuple[set[str], set[str]]:
-    """The globals that are bound again, and those whose objects are altered, under the guard or in a function."""
+    """Return the globals that are bound again, and those whose objects are altered, under the guard or in functions."""
     functions = [node for node in _parsed(file).body if isinstance(node, ast.FunctionDef)]
     rebound = {name for guard in _guards(file) for name in _names_bound_by(guard)}
     altered = set()
@@ -77,7 +78,7 @@ def _changed_late(file: str) -> tuple[set[str], set[str]]:
 
 
 def _libraries() -> set[str]:
-    """Names that stand for installed modules, as in `torch.set_num_threads(1)`."""
+    """Return the script's names for installed modules, such as `torch` in `torch.set_num_threads(1)`."""
     named = vars(sys.modules["__main__"]).items()
     return {name for name, value in named if isinstance(value, ModuleType) and not worker_globals.is_own(vars(value))}
 

@@ -1,4 +1,4 @@
-"""CUDA tensors reach another process by IPC. MPS has none, so the process gets a copy, unless sharing was meant."""
+"""Sends another process a copy of an MPS tensor, since MPS lacks CUDA's IPC, and refuses if sharing was meant."""
 
 from __future__ import annotations
 

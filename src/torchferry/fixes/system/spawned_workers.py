@@ -1,4 +1,4 @@
-"""macOS and Windows spawn their workers, which a script that was written for Linux's forked ones may not survive."""
+"""Forks a worker, or on Windows does without, if a script that was written for Linux would not survive spawning it."""
 
 from __future__ import annotations
 
@@ -68,10 +68,9 @@ def install(patches: Patches, log: Log) -> None:
     def make_iterator(original: Function) -> Function:
         def get_iterator(loader: Any) -> Any:
             work = [loader.dataset, loader.collate_fn, loader.worker_init_fn]
-            if not (loader.num_workers and (reason := main_file.why_not_spawn(work) or _why_not_pickle(work))):
-                return original(loader)
-            log.record(NO_WORKERS, "DataLoader", f"loaded in the main process, since {reason}")
-            vars(loader).update(num_workers=0, persistent_workers=False, timeout=0)
+            if loader.num_workers and (reason := main_file.why_not_spawn(work) or _why_not_pickle(work)):
+                log.record(NO_WORKERS, "DataLoader", f"loaded in the main process, since {reason}")
+                vars(loader).update(num_workers=0, persistent_workers=False, timeout=0)
             return original(loader)
 
         return get_iterator

@@ -1,4 +1,4 @@
-"""The allocator's two ratios, which it reads from the environment on first use and refuses if they disagree."""
+"""Mends the allocator's two ratios, which it reads from the environment on first use and refuses if they disagree."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ WATERMARKS = Rule(
     """,
 )
 def install(patches: Patches, log: Log) -> None:
-    """A script may set the ratios after it has imported torch, so they are judged as late as possible."""
+    # A script may set the ratios after it has imported torch, so they are judged as late as possible.
     is_started = False
 
     def before_allocating() -> None:

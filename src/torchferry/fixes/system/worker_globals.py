@@ -25,6 +25,7 @@ def is_own(scope: Scope) -> bool:
 
 
 def used_by(work: list[Any]) -> Iterator[tuple[Scope, str]]:
+    """Yield each of the script's own globals that can be reached from `work`, as its module's scope and its name."""
     seen: dict[int, Any] = {}
     waiting = deque(work)
     while waiting and len(seen) < _MOST_OBJECTS:
@@ -68,7 +69,7 @@ def _looked_up_by(value: Any) -> Iterator[tuple[Scope, str]]:
 
 
 def _read_by(code: CodeType, scope: Scope) -> Iterator[tuple[Scope, str]]:
-    """Follows `package.module.name` through the script's own modules, and enters lambdas and comprehensions."""
+    """Yield the globals that code reads, in lambdas and comprehensions too, following `a.b.c` through own modules."""
     owner: Scope | None = None
     for step in dis.get_instructions(code):
         if step.opname == "LOAD_GLOBAL":

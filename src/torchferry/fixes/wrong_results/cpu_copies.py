@@ -15,7 +15,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
-from torchferry.fixes.on_cpu import is_on_mps
+from torchferry.fixes.on_cpu import is_on_mps, names_cpu
 
 CPU_COPIES = Rule(
     "cpu-copies",
@@ -42,13 +42,8 @@ CPU_COPIES = Rule(
 def install(patches: Patches, log: Log) -> None:
     def move_first(move: moves.Move) -> bool:
         source = move.tensor
-        is_cast = move.dtype is not None and move.device is not None and str(move.device).startswith("cpu")
-        if (
-            is_cast
-            and _is_plain_on_mps(source)
-            and _is_dense(source)
-            and (problem := _casting_fault(source, move.dtype))
-        ):
+        is_cast = move.dtype is not None and names_cpu(move.device) and _is_plain_on_mps(source)
+        if is_cast and _is_dense(source) and (problem := _casting_fault(source, move.dtype)):
             log.record(CPU_COPIES, move.operator, problem=problem)
             move.tensor = source.cpu()
             return True
@@ -88,7 +83,7 @@ def install(patches: Patches, log: Log) -> None:
 
 
 def _casting_fault(source: Tensor, dtype: Any) -> str:
-    """What goes wrong, if anything. Types that MPS lacks are refused, which is not silent."""
+    """Describe what silently goes wrong in a cast on the way to the CPU, or return "". MPS refuses types it lacks."""
     if dtype is source.dtype or dtype in tensors.NARROWED or not source.numel():
         return ""
     if source.storage_offset() and _release.MPS_CASTS_IGNORE_OFFSETS:

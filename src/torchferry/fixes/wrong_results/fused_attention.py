@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
-from torchferry.fixes.on_cpu import is_on_mps
+from torchferry.fixes.on_cpu import is_on_mps, needs_gradient
 
 _OPERATOR = "aten::scaled_dot_product_attention"
 
@@ -136,13 +135,13 @@ def _takes_the_short_kernel(query: Tensor, key: Tensor, value: Tensor, options: 
     )
 
 
-def _wrap_fused_attention(patches: Patches, attend: Callable[..., Any]) -> None:
-    """Hand `attend` the rest of the call, the three tensors and the options by name, if no gradient is needed."""
+def _wrap_fused_attention(patches: Patches, attend: Function) -> None:
+    """Send attention on MPS that needs no gradient to `attend(rest_of_the_call, query, key, value, **options)`."""
 
     def attention(original: Function, query: Any, key: Any, value: Any, *args: Any, **options: Any) -> Any:
         tensors = query, key, value
         is_plain = is_on_mps(query) and not query.is_nested and query.dim() >= 3
-        if not is_plain or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        if not is_plain or needs_gradient(*tensors):
             return original(*tensors, *args, **options)
         options.update(zip(("attn_mask", "dropout_p", "is_causal"), args, strict=False))
         return attend(original, *tensors, **options)

@@ -11,9 +11,8 @@ from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
-from torchferry.fixes import on_cpu
 from torchferry.fixes.definition import fix
-from torchferry.fixes.on_cpu import is_on_mps
+from torchferry.fixes.on_cpu import call_on_cpu, is_on_mps
 
 INTEGER_CUMSUM = Rule(
     "integer-cumsum",
@@ -40,7 +39,7 @@ def install_integer_cumsum(patches: Patches, log: Log) -> None:
                 return original(input, *args, **kwargs)
             log.record(INTEGER_CUMSUM, "cumsum")
             out = kwargs.pop("out", None)
-            result = on_cpu.call_on_cpu(original, input, *args, **kwargs)
+            result = call_on_cpu(original, input, *args, **kwargs)
             return result if out is None else out.resize_(result.shape).copy_(result)
 
         return cumsum

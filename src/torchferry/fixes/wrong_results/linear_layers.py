@@ -18,7 +18,8 @@ from torchferry.fixes.kernel_guards import Guard, guard_kernels, until
 
 
 def guard_linear_backward(patches: Patches, guard: Guard) -> None:
-    """Above autograd, since the kernel may be written in Python, and torch can confuse two such for one key."""
+    """Guard `linear_backward` for plain tensors, which leaves out traced ones."""
+    # Above autograd, since the kernel may be written in Python, and torch can confuse two such for one key.
 
     def unless_traced(native: Function, input: Tensor, gradient: Tensor, *args: Any) -> Any:
         is_plain = type(input) in _torch.PLAIN_TENSORS and type(gradient) in _torch.PLAIN_TENSORS

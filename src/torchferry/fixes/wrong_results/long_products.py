@@ -1,4 +1,4 @@
-"""On the M1 and M2, Apple's matrix product reads past its operands when it sums over more than 32,768 terms.
+"""Sums long matrix products in pieces. On the M1 and M2, Apple's reads past its operands beyond 32,768 terms.
 
 What lies there is added to the result, so the fault comes and goes with the allocator's state. A weight's gradient
 sums over the batch's tokens, and the gradient into a language model's last layer over its vocabulary.
@@ -46,9 +46,8 @@ LONG_PRODUCTS = Rule(
 )
 def install_products(patches: Patches, log: Log) -> None:
     def linear(native: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-        if weight.dim() != 2 or not _is_long(input.shape[:-1].numel(), *weight.shape[::-1]):
-            return native(input, weight, bias)
-        if not _is_long_product(rows := input.flatten(0, -2), weight.t()):
+        may_be_long = weight.dim() == 2 and _is_long(input.shape[:-1].numel(), *weight.shape[::-1])
+        if not (may_be_long and _is_long_product(rows := input.flatten(0, -2), weight.t())):
             return native(input, weight, bias)
         log.record(LONG_PRODUCTS, "aten::linear")
         product = _in_pieces(rows, weight.t()).unflatten(0, input.shape[:-1])
@@ -117,12 +116,12 @@ def _guard_products(patches: Patches, log: Log, rule: Rule, *names: str) -> None
 
 
 def _is_long(rows: int, terms: int, columns: int) -> bool:
-    """Narrower results take another kernel, and 32,768 terms fill the last tile exactly."""
+    """Return whether a product is at risk. Narrow results take another kernel, and 32,768 terms fill the last tile."""
     return terms >= 32_767 and terms != 32_768 and min(rows, columns) >= 16
 
 
 def _is_long_product(left: Tensor, right: Tensor) -> bool:
-    """An invalid product is left to the kernel, which raises the error."""
+    """Return whether a product is at risk and valid. An invalid one is left to the kernel, which raises the error."""
     return (
         left.dim() == right.dim()
         and _is_long(left.shape[-2], left.shape[-1], right.shape[-1])
@@ -133,7 +132,7 @@ def _is_long_product(left: Tensor, right: Tensor) -> bool:
 
 
 def _in_pieces(left: Tensor, right: Tensor) -> Tensor:
-    """In float32, so that 16-bit partial sums are not rounded."""
+    """Return `left @ right`, summed piece by piece in float32, so that 16-bit partial sums are not rounded."""
     total = left.new_zeros((*left.shape[:-1], right.shape[-1]), dtype=torch.float32)
     with _torch.C._DisableAutocast():
         for of_left, of_right in zip(left.split(_PIECE, -1), right.split(_PIECE, -2), strict=True):

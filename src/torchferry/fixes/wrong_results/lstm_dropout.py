@@ -1,4 +1,4 @@
-"""MPS runs all of an LSTM's layers in one kernel, which gets the dropout between them wrong."""
+"""Runs an LSTM one layer at a time, since MPS's kernel for all of them gets the dropout between layers wrong."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
 from torchferry.fixes.kernel_guards import guard_kernels, until
+from torchferry.fixes.on_cpu import needs_gradient
 
 LSTM_DROPOUT = Rule(
     "lstm-dropout",
@@ -38,13 +39,12 @@ LSTM_DROPOUT = Rule(
     """,
 )
 def install(patches: Patches, log: Log) -> None:
-    """Packed sequences never reach that kernel, and it refuses projections."""
-
+    # Packed sequences never reach that kernel, and it refuses projections.
     def lstm(native: Function, input: Tensor, state: list[Tensor], weights: list[Tensor], *options: Any) -> Any:
         has_biases, layers, dropout, is_training, *layout = options
         if not (dropout and is_training and layers > 1) or state[0].shape != state[1].shape:
             return native(input, state, weights, *options)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (input, *state, *weights)):
+        if needs_gradient(input, *state, *weights):
             log.record(LSTM_DROPOUT, "aten::lstm")
         elif dropout == 1:
             log.record(LSTM_DROPOUT, "aten::lstm", problem="The output is NaN when the dropout is 1.")

@@ -1,4 +1,4 @@
-"""Apple's padding kernels count in 16 bits, so they corrupt video frames and the gradients of long signals."""
+"""Avoids Apple's padding kernels where their 16-bit counts corrupt video frames and the gradients of long signals."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def install_large_padding(patches: Patches, log: Log) -> None:
 
 
 def _sides(pad: Sequence[int]) -> dict[int, tuple[int, int]]:
-    """What is added before and after each padded axis, counted from the end."""
+    """Return what is added before and after each padded axis, by the axis's negative index."""
     return {-1 - n: sides for n, sides in enumerate(zip(pad[::2], pad[1::2], strict=False)) if any(sides)}
 
 
@@ -81,12 +81,12 @@ def _is_corrupted(input: Tensor, pad: Sequence[int]) -> bool:
 
 
 def _fits(input: Tensor, pad: Sequence[int]) -> bool:
-    """If not, the kernel raises torch's own error."""
+    """Return whether the padding is valid and leaves some of each axis. If not, the kernel raises torch's error."""
     return len(pad) % 2 == 0 and all(_kept(input, axis, *sides) > 0 for axis, sides in _sides(pad).items())
 
 
 def _kept(input: Tensor, axis: int, before: int, after: int) -> int:
-    """How much of an axis is left after negative padding."""
+    """Return how much of an axis is left after negative padding."""
     return input.shape[axis] + min(before, 0) + min(after, 0)
 
 

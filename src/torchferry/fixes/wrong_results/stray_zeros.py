@@ -41,8 +41,7 @@ IMPOSSIBLE_SAMPLES = Rule(
     """,
 )
 def install_samples(patches: Patches, log: Log) -> None:
-    """The kernel divides each probability by an exponential draw, and takes the NaN of 0 / 0 for the largest."""
-
+    # The kernel divides each probability by an exponential draw, and takes the NaN of 0 / 0 for the largest.
     def multinomial(native: Function, weights: Tensor, samples: int, *args: Any, **options: Any) -> Any:
         drawn = native(weights, samples, *args, **options)
         if samples != 1 or weights.numel() < _MANY_CHOICES:
@@ -77,8 +76,7 @@ INTEGER_EXTREMES = Rule(
     reproducer="assert torch.arange(-100, 0, device='mps').amax() == -1",
 )
 def install_extremes(patches: Patches, log: Log) -> None:
-    """The idle threads of a group of 33 to 992 count as zeros."""
-
+    # The kernel counts the idle threads of a group of 33 to 992 as zeros.
     def reduce(name: str, native: Function, input: Tensor, *args: Any, **options: Any) -> Any:
         result = native(input, *args, **options)
         if input.dtype is not torch.int64 or input.numel() <= 32:

@@ -18,7 +18,7 @@ from torchferry.fixes.kernel_guards import guard_alike, guard_kernels, until
 
 
 def _looks_channels_last(tensor: Tensor) -> bool:
-    """As the kernels judge it: by the order of the strides, so a slice counts too."""
+    """Return whether the strides are in channels_last order, which is how the kernels judge. A slice counts too."""
     return (
         tensor.dim() == 4
         and tensor.stride(1) == 1
@@ -27,7 +27,7 @@ def _looks_channels_last(tensor: Tensor) -> bool:
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    """A tensor with one channel or one pixel is also contiguous, and either reading of it is right."""
+    """Return whether the kernels take a tensor for channels_last, unless it is contiguous too and reads alike."""
     if tensor.is_contiguous() or not _looks_channels_last(tensor):
         return False
     return not _release.MPS_CHECKS_CHANNELS_LAST_IS_DENSE or tensor.is_contiguous(memory_format=torch.channels_last)
@@ -69,7 +69,7 @@ def install_batch_norm(patches: Patches, log: Log) -> None:
 
 
 def _is_refused(input: Tensor) -> bool:
-    """From macOS 15 the kernel views the input as (N, H, W, C), which for most shapes is a loud error instead."""
+    """Return whether BatchNorm's backward kernel raises: from macOS 15, if it cannot view the input as (N, H, W, C)."""
     if not this_mac.has_macos_15():
         return False
     try:

@@ -1,4 +1,4 @@
-"""A flow field is usually permuted into a grid, and the 3-D sampling kernel ignores the grid's strides."""
+"""Gives 3-D sampling a contiguous grid. Its kernel ignores the strides, and a grid is often a permuted flow field."""
 
 from __future__ import annotations
 

@@ -92,7 +92,7 @@ def install_activations(patches: Patches, log: Log) -> None:
 
 
 def _is_permuted(tensor: Tensor) -> bool:
-    """Then the result is not contiguous either. That of a slice or of an expanded tensor is."""
+    """Return whether the axes are out of order in memory, as a result's then are. A slice's or expansion's are not."""
     if tensor.is_contiguous():
         return False
     steps = [step for length, step in zip(tensor.shape, tensor.stride(), strict=True) if length > 1 and step]
