@@ -29,7 +29,7 @@ def torch_version(folder: Path) -> Version:
 
 
 def has_real_gpu(folder: Path) -> bool:
-    """Whether the machine has a GPU and this torch is built for one. Asking torch would start CUDA."""
+    """Return whether the machine has a GPU and this torch is built for one. Asking torch would start CUDA."""
     is_built_for_one = re.search(r"(?m)^(cuda|hip)\b.*= ['\"]", (folder / "version.py").read_text())
     return bool(is_built_for_one) and _machine.has_gpu_driver()
 
@@ -40,7 +40,7 @@ def cache_folder() -> Path:
 
 
 def built_core(folder: Path) -> Path:
-    """The path of the compiled core, which is built now if need be."""
+    """Return the path of the compiled core, building it now if need be."""
     if (version := torch_version(folder)) < OLDEST_TORCH:
         raise SimulatorError(
             "the simulator needs torch {}.{} or newer, and this is {}.{}. ".format(*OLDEST_TORCH, *version)
@@ -62,7 +62,7 @@ def built_core(folder: Path) -> Path:
 
 
 def _is_whole(library: Path) -> bool:
-    """A damaged library would crash on loading. A built one ends with its own checksum, which the loader ignores."""
+    """Return whether a library ends with its own checksum, which the loader ignores. A damaged one would crash it."""
     try:
         data = library.read_bytes()
     except OSError:

@@ -54,14 +54,9 @@ def library(namespace: str) -> Any:
 
 
 def mode_of(operator: str, layout: str) -> Mode:
-    if operator in _generic(layout):
+    if operator in _GENERIC[layout].split():
         return Mode.GENERIC
     return Mode.WIDENED if not layout and operator in _PRODUCTS else Mode.ON_HOST
-
-
-@functools.cache
-def _generic(layout: str) -> frozenset[str]:
-    return frozenset(_GENERIC[layout].split())
 
 
 def when_defined(patches: Patches, operators: Iterable[str], register: Callable[[str], None]) -> None:
@@ -81,7 +76,7 @@ def when_defined(patches: Patches, operators: Iterable[str], register: Callable[
 
 
 def dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """Dropout that draws from the device's generator. The CPU's kernel would always use the CPU's generator."""
+    """Return dropout's output and mask, drawn from the device's generator. The CPU's kernel would use the CPU's."""
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
     kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
@@ -89,7 +84,7 @@ def dropout(input: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Te
 
 
 def _make_storage_new(device_type: str, original: Any) -> Any:
-    """This constructor does not know the simulated device's allocator, and `torch.load` and deepcopy need it."""
+    """Let `UntypedStorage()` allocate on the simulated device, as `torch.load` and deepcopy need."""
 
     def new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:
         if device is None:
@@ -104,6 +99,6 @@ def _make_storage_new(device_type: str, original: Any) -> Any:
 
 
 def _let_autograd_finish(core: Core) -> None:
-    """Its threads free Python objects after `backward()` has returned, and abort if Python is ending by then."""
+    """Wait for autograd's threads, which free Python objects after `backward()` and abort if Python is ending."""
     with torch.autograd.set_detect_anomaly(False):  # which would give the last task Python objects too
         core.wait_for_autograd()

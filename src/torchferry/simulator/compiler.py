@@ -21,7 +21,7 @@ def install(patches: Patches) -> None:
 
 
 def _make_convolution_format(original: Any) -> Any:
-    """Tracing asks this. torch lacks the real device's convolution here, and would say contiguous."""
+    """Tell tracing a convolution's memory format. torch lacks the device's kernel here, and would say contiguous."""
 
     def memory_format(input: torch.Tensor, weight: torch.Tensor, backend: Any) -> Any:
         if input.device.type in _SIMULATED:
@@ -44,7 +44,7 @@ def _make_compile(original: Any) -> Any:
 
 
 class _AsTraced(torch.fx.Interpreter):
-    """The graph's views rely on the strides that were traced, and the CPU's kernels may give others."""
+    """Runs a graph, laying each result out as it was traced. Its views rely on that, and CPU kernels may differ."""
 
     def run_node(self, node: torch.fx.Node) -> Any:
         result = super().run_node(node)

@@ -14,6 +14,8 @@ TWO_DEVICES = "Expected all tensors to be on the same device, but found at least
 
 
 class Consultant:
+    """Passes each of the core's questions, such as "memory", to the method of that name, such as `_on_memory`."""
+
     def consult(self, question: str, subject: str, arguments: list[Any]) -> None:
         getattr(self, f"_on_{question}")(subject, arguments)
 
@@ -37,7 +39,7 @@ def tensors_among(named: dict[str, Any]) -> list[tuple[str, torch.Tensor]]:
 
 
 def check_generator(named: dict[str, Any], device_type: str) -> None:
-    """aten/src/ATen/core/Generator.h"""
+    """Raise if a call's generator is on the wrong device, as aten/src/ATen/core/Generator.h does."""
     if (generator := named.get("generator")) is None:
         return
     tensors = tensors_among(named)

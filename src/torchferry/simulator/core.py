@@ -62,7 +62,7 @@ class Core:
         self._library.torchferry_start(ctypes.c_bool(device_type == "cuda"))
 
     def type_mask(self, names: Iterable[str]) -> int:
-        """A bit for each type, by its C++ name, such as "Double"."""
+        """Return a mask with a bit for each type, given by its C++ name, such as "Double"."""
         wanted = set(names)
         return sum(1 << number for number, name in enumerate(self.type_names) if name in wanted)
 
@@ -75,14 +75,14 @@ class Core:
         widenable_types: int = 0,
         takes_cpu_scalars: bool = True,
     ) -> None:
-        """Give an operator, which is in aten unless it names its namespace, a kernel."""
+        """Give an operator a kernel for a dispatch key. It is in aten unless it names its namespace."""
         name = operator if "::" in operator else f"aten::{operator}"
         texts = (text.encode() for text in (name, key, re.sub("MPS|CUDA", "CPU", key)))
         if error := self._library.torchferry_register(*texts, mode, watched_types, widenable_types, takes_cpu_scalars):
             raise SimulatorError(f"cannot simulate {name}: {error.decode().splitlines()[0]}")
 
     def wait_for_autograd(self) -> None:
-        """Called as a C function rather than through PyDLL, so that the GIL is released."""
+        """Wait for autograd's thread of each device that was used. Unlike PyDLL, a CFUNCTYPE call frees the GIL."""
         wait = ctypes.CFUNCTYPE(None, ctypes.c_int)(("torchferry_wait_for_autograd", self._library))
         for index, memory in enumerate(self.state.memory):
             if memory.ever_allocated:

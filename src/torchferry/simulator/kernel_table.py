@@ -19,9 +19,8 @@ _DISPATCH_KEYS = re.compile(r"^    ([\w, ]+): ", re.MULTILINE)
 
 def table_path() -> Path:
     spec = importlib.util.find_spec("torchgen")
-    path = (
-        Path(spec.origin if spec and spec.origin else "torchgen").parent / "packaged/ATen/native/native_functions.yaml"
-    )
+    folder = Path(spec.origin if spec and spec.origin else "torchgen").parent
+    path = folder / "packaged/ATen/native/native_functions.yaml"
     if not path.exists():
         raise SimulatorError("this torch lacks torchgen's native_functions.yaml; install torch from an official wheel")
     return path
@@ -52,5 +51,5 @@ def entries() -> dict[str, Entry]:
 
 
 def kernels_for(backend: str) -> Iterator[tuple[str, str]]:
-    """Each operator with each of its keys for a backend, such as MPS and SparseMPS."""
+    """Yield each operator with each of its keys for a backend, such as MPS and SparseMPS."""
     return ((name, key) for name, entry in entries().items() for key in sorted(entry.keys) if key.endswith(backend))

@@ -8,7 +8,7 @@ from torchferry.errors import SimulatorError
 
 
 def parse_size(size: str | int) -> int:
-    """Units are binary, as on the boxes of Macs and GPUs."""
+    """Return the bytes in a size such as "16GB". Units are binary, as on the boxes of Macs and GPUs."""
     match = re.fullmatch(
         r"(\d+(?:\.\d+)?) *(B|([KMGT])(?:I?B)?)", f"{size}B" if isinstance(size, int) else size.strip().upper()
     )

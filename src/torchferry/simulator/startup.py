@@ -103,7 +103,7 @@ def describe(
 
 
 def prepare(wanted: Mac | Gpus, in_this_process: bool = False) -> str:
-    """Check that the simulator can run here and build it. Returns the settings for `on_import`."""
+    """Check that the simulator can run here, build it, and return the settings for `on_import`."""
     from torchferry.simulator import build
 
     name = "Mac" if isinstance(wanted, Mac) else "GPU"

@@ -1,1 +1,4 @@
-"""`doctor --verify`: a real Mac tries what the fixes and the simulator claim about it."""
+"""`doctor --verify`: a real Mac tries what the fixes and the simulator claim about it.
+
+Read `trials.py` first. It runs the reproducers, and `report.py` words the results.
+"""

@@ -70,7 +70,7 @@ def try_limit(limit: Limit, macos: Version) -> Result:
 
 
 def _error_of(program: str) -> str:
-    """Empty if the program succeeds. The text is fit to publish: it names no folder of the user's."""
+    """Run a program and return its error, or "" if it succeeds. The user's folders are cut out, for publishing."""
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
     with tempfile.TemporaryDirectory(prefix="torchferry-") as folder:
         # A spawned worker imports the file again, and must not repeat the program.

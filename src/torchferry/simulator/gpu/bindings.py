@@ -28,7 +28,7 @@ _IDLE = """_cuda_synchronize _cuda_sleep _cuda_ipc_collect _cuda_clearCublasWork
     _accelerator_emptyHostCache _cuda_resetPeakHostMemoryStats _cuda_resetAccumulatedHostMemoryStats
     _cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_isHistoryEnabled
     _cuda_cudaCachingAllocator_enable _cuda_attach_out_of_memory_observer
-    _set_cached_tensors_enabled"""
+    _set_cached_tensors_enabled _cuda_endAllocateToPool _cuda_releasePool"""
 _REFUSED = {
     "_cuda_memorySnapshot _cuda_allocationTraceback": "take a snapshot of the allocator",
     "_cuda_cudaCachingAllocator_raw_alloc _cuda_customAllocator _cuda_getAllocator": "expose its allocator",
@@ -37,6 +37,7 @@ _REFUSED = {
     ),
     "_nccl_all_gather _nccl_reduce_scatter _nccl_init_rank _nccl_unique_id": "call NCCL directly",
     "_graph_pool_handle": "capture CUDA graphs",
+    "_cuda_beginAllocateToPool _cuda_beginAllocateCurrentThreadToPool": "make memory pools",
     "_cuda_getCublasWorkspaceSize _cuda_setCublasWorkspaceSize": "size the workspace of cuBLAS",
     "_cuda_getCublasLtWorkspaceSize _cuda_setCublasLtWorkspaceSize": "size the workspace of cuBLAS",
 }
@@ -69,12 +70,8 @@ def install(core: Core, gpus: Gpus) -> tuple[Patches, Driver, Allocator]:
     }
     for getter, setter, default in _STORED:
         value = [default]
-        bindings.update(
-            {getter: functools.partial(value.__getitem__, 0), setter: functools.partial(value.__setitem__, 0)}
-        )
-    for name in ("_cuda_beginAllocateToPool", "_cuda_beginAllocateCurrentThreadToPool"):
-        bindings[name] = _refusing("make memory pools")
-    bindings.update(dict.fromkeys(("_cuda_endAllocateToPool", "_cuda_releasePool"), _nothing))
+        bindings[getter] = functools.partial(value.__getitem__, 0)
+        bindings[setter] = functools.partial(value.__setitem__, 0)
     for name, binding in bindings.items():
         patches.set(_C, name, binding)
     version: Any = importlib.import_module("torch.version")
@@ -145,7 +142,7 @@ def _libraries(allocator: Allocator) -> dict[str, Any]:
 
 
 def _answer_for_nvml(patches: Patches, driver: Driver, cuda: Any) -> None:
-    """`device_count()` asks NVML, which neither starts CUDA nor fixes the visible devices."""
+    """Replace what `torch.cuda` asks NVML, and its tuning. NVML neither starts CUDA nor fixes the visible devices."""
     patches.set(cuda, "_raw_device_count_nvml", lambda: driver.gpus.installed)
     patches.set(cuda, "_raw_device_uuid_nvml", driver.uuids)
     patches.set(cuda, "_get_device_properties", driver.properties)

@@ -73,7 +73,7 @@ def _mode_of(operator: str, layout: str) -> Mode:
 
 
 def _make_cpu_profile(original: Any) -> Any:
-    """The work is the CPU's, so that is what a profile shows."""
+    """Make a profile of CUDA a profile of the CPU, which does the work."""
 
     def init(profile: Any, *args: Any, **options: Any) -> None:
         if options.pop("use_cuda", False) or options.get("use_device") == "cuda":

@@ -22,7 +22,7 @@ _WATCH_FORKS = "_ZN5torch5utils37register_fork_handler_for_device_initEN3c1010De
 
 
 def cuda_error(cause: str, code: int, hint: str = "") -> Exception:
-    """c10/cuda/CUDAException.cpp"""
+    """Return a CUDA error, worded as in c10/cuda/CUDAException.cpp."""
     error = _TORCH.AcceleratorError(
         f"CUDA error: {cause}\n{hint}CUDA kernel errors might be asynchronously reported at some other API call, "
         "so the stacktrace below might be incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
@@ -71,7 +71,7 @@ class Driver:
         return [f"GPU-00000000-0000-0000-0000-{number:012x}" for number in range(self.gpus.installed)]
 
     def visible(self) -> list[int]:
-        """The machine's number for each of this process's GPUs. The driver reads its variable only once."""
+        """Return the machine's number for each of this process's GPUs. `CUDA_VISIBLE_DEVICES` is read only once."""
         if self._visible is None:
             listed = _TORCH.cuda._parse_visible_devices()
             if listed and isinstance(listed[0], str):
@@ -81,7 +81,7 @@ class Driver:
         return self._visible
 
     def count(self) -> int:
-        """Even this, which `torch.cuda.is_available()` calls, spoils CUDA for a forked child."""
+        """Count the visible GPUs. Even this, which `is_available()` calls, spoils CUDA for a forked child."""
         if not self._was_asked:
             self._was_asked = True
             ctypes.PyDLL(str(self._core.torch_folder / "lib" / "libtorch_python.so"))[_WATCH_FORKS](_CUDA)

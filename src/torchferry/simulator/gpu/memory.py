@@ -34,13 +34,12 @@ class Allocator:
         self._refused[index] += 1
         used, limit = size_text(self._memory[index].allocated), self._memory[index].limit
         asked = "more than 1EB memory" if size >= 2**60 else size_text(size)
+        allowed = f"{size_text(limit)} allowed; " if limit != self._size else ""
         return torch.OutOfMemoryError(
             f"CUDA out of memory. Tried to allocate {asked}. GPU {index} has a total capacity of "
             f"{size_text(self._size)} of which {size_text(self.free_and_total(index)[0])} is free. "
-            f"Including non-PyTorch memory, this process has {used} memory in use. "
-            + f"{size_text(limit)} allowed; "
-            * (limit != self._size)
-            + f"Of the allocated memory {used} is allocated by PyTorch, and 0 bytes is reserved by PyTorch but "
+            f"Including non-PyTorch memory, this process has {used} memory in use. {allowed}"
+            f"Of the allocated memory {used} is allocated by PyTorch, and 0 bytes is reserved by PyTorch but "
             "unallocated."
         )
 
@@ -73,7 +72,7 @@ class Allocator:
         self._refused[index] = 0
 
     def empty_cache(self) -> None:
-        """What was freed counts as reserved until now."""
+        """Stop counting freed memory as reserved."""
         for index, memory in enumerate(self._memory):
             self._peak_reserved[index] = max(self._peak_reserved[index], memory.high_water)
             memory.high_water = memory.allocated

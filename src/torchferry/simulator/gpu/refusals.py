@@ -22,7 +22,7 @@ class Refusals(Consultant):
         torch.cuda.init()
 
     def _on_unavailable(self, _: str, arguments: list[Any]) -> None:
-        """A forked child uses a tensor that it inherited."""
+        # A forked child uses a tensor that it inherited.
         raise cuda_error("initialization error", 3)
 
     def _on_ordinal(self, _: str, arguments: list[Any]) -> None:

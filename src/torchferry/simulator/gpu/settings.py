@@ -34,6 +34,6 @@ class Gpus(NamedTuple):
 
     @property
     def installed(self) -> int:
-        """How many the machine has, whichever of them `CUDA_VISIBLE_DEVICES` shows."""
+        """The number of GPUs that the machine has, whichever of them `CUDA_VISIBLE_DEVICES` shows."""
         ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         return self.number or min(max(int(ranks) if ranks.isdecimal() else 1, 1), MOST_GPUS)

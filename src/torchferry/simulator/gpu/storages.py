@@ -35,7 +35,7 @@ def _make_resize(original: Any) -> Any:
 
 
 def _share(storage: Any) -> tuple[Any, ...]:
-    """The storage moves into shared memory. The result has the fields of torch.multiprocessing's CUDA handle."""
+    """Move a storage into shared memory, and return the fields of torch.multiprocessing's CUDA handle."""
     handle = None
     if storage.nbytes():
         host = getattr(storage, "_shared_host", None)

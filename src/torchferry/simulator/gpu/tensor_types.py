@@ -12,7 +12,7 @@ from torchferry.errors import SimulatorError
 
 
 def install() -> None:
-    """Clear the flag, which only that check and the attribute of its name read, and answer for the attribute."""
+    """Clear each type's flag, which only that refusal and the `is_cuda` attribute read, and keep the attribute true."""
     kinds: list[Any] = [kind for kind in torch._tensor_classes if kind.is_cuda]
     for kind in kinds:
         _clear_flag(kind)
@@ -22,7 +22,8 @@ def install() -> None:
 
 
 def _clear_flag(kind: Any) -> None:
-    """`PyTensorType` (torch/csrc/tensor/python_tensor.cpp) has `is_cuda`, `is_xpu`, and then the text of `tp_name`."""
+    """Set a tensor type's `is_cuda` flag to false in its C structure."""
+    # `PyTensorType` (torch/csrc/tensor/python_tensor.cpp) has `is_cuda`, `is_xpu`, and then the text of `tp_name`.
     name = ctypes.c_void_p.from_address(id(kind) + 3 * ctypes.sizeof(ctypes.c_void_p)).value or 0
     if 0 < name - id(kind) < 1024:
         ctypes.c_bool.from_address(name - 2).value = False

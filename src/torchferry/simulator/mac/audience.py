@@ -27,7 +27,7 @@ _judging = threading.local()
 
 
 def _never_nested(judge: Callable[[FrameType | None], bool]) -> Callable[[FrameType | None], bool]:
-    """Judging imports modules, and an import hook may ask about the system. It gets the truth."""
+    """Make a judge say no inside another. Judging imports modules, and an import hook must see the real system."""
 
     def guarded(frame: FrameType | None) -> bool:
         if getattr(_judging, "now", False):
@@ -43,13 +43,14 @@ def _never_nested(judge: Callable[[FrameType | None], bool]) -> Callable[[FrameT
 
 @_never_nested
 def is_own_code(frame: FrameType | None) -> bool:
-    """Whether the frame is the script's own, and is told of macOS."""
+    """Return whether the frame is the script's own, and is told of macOS."""
     return frame is not None and _is_own(frame) and not _mentions(_NEEDS_A_REAL_MAC, *_place_of(frame))
 
 
 @_never_nested
 def lacks_linux_names(frame: FrameType | None) -> bool:
-    """Own code that is told the truth may go on to use them, but only on a path that its test of the system chose."""
+    """Return whether Linux's own names are hidden from a frame, as they are from the script's code."""
+    # Own code that is told the truth may go on to use them, but only on a path that its test of the system chose.
     if frame is None or not _is_own(frame):
         return False
     return not (_mentions(_NEEDS_A_REAL_MAC, *_place_of(frame)) and _depends_on_the_system(*_place_of(frame)))
@@ -66,7 +67,7 @@ def _place_of(frame: FrameType) -> tuple[str, int]:
 
 @functools.cache
 def _depends_on_the_system(file: str, line: int) -> bool:
-    """The line is under a test of the system, or after one that may leave its block."""
+    """Return whether a line is under a test of the system, or after one that may leave its block."""
     import ast
     import re
 
@@ -83,7 +84,7 @@ def _last_line(node: object) -> int:
 
 @_never_nested
 def decides_about_mps(frame: FrameType | None) -> bool:
-    """Whether the frame is a library's, and asks about the system in order to choose a device."""
+    """Return whether the frame is a library's, and asks about the system in order to choose a device."""
     if frame is None or callsite.author_of(file := frame.f_code.co_filename) is not callsite.LIBRARY:
         return False
     if _mentions(_NEEDS_A_REAL_MAC, file, frame.f_lineno):
@@ -99,7 +100,7 @@ def decides_about_mps(frame: FrameType | None) -> bool:
 
 
 def asks_for_compiled_code(frame: FrameType | None, name: str) -> bool:
-    """Whether torch.compile looks a name up for the code that it traces or guards. Both must get one answer.
+    """Return whether torch.compile looks a name up for the code that it traces or guards. Both must get one answer.
 
     Code that asks for its own sake, as Inductor does before it builds a library, spells the name out.
     """
@@ -112,7 +113,7 @@ def asks_for_compiled_code(frame: FrameType | None, name: str) -> bool:
 
 @functools.cache
 def _mentions(pattern: str, file: str, line: int | None = None) -> bool:
-    """In the function or top-level statement around a line, or else in the whole file. Comments do not count."""
+    """Return whether the function or top-level statement at a line, or else the file, matches outside its comments."""
     import ast
     import re
 

@@ -12,7 +12,7 @@ from torchferry.simulator.mac import kernels, limits, memory, modules, refusals,
 from torchferry.simulator.mac.settings import Mac
 
 # Kernels that only code which a Linux build leaves out calls, and that have no CPU counterpart.
-_UNREACHABLE = """_copy_from _copy_from_and_resize _fused_rms_norm"""
+_UNREACHABLE = ("_copy_from", "_copy_from_and_resize", "_fused_rms_norm")
 
 
 def install(core: Core, mac: Mac, falls_back: bool) -> None:
@@ -20,7 +20,7 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
     allocator = memory.Allocator(core, mac)
     judge = refusals.Refusals(allocator, applicable, falls_back)
     core.state.most_dimensions = refusals.MOST_DIMENSIONS
-    core.state.missing_types = core.type_mask(refusals.missing_types(core.type_names))
+    core.state.missing_types = core.type_mask(set(core.type_names) - set(refusals.MPS_TYPES.split()))
     core.state.pinned_is_device_memory = not _release.MPS_PINS_HOST_MEMORY
 
     patches = Patches()
@@ -36,12 +36,8 @@ def install(core: Core, mac: Mac, falls_back: bool) -> None:
         core.register(operator, key, mode, watched(operator), mask(widening.types_of(operator)))
 
     registered = {name.removeprefix("aten::") for name in _torch.operators_with("MPS")}
-    taken = {
-        *registered,
-        *kernels.install(common.library("aten"), core, judge),
-        *_UNREACHABLE.split(),
-        *refusals.ALWAYS_ON_CPU,
-    }
+    written = kernels.install(common.library("aten"), core, judge)
+    taken = {*registered, *written, *_UNREACHABLE, *refusals.ALWAYS_ON_CPU}
     table = dict.fromkeys([*kernel_table.kernels_for("MPS"), *((name, "MPS") for name in common.UNLISTED)])
     for operator, key in table:
         if key != "MPS" or operator not in taken:

@@ -15,7 +15,7 @@ from torchferry.simulator.limit import COMPLEX, INTEGERS, SIXTEEN_BIT, Limit
 
 
 def _pool_sides(call: Any) -> list[tuple[int, int]]:
-    """The input's and the output's length along each pooled axis."""
+    """Return the input's and the output's length along each pooled axis, or nothing for an invalid call."""
     output = call.output_size if hasattr(call, "output_size") else call.grad_output.shape[-2:]
     is_valid = call.self.dim() in (3, 4) and len(output) == 2 and all(output) and all(call.self.shape[-2:])
     return list(zip(call.self.shape[-2:], output, strict=True)) if is_valid else []
@@ -26,7 +26,7 @@ def _shrinks_and_grows(call: Any) -> bool:
 
 
 def _convolves_too_much(call: Any) -> bool:
-    """The check is on every dimension of the output, whatever its message says; when transposed, of the input."""
+    """Return whether any axis of the output, or of the input when transposed, is over 65,536: not only channels."""
     if hasattr(call, "grad_output"):
         return call.output_mask[0] and max((call.input if call.transposed else call.grad_output).shape) > 65536
     input, weight, axes = call.input, call.weight, call.weight.dim() - 2
@@ -43,7 +43,7 @@ def _convolves_too_much(call: Any) -> bool:
 
 
 def _cannot_be_viewed_channels_last(call: Any) -> bool:
-    """The kernel views a channels_last input as (N, H, W, C), which its strides seldom allow."""
+    """Return whether the input is channels_last with strides that forbid the kernel's view as (N, H, W, C)."""
     if call.input.dim() != 4 or call.input.is_contiguous():
         return False
     twin = torch.empty_strided(call.input.shape, call.input.stride(), device="meta")

@@ -23,7 +23,7 @@ _CPU_ATTENTION = (
 
 
 def install(library: Any, core: Core, refusals: Refusals) -> list[str]:
-    """Returns the names of the operators that now have an MPS kernel."""
+    """Register the kernels, and return the names of the operators that now have one for MPS."""
     attention = functools.partial(_attention, refusals)
     written = {
         "linear_backward": _linear_backward,
@@ -81,14 +81,14 @@ def _max_pool_backward(
     dilation: Any = 1,
     ceil_mode: bool = False,
 ) -> torch.Tensor:
-    """A Mac's pooling keeps no indices, which is why torch has no second derivative for it."""
+    """Return pooling's gradient by finding the indices again. A Mac keeps none, so it has no second derivative."""
     window = size, stride, padding, dilation, ceil_mode
     indices = aten.max_pool2d_with_indices(input, *window)[1]
     return aten.max_pool2d_with_indices_backward(gradient, input, *window, indices)
 
 
 def _svd(refusals: Refusals, matrix: torch.Tensor, full_matrices: bool = True, *, driver: str | None = None) -> Any:
-    """SVD through explicit copies, since a Mac's CPU fallback skips the inner operator that autograd knows."""
+    """Compute an SVD on explicit CPU copies, since a Mac's fallback skips the inner operator that autograd knows."""
     refusals.consult("limits", "aten::linalg_svd", [matrix, full_matrices, driver])
     return tuple(part.to(matrix.device) for part in aten.linalg_svd(matrix.cpu(), full_matrices, driver=driver))
 
@@ -105,14 +105,11 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """Choose the attention kernel as for the CPU. In a Linux build, torch's choice asserts on an MPS tensor."""
+    """Attend with the kernel that the CPU would choose. In a Linux build, torch's choice asserts on an MPS tensor."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     refusals.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
-    if (
-        not _release.MPS_HAS_FUSED_ATTENTION_BACKWARD
-        and torch.is_grad_enabled()
-        and any(t.requires_grad for t in (query, key, value))
-    ):
+    needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
+    if needs_gradient and not _release.MPS_HAS_FUSED_ATTENTION_BACKWARD:
         # A Mac has no fused backward, so it holds all of the scores, in float32.
         size = 4 * query.shape[:-1].numel() * key.shape[-2] if key.dim() > 1 and not _torch.is_compiling() else 0
         refusals.consult("buffer", "", [size])
@@ -132,7 +129,7 @@ def _attention(
 
 
 def _attention_backward(fused: Any, keys: Any, *args: Any, **options: Any) -> Any:
-    """A Mac's attention has a second derivative, which the CPU's fused kernel lacks."""
+    """Return attention's gradients, differentiably if need be: a Mac's can be, but not the CPU's fused kernel's."""
     if not torch.is_grad_enabled():
         return fused(keys, *args, **options)
     gradient, *given, _, _, dropout_p, is_causal = args

@@ -63,7 +63,7 @@ def _sees_macos(frame: FrameType | None, name: str) -> bool:
 
 
 def _uname(mac: Mac) -> tuple[str, str, str, str, str]:
-    """macOS 15 is Darwin 24, and macOS 26, which followed it, is Darwin 25."""
+    """Return the fields of the Mac's `uname`. macOS 15 is Darwin 24, and macOS 26, which followed it, is Darwin 25."""
     major, minor = mac.macos
     release = f"{major + 9 if major < 26 else major - 1}.{minor}.0"
     return "Darwin", os.uname().nodename, release, f"Darwin Kernel Version {release}: simulated; ARM64", "arm64"
@@ -111,7 +111,7 @@ def _hide(patches: Patches, names: list[str], module: ModuleType) -> None:
 
 
 def _answer_by_caller(patches: Patches, module: ModuleType, on_a_mac: dict[str, Any], is_told: IsTold) -> None:
-    """Take names out of a module, so that its `__getattr__` is asked for them."""
+    """Make a module's names depend on who asks, by taking them out so that its `__getattr__` is asked for them."""
     real = {name: vars(module)[name] for name in on_a_mac}
     get_frame = sys._getframe
 
@@ -147,7 +147,7 @@ def _hide_from_processes(patches: Patches, psutil: Any) -> None:
 
 
 def _make_usage_in_bytes(original: Any) -> Any:
-    """Linux gives the peak memory in kilobytes."""
+    """Make `getrusage` give the peak memory in bytes, not Linux's kilobytes, to code that sees macOS."""
 
     def getrusage(who: int) -> Any:
         usage = original(who)

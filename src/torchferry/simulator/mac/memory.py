@@ -22,7 +22,7 @@ class Allocator:
         self._state.largest_buffer = self._recommended * 3 // 4
 
     def start(self) -> None:
-        """A Mac reads the ratios when the device is first used, so a script may set them after importing torch."""
+        """Read and check the ratios. A Mac does so on first use, so a script may set them after importing torch."""
         high, low = _ratio("HIGH", _DEFAULT_HIGH), _ratio("LOW", _DEFAULT_LOW)
         if not 0 <= high <= _HIGHEST:
             raise HIGH_WATERMARK.refusal(f"{high:g}")
@@ -51,9 +51,7 @@ class Allocator:
 
 
 def _ratio(which: str, default: float) -> float:
-    """As C's strtod reads it: text that starts with no number is 0."""
-    text = os.environ.get(f"PYTORCH_MPS_{which}_WATERMARK_RATIO")
-    if text is None:
-        return default
+    """Read a watermark ratio from the environment as C's strtod does: text that starts with no number is 0."""
+    text = os.environ.get(f"PYTORCH_MPS_{which}_WATERMARK_RATIO", str(default))
     number = re.match(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", text)
     return float(number[0]) if number else 0.0

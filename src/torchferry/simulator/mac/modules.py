@@ -27,7 +27,7 @@ def install(patches: Patches, core: Core, mac: Mac, allocator: Allocator) -> Non
 
 
 def _memory_bindings(core: Core, mac: Mac, allocator: Allocator) -> dict[str, Any]:
-    state = core.state.memory[0]
+    state, recommended = core.state.memory[0], mac.recommended_memory
 
     def empty_cache() -> None:
         state.high_water = state.allocated
@@ -47,7 +47,7 @@ def _memory_bindings(core: Core, mac: Mac, allocator: Allocator) -> dict[str, An
         "_mps_currentAllocatedMemory": lambda: state.allocated,
         # The driver keeps what was freed until the cache is emptied.
         "_mps_driverAllocatedMemory": lambda: state.high_water,
-        "_mps_recommendedMaxMemory": lambda: mac.recommended_memory,
+        "_mps_recommendedMaxMemory": lambda: recommended,
         "_mps_maxBufferLength": lambda: core.state.largest_buffer,
         "_accelerator_isAllocatorInitialized": lambda: True,
         "_accelerator_emptyCache": empty_cache,
@@ -55,15 +55,12 @@ def _memory_bindings(core: Core, mac: Mac, allocator: Allocator) -> dict[str, An
         "_accelerator_getDeviceStats": stats,
         "_accelerator_resetPeakStats": reset_peak,
         "_accelerator_resetAccumulatedStats": lambda index: None,
-        "_accelerator_getMemoryInfo": lambda index: (
-            max(mac.recommended_memory - state.allocated, 0),
-            mac.recommended_memory,
-        ),
+        "_accelerator_getMemoryInfo": lambda index: (max(recommended - state.allocated, 0), recommended),
     }
 
 
 def _event_bindings() -> dict[str, Any]:
-    """Simulated operators are synchronous, so an event only records the time."""
+    """Return the functions behind MPS events, which only record the time, since operators are synchronous here."""
     numbers = itertools.count(1)
     timed: dict[int, float | None] = {}
 
@@ -97,7 +94,7 @@ def _event_bindings() -> dict[str, Any]:
 
 
 def _add_streams(patches: Patches) -> None:
-    """Newer releases have MPS streams, whose base class is a placeholder in a Linux build. All run in order here."""
+    """Fill in the base class of newer releases' MPS streams, a placeholder in a Linux build. All run in order here."""
     numbers = itertools.count()
 
     def new(cls: type, stream_id: int | None = None, **options: Any) -> Any:
@@ -125,10 +122,9 @@ def _metal_bindings() -> dict[str, Any]:
     def refuse(*args: Any) -> None:
         raise UnsupportedError("The simulated Mac cannot run Metal shaders. Test this code on a real Mac.")
 
+    refused = ("_mps_compileShader", "_mps_loadMetalllib", "_mps_loadMetallibFromPath", "_mps_startCapture")
     return {
-        **dict.fromkeys(
-            ("_mps_compileShader", "_mps_loadMetalllib", "_mps_loadMetallibFromPath", "_mps_startCapture"), refuse
-        ),
+        **dict.fromkeys(refused, refuse),
         **dict.fromkeys(("_mps_isCaptureEnabled", "_mps_isCapturing", "_mps_has_mpp"), lambda: False),
         **dict.fromkeys(("_mps_profilerStartTrace", "_mps_profilerStopTrace"), lambda *args: None),
         "_mps_get_name": lambda: "Apple GPU (simulated by torchferry)",
@@ -137,7 +133,7 @@ def _metal_bindings() -> dict[str, Any]:
 
 
 def _hide_cuda(patches: Patches) -> None:
-    """A Mac's torch is built without CUDA, whatever this machine has. torch.cuda checks this one name."""
+    """Make torch look built without CUDA, as a Mac's is. `torch.cuda` judges by `_cuda_getDeviceCount` alone."""
     patches.set(_torch.C, "_has_cuda", False)
     patches.set(_torch.C, "_has_cudnn", False)
     patches.set(torch.version, "cuda", None)

@@ -5,7 +5,6 @@ Paths are under aten/src/ATen in PyTorch's source. The messages are those in its
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,9 +25,9 @@ MOST_DIMENSIONS = 16
 ALWAYS_ON_CPU = ("embedding_renorm_", *(("linalg_svd", "linalg_svd.U") if not _release.MPS_HAS_SVD else ()))
 
 # getMPSDataType in native/mps/OperationUtils.mm.
-_MPS_TYPES = "Float Half BFloat16 Char Short Int Long Byte UInt16 UInt32 UInt64 Bool ComplexHalf ComplexFloat"
+MPS_TYPES = "Float Half BFloat16 Char Short Int Long Byte UInt16 UInt32 UInt64 Bool ComplexHalf ComplexFloat"
 if _release.MPS_HAS_FLOAT8:
-    _MPS_TYPES += " Float8_e4m3fn Float8_e8m0fnu Float4_e2m1fn_x2"
+    MPS_TYPES += " Float8_e4m3fn Float8_e8m0fnu Float4_e2m1fn_x2"
 
 _INDEXING = ("index.", "index_put", "_index_put_impl", "_unsafe_index")
 _CANNOT_KNOW = (
@@ -37,24 +36,20 @@ _CANNOT_KNOW = (
 )
 
 
-def missing_types(names: Iterable[str]) -> set[str]:
-    return set(names) - set(_MPS_TYPES.split())
-
-
 class Refusals(Consultant):
     def __init__(self, allocator: Allocator, limits: dict[str, list[Limit]], falls_back: bool) -> None:
         self._allocator, self._limits, self._falls_back = allocator, limits, falls_back
         self._warned_of: set[str] = set()
 
     def _on_unavailable(self, _: str, arguments: list[Any]) -> None:
-        """mps/EmptyTensor.cpp"""
+        # From mps/EmptyTensor.cpp.
         oldest = version_text(oldest_macos(_release.VERSION))
         raise RuntimeError(
             f"The MPS backend is supported on macOS {oldest}+. Current OS version can be queried using `sw_vers`"
         )
 
     def _on_dtype(self, name: str, arguments: list[Any]) -> None:
-        """mps/EmptyTensor.cpp and native/mps/OperationUtils.mm"""
+        # From mps/EmptyTensor.cpp and native/mps/OperationUtils.mm.
         if name in ("Double", "ComplexDouble"):
             raise device_limits.FLOAT64.refusal()
         raise TypeError(f"Trying to convert {name} to the MPS backend but it does not have support for that dtype.")
@@ -75,7 +70,7 @@ class Refusals(Consultant):
         raise self._allocator.out_of_memory(arguments[0])
 
     def _on_missing(self, operator: str, arguments: list[Any]) -> None:
-        """mps/MPSFallback.mm"""
+        """Refuse an operator that has no MPS kernel, or warn that it falls back, as mps/MPSFallback.mm does."""
         is_distributed = operator.startswith("c10d::")
         if self._falls_back and not is_distributed:
             return self._warn_of_fallback(operator)

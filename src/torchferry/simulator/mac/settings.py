@@ -39,5 +39,5 @@ class Mac(NamedTuple):
 
 
 def oldest_macos(torch_version: Version) -> Version:
-    """From aten/src/ATen/mps/EmptyTensor.cpp."""
+    """Return the oldest macOS on which a release of torch has MPS, from aten/src/ATen/mps/EmptyTensor.cpp."""
     return (15, 0) if torch_version >= (2, 15) else (14, 0)

@@ -48,6 +48,6 @@ def install(patches: Patches, register: Callable[[str], None]) -> None:
 
 
 def _nms(on_host: Any, keys: Any, boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> Any:
-    """A Mac only sorts by the scores, so they may have another type than the boxes."""
+    """Run `nms` with boxes and scores in one type. A Mac only sorts by the scores, so there the types may differ."""
     shared = torch.promote_types(boxes.dtype, scores.dtype)
     return on_host(keys, boxes.to(shared), scores.to(shared), threshold)

@@ -38,10 +38,7 @@ _LACKING: list[tuple[str, Iterable[str]]] = [
     ),
 ]
 if _release.VERSION >= (2, 14):
-    _LACKING += [
-        ("log_sigmoid|batch_norm", INTEGERS),
-        ("arange|median|nanmedian", ("Bool",)),
-    ]
+    _LACKING += [("log_sigmoid|batch_norm", INTEGERS), ("arange|median|nanmedian", ("Bool",))]
 if _release.VERSION >= (2, 16):
     _LACKING += [("silu|huber", INTEGERS)]
 

@@ -40,7 +40,7 @@ def _make_qsize(original: Any) -> Any:
 
 
 def _deliver_sending_errors(patches: Patches, queues: Any) -> None:
-    """A queue drops an MPS tensor that it cannot send, and a Mac's reader waits for ever. Here the reader raises."""
+    """Make a queue's reader raise if an MPS tensor cannot be sent. On a Mac it is dropped, and the reader hangs."""
 
     def make(report: Any) -> Any:
         def on_error(queue: Any, error: Exception, item: Any) -> None:

@@ -6,30 +6,24 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 aten: Any = torch.ops.aten
 _MATH, _FLASH, _EFFICIENT = 0, 1, 2  # torch.nn.attention.SDPBackend
-_Tensor = torch.Tensor
 
 
-def choose(
-    query: _Tensor, key: _Tensor, value: _Tensor, mask: _Tensor | None, is_causal: bool, enable_gqa: bool
-) -> int:
-    """aten/src/ATen/native/transformers/cuda/sdp_utils.cpp. Flash attention stands in for cuDNN's."""
+def choose(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool) -> int:
+    """Return the backend that aten/src/ATen/native/transformers/cuda/sdp_utils.cpp picks, with flash for cuDNN's."""
     flags, tensors = torch.backends.cuda, (query, key, value)
     if all(not t.is_nested and t.dim() == 4 and t.shape[0] == query.shape[0] and t.shape[2] for t in tensors):
-        is_dense = all(t.stride(-1) == 1 for t in (*tensors, *[mask] * (mask is not None)) if t is not None)
+        is_dense = all(t.stride(-1) == 1 for t in (*tensors, mask) if t is not None)
         is_16_bit = query.dtype in (torch.float16, torch.bfloat16)
         has_same_heads = query.shape[1] == key.shape[1] == value.shape[1]
         is_grouped = enable_gqa and key.shape[1] == value.shape[1] and query.shape[1] % key.shape[1] == 0
         fits_flash = is_dense and is_16_bit and (has_same_heads or is_grouped) and value.shape[3] <= 256
         fits_flash = fits_flash and query.shape[3] == key.shape[3] == value.shape[3]
-        if (
-            fits_flash
-            and mask is None
-            and flags.flash_sdp_enabled()
-            and (not is_causal or query.shape[2] == key.shape[2])
-        ):
+        has_plain_mask = mask is None and (not is_causal or query.shape[2] == key.shape[2])
+        if fits_flash and has_plain_mask and flags.flash_sdp_enabled():
             return _FLASH
         is_aligned = all(t.shape[3] and t.shape[3] % (8 if is_16_bit else 4) == 0 for t in tensors)
         fits_efficient = is_dense and is_aligned and has_same_heads and (is_16_bit or query.dtype is torch.float32)
@@ -42,13 +36,13 @@ def choose(
     return _MATH
 
 
-def _on_host(tensor: _Tensor) -> _Tensor:
-    """A CPU tensor on the same memory."""
+def _on_host(tensor: Tensor) -> Tensor:
+    """Return a CPU tensor on the same memory."""
     return torch.ops.torchferry_simulator.on_host.default(tensor)
 
 
-def _filled(empty: _Tensor, result: _Tensor) -> _Tensor:
-    """A copy between devices would be checked in Python, which takes longer than a small one itself."""
+def _filled(empty: Tensor, result: Tensor) -> Tensor:
+    """Fill a GPU tensor on the host and return it. A copy between devices is checked in Python, which is slow."""
     _on_host(empty).copy_(result)
     return empty
 
@@ -56,7 +50,7 @@ def _filled(empty: _Tensor, result: _Tensor) -> _Tensor:
 class _Call:
     """One attention on the host, in float32. The backward pass draws the same dropout again from the seed."""
 
-    def __init__(self, tensors: tuple[_Tensor, ...], bias: Any, dropout: float, is_causal: bool, scale: Any) -> None:
+    def __init__(self, tensors: tuple[Tensor, ...], bias: Any, dropout: float, is_causal: bool, scale: Any) -> None:
         self.query, self.key, self.value = (_on_host(tensor).float() for tensor in tensors)
         self.bias = None if bias is None else _on_host(bias).float()
         self.dropout, self.is_causal = dropout, is_causal
@@ -65,7 +59,7 @@ class _Call:
         if self.repeats > 1:
             self.key, self.value = (each.repeat_interleave(self.repeats, 1) for each in (self.key, self.value))
 
-    def forward(self, seed: int) -> tuple[_Tensor, _Tensor]:
+    def forward(self, seed: int) -> tuple[Tensor, Tensor]:
         if not self.dropout and self._fits_cpu_kernel():
             return aten._scaled_dot_product_flash_attention_for_cpu(
                 self.query, self.key, self.value, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale
@@ -73,15 +67,13 @@ class _Call:
         weights = self._weights()
         return weights.mul_(self._kept(weights, seed)) @ self.value, weights.new_zeros(weights.shape[:-1])
 
-    def backward(self, gradient: _Tensor, output: _Tensor, logsumexp: _Tensor, seed: int, of_bias: bool) -> list[Any]:
+    def backward(self, gradient: Tensor, output: Tensor, logsumexp: Tensor, seed: int, of_bias: bool) -> list[Any]:
         gradient, output = _on_host(gradient).float(), _on_host(output).float()
         if not (self.dropout or of_bias) and self._fits_cpu_kernel():
             tensors = self.query, self.key, self.value, output, _on_host(logsumexp)[..., : self.query.shape[2]]
-            of_scores, (of_query, of_key, of_value) = (
-                None,
-                aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                    gradient, *tensors, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale
-                ),
+            of_scores = None
+            of_query, of_key, of_value = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                gradient, *tensors, 0.0, self.is_causal, attn_mask=self.bias, scale=self.scale
             )
         else:
             weights = self._weights()
@@ -97,28 +89,28 @@ class _Call:
     def _fits_cpu_kernel(self) -> bool:
         return bool(self.query.shape[-1] == self.value.shape[-1] and self.query.numel())
 
-    def _weights(self) -> _Tensor:
+    def _weights(self) -> Tensor:
         scores = (self.query * self.scale) @ self.key.mT
         if self.is_causal:
             scores.add_(torch.full(scores.shape[-2:], -math.inf, device="cpu").triu_(1))
         return scores.softmax(-1) if self.bias is None else aten._safe_softmax(scores.add_(self.bias), -1)
 
-    def _kept(self, weights: _Tensor, seed: int) -> _Tensor | float:
+    def _kept(self, weights: Tensor, seed: int) -> Tensor | float:
         if not 0 < self.dropout < 1:
             return 1.0 - self.dropout
         drawn = torch.empty_like(weights).uniform_(generator=torch.Generator("cpu").manual_seed(seed))
         return drawn.ge_(self.dropout).div_(1 - self.dropout)
 
 
-def _draw_seed(query: _Tensor, dropout: float) -> _Tensor:
+def _draw_seed(query: Tensor, dropout: float) -> Tensor:
     seed = query.new_zeros((), dtype=torch.int64)
     return seed.random_() if dropout else seed
 
 
 def _as_laid_out_by_cuda(results: Any, models: Any) -> tuple[Any, ...]:
-    """The heads of one position lie together."""
+    """Copy results to their models' device and type, with the heads of one position together in memory."""
 
-    def place(result: _Tensor, model: _Tensor) -> _Tensor:
+    def place(result: Tensor, model: Tensor) -> Tensor:
         batch, heads, length, width = result.shape
         return _filled(model.new_empty(batch, length, heads, width).transpose(1, 2), result)
 
@@ -126,10 +118,10 @@ def _as_laid_out_by_cuda(results: Any, models: Any) -> tuple[Any, ...]:
 
 
 def _efficient(
-    query: _Tensor,
-    key: _Tensor,
-    value: _Tensor,
-    bias: _Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
     compute_log_sumexp: bool,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -143,7 +135,7 @@ def _efficient(
     return *_as_laid_out_by_cuda([output], [query]), padded, seed, torch.zeros_like(seed)
 
 
-def _efficient_backward(gradient: _Tensor, *args: Any, scale: float | None = None) -> Any:
+def _efficient_backward(gradient: Tensor, *args: Any, scale: float | None = None) -> Any:
     query, key, value, bias, output, logsumexp, seed, _, dropout_p, wanted, *is_causal = args
     call = _Call((query, key, value), bias, dropout_p, any(is_causal), scale)
     *gradients, of_bias = call.backward(gradient, output, logsumexp, int(seed), wanted[3] and bias is not None)
@@ -151,9 +143,9 @@ def _efficient_backward(gradient: _Tensor, *args: Any, scale: float | None = Non
 
 
 def _flash(
-    query: _Tensor,
-    key: _Tensor,
-    value: _Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     return_debug_mask: bool = False,
@@ -167,14 +159,14 @@ def _flash(
     return *results, None, None, query.shape[2], key.shape[2], state, state.new_empty(()), query.new_empty(0)
 
 
-def _flash_backward(gradient: _Tensor, *args: Any, scale: float | None = None) -> Any:
+def _flash_backward(gradient: Tensor, *args: Any, scale: float | None = None) -> Any:
     query, key, value, output, logsumexp, *_, dropout_p, is_causal, state, _ = args
     call = _Call((query, key, value), None, dropout_p, is_causal, scale)
     gradients = call.backward(gradient, output, logsumexp, int(state.view(torch.int64)[0]), of_bias=False)
     return tuple(_filled(torch.empty_like(model), each) for each, model in zip(gradients, args[:3], strict=False))
 
 
-def _choice(query: _Tensor, key: _Tensor, value: _Tensor, *args: Any, enable_gqa: bool = False, **_: Any) -> int:
+def _choice(query: Tensor, key: Tensor, value: Tensor, *args: Any, enable_gqa: bool = False, **_: Any) -> int:
     return choose(query, key, value, args[0] if args else None, any(args[2:]), enable_gqa)
 
 

@@ -5,28 +5,27 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
-_Tensor = torch.Tensor
 
-
-def _wide(tensor: _Tensor) -> _Tensor:
+def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _all_but_channels(input: _Tensor) -> list[int]:
+def _all_but_channels(input: Tensor) -> list[int]:
     return [0, *range(2, input.dim())]
 
 
-def _by_channel(values: _Tensor | None, input: _Tensor, absent: float = 0.0) -> _Tensor | float:
+def _by_channel(values: Tensor | None, input: Tensor, absent: float = 0.0) -> Tensor | float:
     return absent if values is None else values.reshape(-1, *[1] * (input.dim() - 2))
 
 
-def _stats(input: _Tensor, eps: float) -> Any:
+def _stats(input: Tensor, eps: float) -> Any:
     variance, mean = torch.var_mean(_wide(input), _all_but_channels(input), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
-def _gather_stats(input: _Tensor, means: _Tensor, inverse_stds: _Tensor, *rest: Any) -> Any:
+def _gather_stats(input: Tensor, means: Tensor, inverse_stds: Tensor, *rest: Any) -> Any:
     running_mean, running_var, momentum, eps, counts = rest
     counts = torch.as_tensor(counts, device=means.device).to(means.dtype).expand(len(means)).reshape(-1, 1)
     total = counts.sum()
@@ -38,12 +37,12 @@ def _gather_stats(input: _Tensor, means: _Tensor, inverse_stds: _Tensor, *rest: 
     return mean, (squares / total + eps).rsqrt()
 
 
-def _normalise(input: _Tensor, weight: Any, bias: Any, mean: _Tensor, inverse_std: _Tensor, eps: float) -> _Tensor:
+def _normalise(input: Tensor, weight: Any, bias: Any, mean: Tensor, inverse_std: Tensor, eps: float) -> Tensor:
     scale = _by_channel(inverse_std, input) * _by_channel(weight, input, 1.0)
     return ((input - _by_channel(mean, input)) * scale + _by_channel(bias, input)).to(input.dtype)
 
 
-def _backward_sums(gradient: _Tensor, input: _Tensor, mean: _Tensor, inverse_std: _Tensor, *rest: Any) -> Any:
+def _backward_sums(gradient: Tensor, input: Tensor, mean: Tensor, inverse_std: Tensor, *rest: Any) -> Any:
     weight, of_input, of_weight, of_bias = rest
     plain = _wide(gradient).sum(_all_but_channels(input))
     centred = (gradient * (input - _by_channel(mean, input))).sum(_all_but_channels(input))
@@ -54,7 +53,7 @@ def _backward_sums(gradient: _Tensor, input: _Tensor, mean: _Tensor, inverse_std
     )
 
 
-def _backward(gradient: _Tensor, input: _Tensor, mean: _Tensor, inverse_std: _Tensor, *rest: Any) -> _Tensor:
+def _backward(gradient: Tensor, input: Tensor, mean: Tensor, inverse_std: Tensor, *rest: Any) -> Tensor:
     weight, plain, centred, counts = rest
     slope = _by_channel(inverse_std**2 * centred / counts.sum(), input)
     result = gradient - _by_channel(plain / counts.sum(), input) - (input - _by_channel(mean, input)) * slope

@@ -16,7 +16,7 @@ from torchferry.simulator.gpu.operators import attention, batch_norm, mixing
 
 
 def install(patches: Patches) -> None:
-    """The CPU's kernels must be registered by now, since some of these call them."""
+    # The CPU's kernels must be registered by now, since some of these call them.
     plain = {
         **attention.KERNELS,
         **batch_norm.KERNELS,
@@ -45,7 +45,7 @@ def install(patches: Patches) -> None:
 
 
 def _checked(name: str, kernel: Any) -> Any:
-    """With the comparison of devices that the core makes for its own kernels."""
+    """Wrap a kernel in the comparison of devices that the core makes for its own, if the operator has one."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if len({value.device for value in args if isinstance(value, torch.Tensor)}) > 1:
@@ -56,7 +56,7 @@ def _checked(name: str, kernel: Any) -> Any:
 
 
 def _product(name: str, *args: Any, **options: Any) -> torch.Tensor:
-    """With `out_dtype`, 16-bit matrices give a float32 result."""
+    """Multiply matrices in `out_dtype`, the last argument, with which 16-bit ones give a float32 result."""
     *tensors, out_dtype = args
     return getattr(torch, name)(*(tensor.to(out_dtype) for tensor in tensors), **options)
 

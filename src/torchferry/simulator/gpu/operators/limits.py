@@ -36,7 +36,7 @@ def _lacks(kernel: str, types: tuple[str, ...], when: Callable[[Call], bool] = l
 
 
 def _adds_atomically(kernel: str, when: Callable[[Call], bool] = lambda call: True) -> Check:
-    """aten/src/ATen/Context.cpp"""
+    """Return a check that refuses or warns of a kernel in deterministic mode, as aten/src/ATen/Context.cpp does."""
 
     def run(call: Call) -> None:
         if torch.are_deterministic_algorithms_enabled() and when(call):
@@ -59,7 +59,7 @@ def _parameters_match_the_input(call: Call) -> None:
 
 
 def _sizes_are_powers_of_two(call: Call) -> None:
-    """CuFFTPlanCache.h"""
+    # From CuFFTPlanCache.h.
     sizes = [call["self"].shape[axis] for axis in call["dim"]]
     sizes[-1:] = [call["last_dim_size"]] if "last_dim_size" in call else sizes[-1:]
     if any(size & (size - 1) for size in sizes):

@@ -23,7 +23,7 @@ _FROM_ANYWHERE = {
 
 
 def takes_cpu_scalars(operator: str) -> bool:
-    """An elementwise kernel takes a CPU tensor with no dimensions as a number. The others take none."""
+    """Return whether a kernel takes a CPU tensor with no dimensions as a number, as only elementwise ones do."""
     entry = kernel_table.entries().get(operator)
     return entry is not None and not entry.checks_devices and not operator.startswith("masked_fill_")
 
@@ -39,7 +39,7 @@ def check(operator: str, arguments: list[Any]) -> None:
 
 
 def _without_indices(named: dict[str, Any]) -> dict[str, Any]:
-    """native/TensorAdvancedIndexingUtils.h moves CPU indices, and a single value, to the indexed tensor."""
+    """Check the indices' devices, and drop them and a lone value: native/TensorAdvancedIndexingUtils.h moves those."""
     home = named["self"].device
     if any(index is not None and not index.is_cpu and index.device != home for index in named["indices"]):
         raise RuntimeError(f"indices should be either on cpu or on the same device as the indexed tensor ({home})")
@@ -48,6 +48,7 @@ def _without_indices(named: dict[str, Any]) -> dict[str, Any]:
 
 
 def _complaint(operator: str, tensors: Named) -> str | None:
+    """Return CUDA's message for a call with tensors on several devices, or None if it is allowed."""
     name = operator.removeprefix("aten::")
     if "::" in name:
         stray = next((key for key, tensor in tensors if not tensor.is_cuda), None)
@@ -67,7 +68,7 @@ def _complaint(operator: str, tensors: Named) -> str | None:
 
 
 def _of_a_wrapper(operator: str, tensors: Named, is_structured: bool) -> str | None:
-    """The check that torchgen writes around a kernel: of the outputs, and then of the positional arguments."""
+    """Return any complaint of torchgen's wrapper, which checks the outputs and then the positional arguments."""
     outputs = [argument.name for argument in schema_of(operator) if argument.is_out]
     positional = [argument.name for argument in schema_of(operator) if not argument.kwarg_only]
     checked = [(key, tensor) for wanted in (*outputs, *positional) for key, tensor in tensors if key == wanted]
@@ -78,7 +79,7 @@ def _of_a_wrapper(operator: str, tensors: Named, is_structured: bool) -> str | N
 
 
 def _different_from_the_first(tensors: Named, method: str) -> str | None:
-    """core/op_registration/adaption.cpp"""
+    """Return the complaint of core/op_registration/adaption.cpp if a tensor is not on the first one's device."""
     for key, tensor in tensors:
         if tensor.device != tensors[0][1].device:
             return (
@@ -89,7 +90,7 @@ def _different_from_the_first(tensors: Named, method: str) -> str | None:
 
 
 def _of_an_iterator(operator: str, tensors: Named) -> str | None:
-    """TensorIterator.cpp"""
+    """Return any complaint of TensorIterator.cpp, which allows the CPU scalars that it only reads."""
     written = {argument.name for argument in schema_of(operator) if argument.is_write}
     common = next(tensor.device for _, tensor in tensors if not tensor.is_cpu)
     for key, tensor in tensors:
@@ -99,7 +100,7 @@ def _of_an_iterator(operator: str, tensors: Named) -> str | None:
 
 
 def _of_a_convolution(tensors: Named) -> str | None:
-    """native/Convolution.cpp compares the types, which tell the CPU from a GPU but not two GPUs apart."""
+    """Return any complaint of a convolution. native/Convolution.cpp compares types, which are alike on two GPUs."""
     first = tensors[0][1]
     for key, tensor in tensors:
         if tensor.is_cuda != first.is_cuda:

@@ -6,13 +6,13 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchferry import _torch
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 from torchferry.simulator.consulting import by_name, tensors_among
 
-_Tensor = torch.Tensor
 _LAYERS = [f"aten::{name}.{form}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 
 
@@ -24,18 +24,18 @@ def install(patches: Patches) -> None:
         register_kernels(patches, key, {name: functools.partial(kernel, name) for name in _LAYERS})
 
 
-def _biased(gates: _Tensor, bias: _Tensor | None) -> _Tensor:
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-def _lstm_cell(of_input: _Tensor, of_hidden: _Tensor, cell: _Tensor, input_bias: Any = None, bias: Any = None) -> Any:
+def _lstm_cell(of_input: Tensor, of_hidden: Tensor, cell: Tensor, input_bias: Any = None, bias: Any = None) -> Any:
     gates = _biased(of_input, input_bias) + _biased(of_hidden, bias)
     admit, forget, candidate, emit = gates.chunk(4, 1)
     cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * cell.tanh(), cell, gates.detach()
 
 
-def _gru_cell(of_input: _Tensor, of_hidden: _Tensor, hidden: _Tensor, input_bias: Any = None, bias: Any = None) -> Any:
+def _gru_cell(of_input: Tensor, of_hidden: Tensor, hidden: Tensor, input_bias: Any = None, bias: Any = None) -> Any:
     input_reset, input_update, input_new = _biased(of_input, input_bias).chunk(3, 1)
     hidden_reset, hidden_update, hidden_new = _biased(of_hidden, bias).chunk(3, 1)
     new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
@@ -43,12 +43,12 @@ def _gru_cell(of_input: _Tensor, of_hidden: _Tensor, hidden: _Tensor, input_bias
 
 
 def _in_float16(operator: str, *args: Any) -> Any:
-    """cuDNN's layers take float16 whatever the region's type: aten/src/ATen/cudnn/AutocastRNN.cpp."""
+    """Run a layer under autocast: cuDNN's take float16 whatever the region's type (ATen/cudnn/AutocastRNN.cpp)."""
 
     def cast(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(cast, value))
-        is_eligible = isinstance(value, _Tensor) and value.is_cuda and value.dtype in (torch.float32, torch.bfloat16)
+        is_eligible = isinstance(value, Tensor) and value.is_cuda and value.dtype in (torch.float32, torch.bfloat16)
         return value.half() if is_eligible else value
 
     if not torch.backends.cudnn.enabled:
@@ -58,7 +58,7 @@ def _in_float16(operator: str, *args: Any) -> Any:
 
 
 def _layer(operator: str, *args: Any) -> Any:
-    """In evaluation, cuDNN keeps nothing for a backward pass: aten/src/ATen/native/cudnn/RNN.cpp."""
+    """Run a layer with cuDNN's refusals (ATen/native/cudnn/RNN.cpp), such as of a backward pass in evaluation."""
 
     def refuse(gradients: Any) -> None:
         raise RuntimeError("cudnn RNN backward can only be called in training mode")
@@ -88,7 +88,7 @@ def _without_second_derivative(value: Any) -> Any:
             "temporarily while running the forward pass of your RNN."
         )
 
-    def guard(gradient: _Tensor | None) -> _Tensor | None:
+    def guard(gradient: Tensor | None) -> Tensor | None:
         if gradient is not None and gradient.requires_grad and torch.is_grad_enabled():
             guarded: Any = gradient.clone()
             guarded.grad_fn.register_prehook(refuse)
@@ -97,6 +97,6 @@ def _without_second_derivative(value: Any) -> Any:
 
     if isinstance(value, list):
         return list(map(_without_second_derivative, value))
-    if isinstance(value, _Tensor) and value.requires_grad:
+    if isinstance(value, Tensor) and value.requires_grad:
         (value := value.view_as(value)).register_hook(guard)
     return value

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from torchferry import _torch
 from torchferry.simulator.gpu.driver import Driver
+from torchferry.tensors import nests
 
 _MESSAGES = ("c10d::send", "c10d::recv_", "c10d::recv_any_source_")
 _BITWISE = {5: "BAND", 6: "BOR", 7: "BXOR"}
@@ -19,15 +20,9 @@ _NEED_CONTIGUOUS = tuple(
 
 
 def operators() -> list[str]:
-    """Those that carry tensors."""
+    """Return the names of the collectives that carry tensors."""
     found = (name for name in _torch.operators_with("CUDA") if name.startswith("c10d::"))
     return [name for name in found if name not in ("c10d::barrier", "c10d::check_for_nan")]
-
-
-def _flat(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, list):
-        return [tensor for item in value for tensor in _flat(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
 
 
 class NcclRules:
@@ -36,10 +31,8 @@ class NcclRules:
         self._connected: set[tuple[str, int]] = set()
 
     def check(self, operator: str, named: dict[str, Any]) -> None:
-        group, tensors = (
-            _torch.C._distributed_c10d.ProcessGroup.unbox(named["process_group"]),
-            _flat(list(named.values())),
-        )
+        group = _torch.C._distributed_c10d.ProcessGroup.unbox(named["process_group"])
+        tensors = [leaf for _, leaf in nests.leaves(named) if isinstance(leaf, torch.Tensor)]
         if group.name() != "nccl":
             return
         if (reduction := named.get("reduce_op")) is not None and (name := _BITWISE.get(reduction.op())):
@@ -57,7 +50,7 @@ class NcclRules:
             self._connected.add((group.group_name, index))
 
     def _connect(self, group: Any, index: int) -> None:
-        """Each rank needs a GPU of its own. One that turns to another rank's later would make NCCL hang."""
+        """Raise if another rank has this one's GPU. A rank that turns to another's later would make NCCL hang."""
         store, rank = group.get_group_store(), group.rank()
         mine = f"{socket.gethostname()} {self._driver.visible()[index]}"
         store.set(f"torchferry/gpu/{rank}", mine)

@@ -21,10 +21,8 @@ def _broadcast(tensor: torch.Tensor, devices: Sequence[int]) -> list[torch.Tenso
 def _broadcast_coalesced(tensors: Sequence[torch.Tensor], devices: Sequence[int], buffer_size: int) -> Any:
     if any(tensor.get_device() != devices[0] for tensor in tensors):
         raise RuntimeError(f"All tensors must be on devices[0]: {devices[0]}")
-    return [
-        list(tensors),
-        *([tensor.detach().to(_on(index), copy=True) for tensor in tensors] for index in devices[1:]),
-    ]
+    copies = [[tensor.detach().to(_on(index), copy=True) for tensor in tensors] for index in devices[1:]]
+    return [list(tensors), *copies]
 
 
 def _scatter(tensor: torch.Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: Any) -> Any:

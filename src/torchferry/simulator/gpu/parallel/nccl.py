@@ -41,7 +41,7 @@ def install(patches: Patches) -> None:
 
 
 def _make_uneven_gather(original: Any) -> Any:
-    """NCCL gathers tensors of different sizes by broadcasting each."""
+    """Let `allgather` take tensors of different sizes by broadcasting each, as NCCL does."""
 
     def allgather(group: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         is_nested = isinstance(inputs, list) and group.name() == "nccl"
