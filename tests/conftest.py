@@ -33,6 +33,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "torch_from(major, minor): needs this torch or a newer one")
     config.addinivalue_line("markers", "simulator: needs the simulated Mac itself, not just any mps device")
     config.addinivalue_line("markers", "two_gpus: needs two CUDA devices, real or simulated")
+    config.addinivalue_line("markers", "torchscript: needs torch.jit's compiler, which torch 2.16 removed")
     config.addinivalue_line("markers", "smoke: starts a Python, and `make test` runs it all the same")
     config.addinivalue_line("markers", "starts_python: given to each test that uses the `shell` fixture")
     config.addinivalue_line("markers", "slow: given to each of those that is not marked smoke")
@@ -53,6 +54,8 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs torch {mark.args}")
     if item.get_closest_marker("simulator") and (not IS_LINUX or VERSION < OLDEST_TORCH):
         pytest.skip("needs the simulated Mac")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     if item.get_closest_marker("two_gpus") and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs; pass --simulate-cuda --gpus 2")
 

@@ -82,7 +82,7 @@ def autocast_state(device_type: str) -> tuple[bool, torch.dtype]:
 
 
 def autocast_type(device_type: str) -> torch.dtype | None:
-    """Return the type that autocast gives on a type of device, or None if it is off or has no switch there."""
+    """Return the type that autocast gives on a type of device, or None if it is off. This asks past any patch."""
     has_switch = device_type in ("cpu", "cuda") or (
         _release.HAS_AUTOCAST_BY_DEVICE_NAME and C._is_autocast_available(device_type)
     )

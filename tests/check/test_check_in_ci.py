@@ -108,9 +108,9 @@ def test_a_file_that_is_no_baseline_is_not_overwritten(shell):
 
 @pytest.mark.simulator
 def test_a_projects_settings_and_baseline_apply_from_a_folder_below(shell):
-    table = 'accept = ["to-numpy", "gone/"]\nbaseline = "known.json"\nsteps = 1\nmacos = "14.5"'
+    table = 'accept = ["to-numpy", "gone/"]\nbaseline = "known.json"\nsteps = 1\nmacos = "15.1"'
     shell.write(f"[tool.torchferry]\n{table}\n", "pyproject.toml")
-    old = "import platform, torch\nassert platform.mac_ver()[0] == '14.5'\nx = torch.ones(1, device='mps')\n"
+    old = "import platform, torch\nassert platform.mac_ver()[0] == '15.1'\nx = torch.ones(1, device='mps')\n"
     old += "x.double(), x.numpy()\n"
     end = "torch.optim.SGD([x], lr=1).step()\nx.cuda()\n"
     root, shell.folder = shell.folder, shell.folder / "below"

@@ -23,7 +23,7 @@ SUITE = """
 
     @pytest.mark.xfail(strict=True, raises=NotImplementedError)
     def test_xfail():
-        torch.linalg.eigvals(torch.eye(2, device="mps"))
+        torch.pdist(torch.eye(2, device="mps"))
 
     def test_wrong():
         assert torch.ones(1, device=device).item() == 2

@@ -31,7 +31,7 @@ def test_a_caught_error_is_raised_and_one_that_is_only_logged_is_found(shell):
         import logging, torch
         x = torch.eye(2, device="mps")
         fell_back = []
-        for attempt in (x.double, x.cuda, x.numpy, lambda: torch.linalg.eigvals(x), lambda: x + torch.ones(2)):
+        for attempt in (x.double, x.cuda, x.numpy, lambda: torch.pdist(x), lambda: x + torch.ones(2)):
             try:
                 attempt()
             except (TypeError, AssertionError, RuntimeError):

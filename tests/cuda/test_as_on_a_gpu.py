@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 import torchferry as ferry
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning", "ignore::DeprecationWarning")
-needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 PLACES = ["cpu", "cuda:0", "cuda:1"]
 
 
@@ -305,7 +304,7 @@ class Uploading(nn.Module):
 
 COMPILERS = [
     pytest.param(lambda code: torch.compile(code, backend="eager"), id="compile", marks=pytest.mark.torch_from(2, 5)),
-    pytest.param(lambda code: torch.jit.script(code), id="script", marks=needs_torchscript),
+    pytest.param(lambda code: torch.jit.script(code), id="script", marks=pytest.mark.torchscript),
 ]
 
 
@@ -319,7 +318,7 @@ def test_compiled_code_moves_as_eager_code_does(compiler):
     assert (part.calls, part.total.item()) == (2, 4)
 
 
-@needs_torchscript
+@pytest.mark.torchscript
 def test_a_trace_and_a_loaded_script_run_on_their_tensors_side():
     model, x = nn.Linear(2, 2).to("cuda:1"), ones("cuda:1")
     torch.jit.save(torch.jit.script(model), file := io.BytesIO())

@@ -48,7 +48,7 @@ def exported():
 
 
 @pytest.mark.torch_from(2, 0)
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.torchscript
 @pytest.mark.parametrize("map_location", [None, "cuda"])
 def test_torchscript(traced, real, map_location):
     assert b"cuda:0" in traced.getvalue()

@@ -208,7 +208,9 @@ def test_a_repeated_idle_move_still_sees_layouts_and_tracers(real):
     images = torch.ones(2, 2, 2, 2).cuda()
     for _ in range(2):
         assert ordered(last := ordered(images)) is last and cast(images) is images
-    assert ordered(images).stride() == last.stride() and "aten::to" in str(torch.jit.trace(cast, images).graph)
+    assert ordered(images).stride() == last.stride()
+    if hasattr(torch.jit, "trace"):
+        assert "aten::to" in str(torch.jit.trace(cast, images).graph)
 
 
 def test_a_line_that_repeats_still_judges_each_tensor(real, capsys):

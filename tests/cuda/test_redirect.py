@@ -404,7 +404,7 @@ class Scripted(nn.Module):
 
 
 @pytest.mark.torch_from(2, 0)
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript(real):
     def function(x):

@@ -124,6 +124,7 @@ def test_an_lstms_state_is_cast_under_autocast(faults, input_type):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.torchscript
 def test_a_recurrent_layer_can_still_be_scripted(kind):
     net, x = nn.Sequential(kind(2, 2)).to("mps"), torch.ones(3, 1, 2, device="mps")
     with fixes.apply():

@@ -247,6 +247,6 @@ def test_plain_torch_opens_the_files_that_keep_sides(shell):
         torch.save(tensors, "zip.pt"), torch.save(tensors, "old.pt", _use_new_zipfile_serialization=False)
         pickle.dump(tensors, open("plain.pkl", "wb"))
         """)
-    loads = "torch.load('zip.pt'), torch.load('old.pt'), pickle.load(open('plain.pkl', 'rb'))"
+    loads = "torch.load('zip.pt'), torch.load('old.pt', weights_only=False), pickle.load(open('plain.pkl', 'rb'))"
     shell.python("-c", f"import pickle, torch; assert [torch.cat(both).tolist() for both in ({loads})] == [[1, 1]] * 3")
     assert all(len(ferry.load(shell.folder / name)) == 2 for name in ("zip.pt", "old.pt"))

@@ -196,6 +196,7 @@ def test_the_type_of_a_norms_result(apex):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.torchscript
 def test_a_layer_norm_can_be_scripted(apex):
     x = torch.randn(2, 8).cuda()
     assert_close(torch.jit.script(apex.normalization.FusedLayerNorm(8).cuda())(x), functional.layer_norm(x, [8]))

@@ -48,7 +48,7 @@ def enable(
 
     Examples:
         >>> from torchferry import simulator
-        >>> simulator.enable(macos="14.5", memory="8GB")
+        >>> simulator.enable(macos="15.1", memory="8GB")
         >>> import torch
         >>> torch.ones(2, device="mps").device
         device(type='mps', index=0)

@@ -8,7 +8,7 @@ import functools
 import io
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import torch
@@ -29,13 +29,22 @@ _THREADS = min(os.cpu_count() or 1, 4)
 
 def in_threads(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     """Run jobs in threads and return their results. No thread outlives the call, so their memory may then be freed."""
-    with ThreadPoolExecutor(_THREADS) as pool:
+    waiting = enumerate(jobs)
+    helpers: list[Future[dict[int, Any]]] = []
+
+    def work() -> dict[int, Any]:  # a future for each job would add a tenth to a load
         try:
-            results = pool.map(lambda job: job(), jobs)
-        except RuntimeError:  # the system has no more threads, or Python is exiting
-            pool.shutdown(cancel_futures=True)
-            results = (job() for job in jobs)
-        return list(results)
+            return {number: job() for number, job in waiting}
+        finally:
+            list(waiting)  # after a failure, nobody starts another
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        with contextlib.suppress(RuntimeError):  # no thread can start, so this one does the rest
+            helpers += (pool.submit(work) for _ in range(min(_THREADS, len(jobs)) - 1))
+        results = work()
+    for helper in helpers:
+        results |= helper.result()
+    return [results[number] for number in range(len(jobs))]
 
 
 def memory_at(address: int, count: int) -> memoryview:

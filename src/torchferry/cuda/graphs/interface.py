@@ -56,7 +56,7 @@ class CUDAGraph:
     _pool: Any = None
 
     @callsite.entry_point
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = 8) -> None:
         self._graphs.admit("torch.cuda.CUDAGraph")
 
     def capture_begin(

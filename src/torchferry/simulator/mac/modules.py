@@ -136,5 +136,6 @@ def _hide_cuda(patches: Patches) -> None:
     """Make torch look built without CUDA, as a Mac's is. `torch.cuda` judges by `_cuda_getDeviceCount` alone."""
     patches.set(_torch.C, "_has_cuda", False)
     patches.set(_torch.C, "_has_cudnn", False)
-    patches.set(torch.version, "cuda", None)
+    for toolkit in ("cuda", "hip"):
+        patches.set(torch.version, toolkit, None)
     del _torch.C._cuda_getDeviceCount

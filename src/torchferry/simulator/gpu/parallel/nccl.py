@@ -34,10 +34,14 @@ def install(patches: Patches) -> None:
     # `split_group` copies its parent's options, which only NCCL's allow.
     patches.set(_C10D.ProcessGroupGloo._Options, "__deepcopy__", lambda options, memo: None)
     patches.wrap(_C10D.ProcessGroup, "allgather", _make_uneven_gather)
-    # NCCL makes a new group by splitting the first. gloo connects it afresh.
-    patches.when_imported(
-        "torch.distributed.distributed_c10d", lambda module: patches.set(module, "_get_split_source", lambda _: None)
-    )
+
+    def patch_groups(module: Any) -> None:
+        # NCCL makes a new group by splitting the first. gloo connects it afresh.
+        patches.set(module, "_get_split_source", lambda *_: None)
+        # From torch 2.16, "nccl" names a second implementation by default.
+        patches.wrap(module, "_create_nccl2_process_group", lambda _: module._create_nccl_process_group)
+
+    patches.when_imported("torch.distributed.distributed_c10d", patch_groups)
 
 
 def _make_uneven_gather(original: Any) -> Any:

@@ -16,6 +16,9 @@ from torchferry.stand_ins.triton.interpreter import NotInterpreted, floats, libd
 from torchferry.stand_ins.triton.interpreter.floats import Array
 from torchferry.stand_ins.triton.interpreter.memory import Memory
 
+# Loads and stores take hints about caching: two before Triton 3.9, and one since.
+_NO_HINTS = [None] * (InterpreterBuilder.create_masked_store.__code__.co_argcount - 4)
+
 Handle = Any  # an array, and its type in Triton
 
 
@@ -110,8 +113,8 @@ class Operators(InterpreterBuilder):  # type: ignore[misc]
         while waiting.any():
             places, turn = np.flatnonzero(waiting), np.zeros(waiting.shape, bool)
             turn.flat[places[np.unique(pointers.data.flat[places], return_index=True)[1]]] = True
-            before = self.create_masked_load(pointers, TensorHandle(turn, tl.int1), None, None, None, False)
-            self.create_masked_store(pointers, self.create_fadd(before, value), turn, None, None)
+            before = self.create_masked_load(pointers, TensorHandle(turn, tl.int1), None, *_NO_HINTS, False)
+            self.create_masked_store(pointers, self.create_fadd(before, value), turn, *_NO_HINTS)
             old, waiting = np.where(turn, before.data, old), waiting & ~turn
         return TensorHandle(old, value.dtype.scalar)
 
