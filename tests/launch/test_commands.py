@@ -182,6 +182,21 @@ def test_a_signal_reaches_the_script_once(shell, send, number):
     assert (child.communicate(timeout=60)[0], child.returncode) == (f"{int(number)}\n", 0)
 
 
+def test_a_signal_that_comes_as_the_script_starts_is_passed_on(shell):
+    slow_to_return = """
+        import subprocess, time
+        from torchferry.launch.parent import program, supervisor
+        start = subprocess.Popen.__init__
+        subprocess.Popen.__init__ = lambda *args, **kwargs: start(*args, **kwargs) or time.sleep("env" in kwargs)
+        supervisor.run(program.Program.parse(["python", "script.py"]), {})
+        """
+    shell.write(COUNTS_SIGNALS.replace("while not received", "for _ in range(200)"))
+    child = shell.start(shell.write(slow_to_return, "launcher.py"), **PIPES)
+    child.stdout.readline()
+    child.terminate()
+    assert child.communicate(timeout=60)[0] == f"{int(signal.SIGTERM)}\n"
+
+
 @pytest.mark.smoke
 def test_a_signal_to_the_group_reaches_a_command_that_has_left_it(shell):
     script = shell.write("import os\nos.setpgid(0, 0)" + COUNTS_SIGNALS)

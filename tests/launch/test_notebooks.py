@@ -73,6 +73,17 @@ def test_magics_change_what_the_code_does_and_a_failed_run_ends_the_notebook(she
     assert done.stdout == "by bash\nlocal\n['sub'] hidden\nFalse\n" and "KeyError: 'in the script'" in done.stderr
 
 
+def test_the_folder_the_event_loop_and_future_imports_carry_over_to_later_cells(shell):
+    shell.write("size = 3", "folder/sub/model.py")
+    name = notebook(
+        shell,
+        "from __future__ import annotations\nimport asyncio",
+        "%cd -q sub\ntask = asyncio.create_task(asyncio.sleep(0.05, 'done'))\nawait asyncio.sleep(0)",
+        "import model\ndef later(x: Undefined): pass\nprint(model.size, await task)",
+    )
+    assert shell.ferry("run", "--device", "cpu", name).stdout == "3 done\n"
+
+
 def test_only_magics_need_ipython(shell):
     shell.write("import sys\nsys.modules['IPython'] = None", "hidden/sitecustomize.py")
     without = {"PYTHONPATH": str(shell.folder / "hidden")}

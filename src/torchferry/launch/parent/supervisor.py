@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchferry._patch import children
@@ -33,12 +33,8 @@ def run(program: Program, variables: dict[str, str], **streams: Any) -> Outcome:
         environment = program.environment({**variables, children.ROLL_VARIABLE: folder})
         if folder and not program.is_our_python:
             environment["PATH"] = shims.on_path(os.path.join(folder, "bin"), environment.get("PATH", os.defpath))
-        try:
-            child = subprocess.Popen(program.command, env=environment, close_fds=False, **streams)
-        except OSError as error:
-            raise TorchferryError(f"cannot start {program.command[0]!r}: {error.strerror}") from None
         roll_call = RollCall(folder)
-        with _forwarding_signals(child):
+        with _forwarding_signals(lambda: _start(program.command, environment, streams)) as child:
             pause = 0.05
             while _is_running_after(pause, child):
                 if os.path.isdir(folder):
@@ -47,6 +43,13 @@ def run(program: Program, variables: dict[str, str], **streams: Any) -> Outcome:
         if os.path.isdir(folder):
             roll_call.take([])
         return Outcome(child.returncode, not roll_call.unreached)
+
+
+def _start(command: list[str], environment: dict[str, str], streams: dict[str, Any]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, env=environment, close_fds=False, **streams)
+    except OSError as error:
+        raise TorchferryError(f"cannot start {command[0]!r}: {error.strerror}") from None
 
 
 def end_as(status: int) -> int:
@@ -77,8 +80,8 @@ def _is_running_after(seconds: float, child: subprocess.Popen[bytes]) -> bool:
 
 
 @contextlib.contextmanager
-def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Pass signals on to the child, and to the Pythons that it leaves behind, as a terminated shell does."""
+def _forwarding_signals(start: Callable[[], subprocess.Popen[bytes]]) -> Iterator[subprocess.Popen[bytes]]:
+    """Start the child. Pass signals on to it, and to the Pythons that it leaves behind, as a terminated shell does."""
     orphans: dict[int, int] = {}
 
     def forward(number: int, frame: Any) -> None:
@@ -99,9 +102,16 @@ def _forwarding_signals(child: subprocess.Popen[bytes]) -> Iterator[None]:
 
     numbers = [getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)]
     witness = GroupWitness()
-    before = {n: signal.signal(n, forward) for n in numbers if signal.getsignal(n) is not signal.SIG_IGN}
+    early: list[int] = []  # on a busy machine, the child may be at work before this process runs again
+    heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda number, frame: early.append(number)) for number in heeded}
     try:
-        yield
+        child = start()
+        for number in heeded:
+            signal.signal(number, forward)
+        for number in early:
+            forward(number, None)
+        yield child
         was_ended = child.returncode < 0
         left = {pid: number for pid, number in list(orphans.items()) if was_ended and number in (0, -child.returncode)}
         alive = [pid for pid, number in left.items() if _signal(pid, number)]
