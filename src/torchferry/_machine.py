@@ -6,6 +6,7 @@ import contextlib
 import functools
 import glob
 import importlib
+import mmap
 import os
 import sys
 from typing import Any
@@ -50,18 +51,56 @@ def processor_name() -> str:
 
 def physical_memory() -> int:
     if os.name == "nt":
-        return _psutil().virtual_memory().total
+        return psutil().virtual_memory().total
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def resident_memory() -> int:
     """Return the bytes of this process that are in memory."""
-    with contextlib.suppress(OSError), open("/proc/self/statm", "rb") as file:  # quicker than psutil
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return _psutil().Process().memory_info().rss
+    return _pages()[1] * mmap.PAGESIZE if sys.platform == "linux" else psutil().Process().memory_info().rss
 
 
-def _psutil() -> Any:
+def private_memory() -> tuple[int, int]:
+    """Return the bytes of this process that no file backs: those in memory and, on Linux, all that it has mapped."""
+    if sys.platform != "linux":
+        return resident_memory(), 0
+    _, resident, of_files, _, _, mapped, _ = _pages()
+    return (resident - of_files) * mmap.PAGESIZE, mapped * mmap.PAGESIZE
+
+
+def free_memory(with_swap: bool) -> int:
+    """Return the bytes that the system can still give out."""
+    memory = psutil().virtual_memory()
+    if hasattr(memory, "wired"):  # macOS compresses whatever is not wired, and so reports little as available
+        return max(memory.available, memory.total * 3 // 4 - memory.wired - resident_memory())
+    return memory.available + (psutil().swap_memory().free if with_swap else 0)
+
+
+def trim_heap() -> None:
+    """Give the system the freed memory that glibc keeps."""
+    if library := glibc():
+        library.malloc_trim(0)
+
+
+@functools.cache
+def glibc() -> Any:
+    """Return the C library, if it is glibc."""
+    import ctypes
+
+    return library if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim") else None
+
+
+def _pages() -> list[int]:
+    """Return Linux's counts of this process's pages. psutil takes ten times as long."""
+    file = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        return list(map(int, os.read(file, 256).split()))
+    finally:
+        os.close(file)
+
+
+@functools.cache
+def psutil() -> Any:
     """Import psutil. In a Python that `run` lends torchferry to, it may be only beside torchferry."""
     sys.path.append(os.path.dirname(os.path.dirname(__file__)))
     try:

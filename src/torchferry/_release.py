@@ -33,6 +33,7 @@ LOADS_ONLY_WEIGHTS = VERSION >= (2, 6)  # by default
 CAN_PAUSE_COMPILED_CODE = VERSION >= (2, 6)
 ADAMW_IS_ADAM = VERSION >= (2, 7)
 CAN_WRAP_KERNELS = VERSION >= (2, 9)
+SHOWS_SAVED_TENSORS = hasattr(getattr(torch._C._autograd, "SavedTensor", None), "data")  # and their hooks
 CAN_EXPORT = VERSION >= (2, 9)  # as torchferry.export needs
 HAS_GROUPED_CPU_ATTENTION = VERSION >= (2, 9)
 FLEX_ATTENTION_TAKES_AUX = VERSION >= (2, 9)

@@ -37,7 +37,7 @@ _Tensor, _dtype = torch.Tensor, torch.dtype
 class Move:
     """One call, as the arguments of `Tensor.to`. Handlers edit it, and it then runs once."""
 
-    __slots__ = ("afterwards", "device", "dtype", "is_varying", "operator", "options", "tensor", "type_name")
+    __slots__ = ("afterwards", "device", "dtype", "is_varying", "operator", "options", "tensor", "through", "type_name")
 
     operator: str
     tensor: torch.Tensor
@@ -46,6 +46,7 @@ class Move:
     options: dict[str, Any]  # non_blocking, copy and memory_format
     type_name: str  # only for `Tensor.type`: the name that it was given, such as "torch.cuda.FloatTensor"
     afterwards: Callable[[Any], Any] | None  # is given the result, and returns it
+    through: Callable[[Function, Any, dict[str, Any]], Any] | None  # makes the call, given its function and arguments
     is_varying: bool  # the same arguments, device and type may need the handlers next time, though they did not now
 
 
@@ -89,7 +90,7 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
         move = Move()  # filled in here, which is faster than through an __init__
         move.operator = operator
         move.tensor = tensor
-        move.device = move.dtype = move.afterwards = None
+        move.device = move.dtype = move.afterwards = move.through = None
         move.is_varying = False
         move.options = kwargs.copy() if kwargs else {}
         parse(move, args)
@@ -97,7 +98,10 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
         for handle in _handlers.ordered:
             if handle(move):
                 is_changed = True
-        if is_changed:
+        if move.through is not None:
+            call = (_plain_to, (move.tensor, move.device, move.dtype), move.options)
+            result = move.through(*(call if is_changed else (original, (tensor, *args), kwargs)))
+        elif is_changed:
             result = _plain_to(move.tensor, move.device, move.dtype, **move.options)
         else:
             result = original(tensor, *args, **kwargs)

@@ -53,6 +53,8 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     _add_choice(run, "--precision", PRECISIONS, summary)
     summary = "how many GPUs the script sees; 0 leaves CUDA absent"
     run.add_argument("--gpus", type=_at_least(0), metavar="N", help=summary)
+    summary = "the memory budget, such as 12GB (default: what is free); with --simulate, also the Mac's size"
+    run.add_argument("--memory", metavar="SIZE", help=summary)
     summary = "what tensor.device and tensor.type() tell the script's own code (default: cuda)"
     _add_choice(run, "--tensor-device", TENSOR_DEVICES, summary)
     summary = "make every change of results, and every CPU fallback, an error"
@@ -95,7 +97,8 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         )
         _add_list(command, "--stand-in", "PACKAGE[=FILE]", summary, dest="stand_ins")
     for flag, details in simulator_options.MAC_OPTIONS.items():
-        run.add_argument(flag, **details)
+        if flag != "--memory":
+            run.add_argument(flag, **details)
     for command in (check, simulate):
         summary = "mps for a Mac (the default), or cuda for NVIDIA GPUs"
         command.add_argument("--device", choices=simulator_options.DEVICES, help=summary)

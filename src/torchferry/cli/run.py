@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
+from torchferry._sizes import parse_size
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
 from torchferry.launch import hardware
@@ -19,8 +20,9 @@ def main(options: argparse.Namespace) -> int:
     program = Program.parse(options.program)
     if options.simulate and options.device not in ("auto", "mps"):
         raise TorchferryError(f"--simulate runs on mps, so it cannot go with --device {options.device}")
-    if not options.simulate and (options.macos or options.memory or options.keep_linux):
-        raise TorchferryError("--macos, --memory and --keep-linux describe the simulated Mac; add --simulate")
+    if not options.simulate and (options.macos or options.keep_linux):
+        raise TorchferryError("--macos and --keep-linux describe the simulated Mac; add --simulate")
+    memory = None if options.memory is None else parse_size(options.memory, TorchferryError)
     report = options.report and os.path.abspath(options.report)
     if report and (os.path.isdir(report) or not os.access(os.path.dirname(report), os.W_OK)):
         raise TorchferryError(f"cannot write the report to {options.report}: name a file in a folder that exists")
@@ -35,7 +37,7 @@ def main(options: argparse.Namespace) -> int:
     if report and os.path.isfile(report):  # a run that is killed must not leave an earlier run's
         os.truncate(report, 0) if os.path.islink(report) else os.unlink(report)
     settings = {name: getattr(options, name) for name in _SETTINGS}
-    job = jobs.Job.create(device=device, report=report, **settings)
+    job = jobs.Job.create(device=device, report=report, memory=memory, **settings)
     variables.update(jobs.as_variables([job]))
     path = program.assignments.get("PATH", os.environ.get("PATH", os.defpath))
     variables["PATH"] = nvidia_smi_path.for_job(path, job)

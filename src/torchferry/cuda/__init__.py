@@ -14,11 +14,12 @@ import torch
 from torchferry import devices
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
-from torchferry.cuda import graphs, integrations, ranks, sides
+from torchferry.cuda import graphs, integrations, memory, ranks, sides
 from torchferry.cuda.api import compiler, extensions, hidden_mps, namespace, seeding, tooling
 from torchferry.cuda.api.answers import Answers
 from torchferry.cuda.distributed import data_parallel, process_groups
-from torchferry.cuda.kernels.half_kernels import HalfKernels
+from torchferry.cuda.kernels.installing import Kernels
+from torchferry.cuda.memory.guard import Guard
 from torchferry.cuda.precision import regions
 from torchferry.cuda.sides import following, gradients, optimizer_steps, saved_sides, scripted_calls, transfers
 from torchferry.cuda.sides.generators import Generators
@@ -37,13 +38,24 @@ from torchferry.findings.log import Log
 __all__ = ["redirect"]
 
 
-def redirect(device: torch.device, options: Callable[[], Options], pretend: bool) -> Part:
-    """Return the part of a session that redirects to one device. `options` gives the settings in force at the time."""
+def redirect(device: torch.device, options: Callable[[], Options], pretend: bool, say: Callable[[str], object]) -> Part:
+    """Return the part of a session that redirects to one device.
+
+    `options` gives the settings in force at the time, and `say` prints a notice.
+    """
 
     def install(patches: Patches, log: Log) -> None:
         target = Target(device, log, options, pretend)
-        generators = _show_a_cuda_machine(patches, target) if target.pretend else None
-        regions.install(patches, target, HalfKernels(patches, target))
+        generators, size = None, options().memory
+        if target.pretend or (size and target.kind != "cuda"):
+            memory.install(patches, guard := Guard(target.budget, say))
+            if target.pretend:
+                generators = _show_a_cuda_machine(patches, target, guard)
+            else:
+                memory.guard_this_thread(patches, guard)
+        elif size:
+            memory.cap_cuda(patches, size)
+        regions.install(patches, target, Kernels(patches, target))
         if target.redirects:
             answers = Answers(target, generators)
             namespace.install(patches, answers)
@@ -55,15 +67,14 @@ def redirect(device: torch.device, options: Callable[[], Options], pretend: bool
                 module.install(patches, target)
 
     redirects = options().gpus != 0 and device.type != "cuda"
-    return Part(
-        "redirect", install, settings=(device, pretend, options().tensor_device, redirects or options().precision)
-    )
+    fixed = options().tensor_device, redirects or (options().precision, options().memory)
+    return Part("redirect", install, settings=(device, pretend, *fixed))
 
 
-def _show_a_cuda_machine(patches: Patches, target: Target) -> Generators:
+def _show_a_cuda_machine(patches: Patches, target: Target, guard: Guard) -> Generators:
     """Give tensors their sides, and each GPU its generator."""
     generators = Generators(target.device, lambda: target.view.machine == "cuda")
-    follower = target.follower = following.install(patches, target.kind, generators.draw)
+    follower = target.follower = following.install(patches, target.kind, generators.draw, guard)
     patches.on_undo(lambda: setattr(sides.current, "index", 0))
     gradients.install(patches, follower)
     transfers.install(patches, follower)

@@ -11,6 +11,7 @@ import torch
 
 from torchferry import devices
 from torchferry.cuda import sides
+from torchferry.cuda.memory.budget import Budget
 from torchferry.cuda.sides.following import Follower
 from torchferry.errors import UnsupportedError
 from torchferry.findings import callsite
@@ -48,7 +49,7 @@ class _Verdict(NamedTuple):
 
 
 class Options(Protocol):
-    """The job's settings. `precision` and `gpus` can change while the redirect stays in place."""
+    """The job's settings. `precision`, `gpus` and `memory` can change while the redirect stays in place."""
 
     @property
     def precision(self) -> str: ...
@@ -58,6 +59,9 @@ class Options(Protocol):
 
     @property
     def tensor_device(self) -> str: ...
+
+    @property
+    def memory(self) -> int | None: ...
 
     @property
     def visible_gpus(self) -> str | None: ...
@@ -94,6 +98,7 @@ class Target:
         self.was_used = False  # whether anything has been sent to CUDA
         self.types_named: set[torch.dtype] = set()  # the 16-bit types that tensors were given outside autocast
         self.follower: Follower | None = None  # only where the script is told of CUDA
+        self.budget = Budget(device, lambda: options().memory)
         self._options = options
         # A Mac that is told to use another device keeps off MPS, where the fixes are not in place.
         has_mps = self.kind == "mps" or (torch.backends.mps.is_available() and not self.pretend)

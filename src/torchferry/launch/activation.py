@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchferry._patch.session import SESSION
+from torchferry._sizes import parse_size
 from torchferry.launch.child.process import JobScope
 from torchferry.launch.job import LEGACY, PRECISIONS, TENSOR_DEVICES, Job
 from torchferry.stand_ins import options
@@ -49,6 +50,7 @@ def activate(
     *,
     precision: str = "auto",
     gpus: int | None = None,
+    memory: str | int | None = None,
     strict: bool = False,
     quiet: bool = False,
     own: Iterable[str] = (),
@@ -59,8 +61,8 @@ def activate(
 ) -> Activation:
     """Redirect CUDA in this process and its children, as `torchferry run` does with the same options.
 
-    Activations can nest, and be undone in any order. The newest decides the device, `precision` and `gpus`.
-    Strict mode lasts while any strict one is open, and each one sees every finding made while it is open.
+    Activations can nest, and be undone in any order. The newest decides the device, `precision`, `gpus` and
+    `memory`. Strict mode lasts while any strict one is open, and each one sees every finding made while it is open.
 
     >>> import torch
     >>> with activate("cpu", quiet=True):
@@ -72,6 +74,7 @@ def activate(
         precision: The type of autocast regions. "auto" uses the script's type unless this torch would be far too slow
             in it, "keep" uses it regardless, and "fp32", "bf16" and "fp16" name one.
         gpus: How many GPUs the script sees; by default 1, or the local world size. With 0, CUDA stays absent.
+        memory: The memory budget, such as "12GB", or in bytes. By default it is what is free now, less a margin.
         strict: Raise `StrictError` rather than change results or fall back to the CPU.
         quiet: Print neither the opening line nor the summary.
         own: Installed packages that count as the script's own code, and so are told that CUDA is here.
@@ -100,6 +103,7 @@ def activate(
         device=str(device),
         precision=precision,
         gpus=gpus,
+        memory=None if memory is None else parse_size(memory),
         strict=strict,
         quiet=quiet,
         own=[own] if isinstance(own, str) else list(own),

@@ -23,6 +23,7 @@ class Job(NamedTuple):
     device: str = "auto"
     precision: str = "auto"
     gpus: int | None = None
+    memory: int | None = None  # in bytes
     tensor_device: str = "cuda"
     strict: bool = False
     quiet: bool = False

@@ -71,7 +71,7 @@ class _Identity:
             name=self.get_device_name(),
             major=_CAPABILITY[0],
             minor=_CAPABILITY[1],
-            total_memory=self.target.backend.total_memory(self.target.device),
+            total_memory=self.target.budget.total(),
             multi_processor_count=os.cpu_count() or 1,
             max_threads_per_multi_processor=1,
             warp_size=1,
@@ -163,8 +163,8 @@ class _Memory:
     reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
 
     def mem_get_info(self, device: Any = None) -> tuple[int, int]:
-        total = self.target.backend.total_memory(self.target.device)
-        return max(total - self.memory_allocated(), 0), total
+        budget = self.target.budget
+        return max(min(budget.limit(), budget.total()) - budget.used(), 0), budget.total()
 
     def memory_stats_as_nested_dict(self, device: Any = None) -> dict[str, Any]:
         figures = {"current": self.memory_allocated(), "peak": self._peak}
@@ -183,11 +183,10 @@ class _Memory:
         self.target.backend.empty_cache()
 
     def set_per_process_memory_fraction(self, fraction: float, device: Any = None) -> None:
-        self._fraction = fraction
-        if limit := getattr(self.target.backend.module, "set_per_process_memory_fraction", None):
-            limit(float(fraction))
-        else:
-            self.target.log.record(CUDA_FIGURE, "torch.cuda.set_per_process_memory_fraction", "no limit was set")
+        budget = self.target.budget
+        self._fraction, budget.scripts_cap = fraction, int(fraction * budget.total()) or 1
+        if limit := getattr(budget.backend.module, "set_per_process_memory_fraction", None):
+            limit(float(fraction) * budget.total() / budget.backend.total_memory(budget.device))
 
     def get_per_process_memory_fraction(self, device: Any = None) -> float:
         return self._fraction

@@ -12,6 +12,7 @@ from torchferry import _release, _torch
 from torchferry._patch.interceptor import Function
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
+from torchferry.cuda.kernels import losses
 from torchferry.cuda.precision import autocast_state
 from torchferry.tensors import nests
 
@@ -64,31 +65,38 @@ class CudaTable:
             _torch.overloads_of(_IN_THE_WIDEST_TYPE, self._on_cuda),
             lambda types: functools.reduce(torch.promote_types, types),
         )
+        self._register(_torch.overloads_of("cross_entropy_loss", self._on_device) * _release.CAN_WRAP_KERNELS, None)
         passing = dict.fromkeys(_torch.overloads_of(_NOT_CAST, self._on_device), torch.library.fallthrough_kernel)
         register_kernels(patches, self._key, passing)
 
     def _regions_type(self, types: list[torch.dtype]) -> torch.dtype:
         return _torch.autocast_state(self._kind)[1]
 
-    def _register(self, names: list[str], choose_type: ChooseType) -> None:
+    def _register(self, names: list[str], choose_type: ChooseType | None) -> None:
         kernels = {name: self._kernel(name, choose_type) for name in names}
         if _release.CAN_WRAP_KERNELS:
             register_kernels(self._patches, self._key, kernels, with_keyset=True)
         else:
             register_kernels(self._patches, self._key, {n: functools.partial(k, None) for n, k in kernels.items()})
 
-    def _kernel(self, name: str, choose_type: ChooseType) -> Function:
+    def _kernel(self, name: str, choose_type: ChooseType | None) -> Function:
+        """Without `choose_type`, only the operators that it is made of are cast."""
         operator = _torch.find_operator(name)
         native = _torch.kernel_of(name, self._key) if name in self._on_device and _release.CAN_WRAP_KERNELS else None
         autocast = _torch.C.DispatchKeySet(_torch.C._dispatch_key_parse(self._key))
+        is_nll_loss = name in ("aten::nll_loss", "aten::nll_loss2d")
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             in_host_region = self._kind == "cpu" and not (autocast_state.is_on_loan() or _torch.is_compiling())
             if in_host_region and native:
                 return native(keys, *args, **kwargs)
+            if choose_type is None:
+                return operator.decompose(*args, **kwargs)
             tensors = [] if in_host_region else nests.operands([*args, *kwargs.values()])
             types = [tensor.dtype for tensor in tensors if self._is_cast(tensor)]
             with _torch.C._ExcludeDispatchKeyGuard(autocast):
+                if is_nll_loss and types and losses.is_worth_picking(args[0], args[2] if len(args) > 2 else None):
+                    return losses.of_picked_scores(operator, *args)[0]
                 if types and not any(type(v) is torch.dtype for v in (*args, *kwargs.values())):
                     cast = functools.partial(self._cast, choose_type(types))
                     args, kwargs = tuple(map(cast, args)), {key: cast(value) for key, value in kwargs.items()}

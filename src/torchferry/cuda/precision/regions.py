@@ -12,7 +12,7 @@ from torchferry._patch.ledger import Patches
 from torchferry._substitutes import scaler
 from torchferry.amp import policy
 from torchferry.cuda import sides
-from torchferry.cuda.kernels.half_kernels import HalfKernels
+from torchferry.cuda.kernels.installing import Kernels
 from torchferry.cuda.precision import autocast_state, mixed_types
 from torchferry.cuda.precision.autocast_table import CudaTable
 from torchferry.cuda.target import Target
@@ -52,9 +52,9 @@ EMPTY_SCALER_STATE = Rule(
 )
 
 
-def install(patches: Patches, target: Target, half_kernels: HalfKernels) -> None:
+def install(patches: Patches, target: Target, kernels: Kernels) -> None:
     if target.redirects or target.precision in policy.PRECISIONS:
-        regions = _Regions(patches, target, half_kernels)
+        regions = _Regions(patches, target, kernels)
         wrap_method(patches, torch.autocast, "__init__", regions.make_init, Stage.REDIRECT)
         if target.redirects:
             wrap_method(patches, torch.autocast, "__enter__", _make_enter)
@@ -64,8 +64,8 @@ def install(patches: Patches, target: Target, half_kernels: HalfKernels) -> None
 
 
 class _Regions:
-    def __init__(self, patches: Patches, target: Target, half_kernels: HalfKernels) -> None:
-        self._patches, self._target, self._half_kernels = patches, target, half_kernels
+    def __init__(self, patches: Patches, target: Target, kernels: Kernels) -> None:
+        self._patches, self._target, self._kernels = patches, target, kernels
         self._kind = target.kind
         # Asking CUDA would start it, before the script has chosen its GPUs or forked.
         self._has_autocast = self._kind == "cuda" or bool(target.backend.autocast_types(target.device))
@@ -98,7 +98,7 @@ class _Regions:
                     dtype = self._choose_type(kind, dtype)
                 if is_for_the_gpu:
                     self._follow_cudas_table()
-                self._half_kernels.prepare_for(dtype)
+                self._kernels.prepare_for(dtype)
             is_our_float32 = dtype is torch.float32 and (is_for_the_gpu or dtype in self._replacements)
             if switch == self._kind and enabled and not is_our_float32:
                 return original(region, switch, dtype, enabled, cache_enabled)

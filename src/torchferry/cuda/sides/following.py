@@ -19,6 +19,7 @@ from torchferry._patch import c_types, factories, modes
 from torchferry._patch.interceptor import Function, StandIn, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
+from torchferry.cuda.memory.guard import Guard
 from torchferry.cuda.sides import HOST, running
 from torchferry.tensors import nests
 
@@ -41,7 +42,7 @@ DRAWS = frozenset(
 # These make no new tensor on a GPU.
 _PASSED_OVER = frozenset(
     """__get__ __set__ __delete__ __len__ __hash__ size dim ndimension numel stride element_size data_ptr is_contiguous
-    is_floating_point is_complex untyped_storage _set_grad_enabled backward _shape_as_tensor""".split()  # noqa: SIM905
+    is_floating_point is_complex untyped_storage _set_grad_enabled _shape_as_tensor""".split()  # noqa: SIM905
 )
 _SECOND_RESULT_IS_THE_HOSTS = ("_pack_padded_sequence", "_pad_packed_sequence")
 _PLAIN_VALUES = frozenset({*nests.ATOMS, slice, type(...), torch.dtype, torch.Size, torch.device})
@@ -79,8 +80,8 @@ class Follower:
 
     is_transparent = True  # see `modes.are_transparent`
 
-    def __init__(self, kind: str, draw: Lender) -> None:
-        self.draw = draw
+    def __init__(self, kind: str, draw: Lender, guard: Guard) -> None:
+        self.draw, self.guard = draw, guard
         self.handlers: dict[Any, Handler | None] = {}
         self.cast: Lender | None = None
         self.is_on = True
@@ -97,7 +98,12 @@ class Follower:
             handler = self.handlers[func] = self._handler_for(func)
         if handler is _pass_over or not self.is_on:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if handler is not None:
+        if self.guard.must_watch(func, args, kwargs):
+            return self.guard.call(func, args, kwargs or {}, self._follow)
+        return self._follow(func, args, kwargs)
+
+    def _follow(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if (handler := self.handlers[func]) is not None:
             return handler(func, args, kwargs or {})
 
         # Most calls take plain tensors of one side and give one tensor. This is `call` for those, in half the time.
@@ -187,6 +193,8 @@ class Follower:
         draws = name.strip("_") in DRAWS
         if name in _PASSED_OVER:
             return _pass_over
+        if name == "backward":
+            return lambda func, args, kwargs: func(*args, **kwargs)
         if name in _SECOND_RESULT_IS_THE_HOSTS:
             return self._call_with_lengths
         if takes_no_operands(name) and any(func == getattr(*factory) for factory in factories.functions()):
@@ -231,9 +239,9 @@ def _mark_results(side: torch.device, result: Any, operands: Any) -> None:
             _mark_results(side, item, operands)
 
 
-def install(patches: Patches, kind: str, draw: Lender) -> Follower:
+def install(patches: Patches, kind: str, draw: Lender, guard: Guard) -> Follower:
     """Follow this thread, and each that starts from now on. `kind` is the type of the real device."""
-    follower = Follower(kind, draw)
+    follower = Follower(kind, draw, guard)
     if _release.KEEPS_STORAGE_OBJECTS:
         patches.set(torch.UntypedStorage, "_torchferry_side", None)
     follower.join_this_thread()

@@ -192,12 +192,13 @@ class Generators:
             before, seed = list(map(_Real.get_state, self.real)), generator.next_seed(shard or 0)
             seeded = [_Real.get_state(_Real.manual_seed(lender, seed)) for lender in self.real]
             try:
-                return func(*args, **kwargs)
-            finally:
-                self.drawing = None
+                result = func(*args, **kwargs)  # a call that fails draws nothing, so it can be made again
                 with _torch.C.DisableTorchFunction(), _torch.without_dispatch_modes():
                     # Dropout in evaluation draws nothing. Nor does an empty shard, but its rank must keep in step.
                     if shard is not None or not all(map(_are_equal, seeded, map(_Real.get_state, self.real))):
                         generator.advance()
+                return result
+            finally:
+                self.drawing = None
                 for lender, state in zip(self.real, before, strict=True):
                     _Real.set_state(lender, state)

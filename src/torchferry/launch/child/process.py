@@ -61,7 +61,7 @@ class JobScope(Scope):
 
         if not self.job.checking:
             yield atomic_save.ATOMIC_SAVE
-        yield from targets.parts(self.device, _newest_job, pretend=not self.job.checking)
+        yield from targets.parts(self.device, _newest_job, not self.job.checking, _say_once)
         if self.job.checking:
             from torchferry.launch.checking import watching
 
@@ -140,8 +140,17 @@ class JobScope(Scope):
 
 
 def _newest_job() -> jobs.Job:
-    """Return the newest open job, whose options are the ones in force."""
-    return SESSION.scopes(JobScope)[-1].job
+    """Return the newest open job, whose options are the ones in force. If it names no budget, an older one's holds."""
+    *older, job = (scope.job for scope in SESSION.scopes(JobScope))
+    memory = next((each.memory for each in reversed(older) if each.memory), None)
+    return job._replace(memory=memory) if memory and not job.memory else job
+
+
+def _say_once(notice: str) -> None:
+    """Print the notice about memory, in the first of the job's processes that has it."""
+    scope = next((scope for scope in SESSION.scopes(JobScope) if not scope.job.quiet), None)
+    if scope and (scope.job.journal.claim("said-memory") or (scope.is_owner and not scope.job.journal.folder)):
+        summary.say(notice, on_a_new_line=True)
 
 
 def _allowed_names() -> list[str]:

@@ -35,11 +35,11 @@ def _has_hidden_its_gpus(job: Job) -> bool:
     return bool(had_one and was_changed and torch.backends.cuda.is_built() and hardware.leads_to_cuda(job.device))
 
 
-def parts(device: torch.device, options: Callable[[], Job], pretend: bool) -> list[Part]:
+def parts(device: torch.device, options: Callable[[], Job], pretend: bool, say: Callable[[str], object]) -> list[Part]:
     fixes = [fix.part for fix in registry.needed(device.type)]
     lacks_cuda = device.type != "cuda" and options().gpus != 0
     stand_ins = [installing.part(device, options().stand_ins, pretend)] if lacks_cuda else []
-    return [*fixes, cuda.redirect(device, options, pretend), *stand_ins]
+    return [*fixes, cuda.redirect(device, options, pretend, say), *stand_ins]
 
 
 def opening_line(job: Job, device: torch.device) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from torchferry._sizes import size_text
 from torchferry.simulator.core import Core
 from torchferry.simulator.gpu.driver import Driver
-from torchferry.simulator.sizes import size_text
 
 _COUNTS = ("allocation", "active", "segment")
 _SIZES = ("allocated_bytes", "active_bytes", "requested_bytes")

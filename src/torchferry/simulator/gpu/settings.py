@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from torchferry._sizes import parse_size
 from torchferry.errors import SimulatorError
 from torchferry.simulator.options import MOST_GPUS
-from torchferry.simulator.sizes import parse_size
 
 NAME = "NVIDIA GPU (simulated by torchferry)"
 CAPABILITY = (8, 9)  # of an L4 or an RTX 4090
@@ -22,7 +22,7 @@ class Gpus(NamedTuple):
         if number is not None and not (str(number).isdecimal() and 1 <= int(number) <= MOST_GPUS):
             raise SimulatorError(f"{number!r} is not a number of GPUs; write a whole number from 1 to {MOST_GPUS}")
         gpus = cls(None if number is None else int(number))
-        return gpus if memory is None else gpus._replace(memory=parse_size(memory))
+        return gpus if memory is None else gpus._replace(memory=parse_size(memory, SimulatorError))
 
     def to_text(self) -> str:
         return f"cuda {self.number or 'auto'} {self.memory}B"

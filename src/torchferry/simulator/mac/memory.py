@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 
+from torchferry._sizes import size_text
 from torchferry.simulator.core import Core
 from torchferry.simulator.mac.device_limits import HIGH_WATERMARK, LARGEST_BUFFER, LOW_WATERMARK
 from torchferry.simulator.mac.settings import Mac
-from torchferry.simulator.sizes import size_text
 
 # Multiples of the recommended memory.
 _DEFAULT_HIGH, _DEFAULT_LOW, _HIGHEST = 1.7, 1.4, 2.0

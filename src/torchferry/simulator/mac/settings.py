@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from torchferry._sizes import parse_size
 from torchferry._versions import Version, parse_version
 from torchferry.errors import SimulatorError
-from torchferry.simulator.sizes import parse_size
 
 
 class Mac(NamedTuple):
@@ -22,7 +22,7 @@ class Mac(NamedTuple):
             if not re.fullmatch(r"\d\d(\.\d{1,2}(\.\d+)?)?", text := str(macos).strip()):
                 raise SimulatorError(f"{macos!r} is not a macOS version; write it as 14.5 or 26")
             mac = mac._replace(macos=parse_version(text)[:2])
-        return mac if memory is None else mac._replace(memory=parse_size(memory))
+        return mac if memory is None else mac._replace(memory=parse_size(memory, SimulatorError))
 
     def to_text(self) -> str:
         return "{}.{} {}B".format(*self.macos, self.memory) + " linux" * self.keeps_linux

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import re
 
-from torchferry.errors import SimulatorError
 
-
-def parse_size(size: str | int) -> int:
+def parse_size(size: str | int, error: type[Exception] = ValueError) -> int:
     """Return the bytes in a size such as "16GB". Units are binary, as on the boxes of Macs and GPUs."""
     match = re.fullmatch(
         r"(\d+(?:\.\d+)?) *(B|([KMGT])(?:I?B)?)", f"{size}B" if isinstance(size, int) else size.strip().upper()
     )
     count = int(float(match[1]) * 1024 ** ("KMGT".index(match[3]) + 1 if match[3] else 0)) if match else 0
     if not 0 < count < 2**60:
-        raise SimulatorError(f"{size!r} is not a memory size; write it with a unit, as 16GB or 512MB")
+        raise error(f"{size!r} is not a memory size; write it with a unit, as 16GB or 512MB")
     return count
 
 

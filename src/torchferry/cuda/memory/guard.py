@@ -1,0 +1,201 @@
+"""Making each call that could take much memory: room is made before it, and it cannot pass the budget."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchferry import _machine, _torch
+from torchferry._patch.interceptor import Function
+from torchferry._sizes import size_text
+from torchferry.cuda.memory import refusal, saved
+from torchferry.cuda.memory.budget import Budget
+from torchferry.cuda.memory.fence import Fence
+from torchferry.tensors import nests
+
+_MB = 2**20
+_SMALL_CALL = 2**24  # elements that it could make at most
+_SMALL_CALLS_BETWEEN_CHECKS = 64
+_BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_SIZELESS = frozenset({type(None), bool, float, str, slice, type(...), torch.dtype, torch.device, torch.memory_format})
+# These give their result no memory, or only that of a mapped file.
+_TAKE_NOTHING = frozenset(
+    """view view_as transpose permute t unsqueeze squeeze expand expand_as split chunk unbind narrow select detach
+    unflatten item requires_grad_ from_file""".split()  # noqa: SIM905
+)
+_WRITE_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
+
+
+class Guard:
+    """`say` is given the one line that tells of the disk."""
+
+    def __init__(self, budget: Budget, say: Callable[[str], object]) -> None:
+        self.budget, self.fence, self._say = budget, Fence(budget), say
+        self._activations = saved.Activations()
+        self._takes_nothing: dict[Any, bool] = {}
+        self._small_calls = 0
+        self._depth = 0  # of guarded calls, in all threads
+        self._lock = threading.RLock()
+        self._room_after_relief = 2**62  # or the most that there has been since
+        self._disk_error: OSError | None = None
+        self._has_spoken = False
+        if hasattr(os, "register_at_fork"):
+            after_fork = weakref.WeakMethod(self._after_fork)
+            os.register_at_fork(after_in_child=lambda: (method := after_fork()) and method())
+
+    def must_watch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
+        """Return whether a call must go through `call`. Most that are sure to be small are spared its microseconds."""
+        if (takes_nothing := self._takes_nothing.get(func)) is None:
+            takes_nothing = self._takes_nothing[func] = getattr(func, "__name__", "") in _TAKE_NOTHING
+        if takes_nothing:
+            return False
+        self._small_calls += 1
+        if self._small_calls > _SMALL_CALLS_BETWEEN_CHECKS or func in _BACKWARD_PASSES:
+            return True
+        return _most_elements((*args, *kwargs.values()) if kwargs else args) > _SMALL_CALL
+
+    def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any], run: Any = None) -> Any:
+        """Make a call within the budget, through `run(func, args, kwargs)` if that is given.
+
+        If memory runs out, every saved tensor goes to disk and the call is made again, where that is safe.
+        """
+        self._small_calls = 0
+        for may_repeat in (True, False):
+            self._depth += 1
+            try:
+                self._make_room(args, prepare_backward=func in _BACKWARD_PASSES)
+                return run(func, args, kwargs) if run else func(*args, **kwargs)
+            except (RuntimeError, MemoryError) as error:
+                if not refusal.is_an_allocators(error):
+                    raise
+                failure = str(error)  # the error itself would keep the call's tensors
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    self.fence.open()
+            self.fence.open()
+            if not (may_repeat and _is_repeatable(func, kwargs)):
+                break
+            self._relieve(args, 2**62)
+        raise self._refusal(args, failure)
+
+    def _make_room(
+        self, values: Sequence[Any], needed: int = 0, spared: Any = (), prepare_backward: bool = False
+    ) -> None:
+        """Close the fence around what is left of the budget, after moving tensors to disk if that is little."""
+        budget = self.budget
+        if budget.device.type != "cpu":
+            budget.is_device_started = budget.is_device_started or _is_any_on(budget.device, values)
+            if budget.is_device_started:
+                self.fence.limit_the_device()
+        if self._depth > 1 or needed:
+            self.fence.open()  # or it would count as the user's `ulimit -d`
+        private, mapped = _machine.private_memory()
+        limit, used = budget.limit(), budget.used(private)
+        room, reserve = limit - used, max(limit // 10, min(limit // 4, 128 * _MB))
+        # Where little could be moved last time, wait until half of what was left has gone.
+        calm = self._room_after_relief = max(self._room_after_relief, room)
+        if room < min(reserve, calm - max(calm // 2, 2 * _MB)) or 0 < needed > room - reserve // 2:
+            room = self._relieve(values, needed + reserve + reserve // 2, spared)
+            if room < 0:
+                raise self._refusal(values, "")
+            mapped = _machine.private_memory()[1]
+        if prepare_backward and room < used + reserve:
+            self._watch_backward(values, room - reserve)
+        self.fence.close(mapped, room)
+
+    def _relieve(self, values: Sequence[Any], wanted: int, spared: Any = ()) -> int:
+        """Try to have `wanted` bytes of room, and return how many there are."""
+        activations = self._activations
+
+        def search_behind_the_call() -> None:
+            for node in saved.nodes_behind(nests.operands(values)):
+                activations.take_in(node)
+
+        with self._lock, saved.unseen():
+            room, self._disk_error = self._room_once_tidied(), None
+            for search in (search_behind_the_call, activations.take_in_everything):
+                if room < wanted and not self._disk_error:
+                    search()
+                    try:
+                        if activations.evict(wanted - room, spared) and not self._has_spoken:
+                            self._speak()
+                    except OSError as error:
+                        self._disk_error = error.with_traceback(None)
+                    room = self._room_once_tidied()
+                    wanted = wanted // 2  # the wider search is slow, so it is only for when memory is still short
+        self._room_after_relief = room
+        return room
+
+    def _room_once_tidied(self) -> int:
+        """Give freed memory back to the system, and return what is then left of the budget."""
+        if self.budget.is_device_started:
+            self.budget.backend.empty_cache()
+        _machine.trim_heap()
+        return self.budget.limit() - self.budget.used()
+
+    def _watch_backward(self, values: Sequence[Any], room: int) -> None:
+        """If a backward pass could outgrow the room, have each of its nodes make room for what it needs."""
+        with self._lock, saved.unseen():
+            sizes = {node: saved.gradient_bytes(node) for node in saved.nodes_behind(nests.operands(values[:1]))}
+            if sum(sizes.values()) + sum(block.size for block in self._activations.blocks.values()) < room:
+                return
+            for node, size in sizes.items():
+                blocks = self._activations.take_in(node)
+                if (size >= _MB or blocks) and "torchferry-guarded" not in node.metadata:
+                    node.metadata["torchferry-guarded"] = True
+                    node.register_prehook(functools.partial(self._before_node, size, weakref.WeakSet(blocks)))
+
+    def _before_node(self, gradient_bytes: int, blocks: weakref.WeakSet[saved.Block], gradients: Any) -> None:
+        if self._depth:  # the graph may outlive the redirect
+            # A kernel may need its result's size again, and so may the sum with an earlier gradient.
+            self._make_room(gradients, 1 + 2 * gradient_bytes + sum(b.size for b in blocks if b.place), blocks)
+
+    def _refusal(self, values: Sequence[Any], failure: str) -> Exception:
+        with self._lock, saved.unseen():
+            return refusal.out_of_memory(self.budget, self._activations, failure, self._disk_error)
+
+    def _speak(self) -> None:
+        self._has_spoken = True
+        self._say(
+            f"near the memory budget of {size_text(self.budget.limit())}, so tensors saved for the backward pass go to "
+            f"disk, in {self._activations.disk.folder}; results stay the same (--memory sets the budget)"
+        )
+
+    def _after_fork(self) -> None:
+        self.fence.open()
+        self.budget.after_fork()
+        self._depth, self._lock, self._activations = 0, threading.RLock(), saved.Activations()
+
+
+def _most_elements(values: Sequence[Any]) -> float:
+    """Return a bound on the elements of a call's result: the product of its tensors' sizes and its whole numbers."""
+    bound: float = 1
+    for value in values:
+        kind = type(value)
+        if kind is torch.Tensor or kind is torch.nn.Parameter:
+            bound *= value.numel() or 1
+        elif kind is int:
+            bound *= value if value > 1 else 1
+        elif kind not in _SIZELESS:
+            bound *= _most_elements(value) if isinstance(value, tuple | list) and len(value) < 9 else float("inf")
+    return bound
+
+
+def _is_any_on(device: torch.device, values: Sequence[Any]) -> bool:
+    with _torch.C.DisableTorchFunction():
+        return any(getattr(tensor, f"is_{device.type}") for tensor in nests.operands(values))
+
+
+def _is_repeatable(func: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether a call that failed has left no trace: it is one of torch's operators, and writes to nothing."""
+    name, module = getattr(func, "__name__", "_"), getattr(func, "__module__", None) or "torch"
+    writes = name in _WRITE_IN_PLACE or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs
+    is_an_operator = module in ("torch", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional")
+    return is_an_operator and not writes and func not in _BACKWARD_PASSES
