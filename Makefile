@@ -5,7 +5,7 @@ EXTRAS := $(abspath $(VENV))/cuda-packages
 LOCK := requirements/lock.txt
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
-REDIRECT_TESTS := $(patsubst %,tests/cuda/test_%.py,redirect moves tensor_device as_on_a_gpu seeds cuda_autocast half_kernels files_that_name_cuda)
+REDIRECT_TESTS := $(patsubst %,tests/cuda/test_%.py,redirect moves tensor_device as_on_a_gpu seeds cuda_autocast files_that_name_cuda) tests/cuda/kernels
 GPU_TESTS := tests/amp tests/devices tests/export tests/tensors tests/checkpoint/test_checkpoints.py tests/cuda/test_as_on_a_gpu.py \
 	tests/simulator/test_gpu_training.py tests/simulator/test_gpu_failures.py
 PACKAGE_TESTS := tests/stand_ins/test_triton.py tests/cuda/test_quantized_and_zero.py \

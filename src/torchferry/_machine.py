@@ -76,20 +76,6 @@ def free_memory(with_swap: bool) -> int:
     return memory.available + (psutil().swap_memory().free if with_swap else 0)
 
 
-def trim_heap() -> None:
-    """Give the system the freed memory that glibc keeps."""
-    if library := glibc():
-        library.malloc_trim(0)
-
-
-@functools.cache
-def glibc() -> Any:
-    """Return the C library, if it is glibc."""
-    import ctypes
-
-    return library if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim") else None
-
-
 def _pages() -> list[int]:
     """Return Linux's counts of this process's pages. psutil takes ten times as long."""
     file = os.open("/proc/self/statm", os.O_RDONLY)

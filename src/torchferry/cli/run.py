@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
+from torchferry import _heap
 from torchferry._sizes import parse_size
 from torchferry.cli.simulate import simulator_variables
 from torchferry.errors import TorchferryError
@@ -32,6 +33,8 @@ def main(options: argparse.Namespace) -> int:
         from torchferry import devices
 
         devices.device(device)  # raises, listing what is here
+    if not hardware.leads_to_cuda(device):
+        variables.update(_heap.with_huge_pages({**os.environ, **program.assignments}))
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = "-1" if os.name == "nt" else ""  # Windows drops an empty variable
     if report and os.path.isfile(report):  # a run that is killed must not leave an earlier run's

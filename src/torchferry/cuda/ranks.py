@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 import torch
 
+from torchferry import _container
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
@@ -37,6 +39,10 @@ def note_listed_gpus(target: Target) -> None:
 
 def install(patches: Patches, target: Target) -> None:
     cores = torch.get_num_threads()
+    # torch counts the machine's cores. Under a container's quota, more threads than that only wait for each other.
+    if (quota := _container.cores() or cores) < cores and not os.environ.keys() & {_THREADS, "MKL_NUM_THREADS"}:
+        patches.on_undo(functools.partial(torch.set_num_threads, cores))
+        torch.set_num_threads(cores := quota)
 
     def share_of(ranks: int, operator: str) -> int | None:
         """Return each rank's threads, or None if there is nothing to share or the user has chosen."""

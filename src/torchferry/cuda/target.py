@@ -127,6 +127,10 @@ class Target:
         """Whether the entry point that is running was called by the script's own code, which is told of CUDA."""
         return self.pretend and callsite.is_own(callsite.caller())
 
+    def is_on_a_gpu(self) -> bool:
+        """Whether the real device's kernel that is running stands for CUDA's, and not for the host's or for MPS's."""
+        return sides.is_gpu(sides.running.side) if self.kind == "cpu" else self.view.machine == "cuda"
+
     def gpu(self, index: int | None) -> torch.device:
         """Return the device that plays the GPU of an index."""
         return sides.gpu(self.kind, index) if self.pretend else self.device

@@ -29,6 +29,7 @@ class _Pretended:
 
     gpu: Callable[[], torch.device] | None = None  # returns the device that plays the current GPU
     generators: Callable[[], dict[str, torch.Generator]] | None = None  # by each GPU's name; "cuda" is the current one
+    has_fused_attention = False  # whether torch's attention keeps no scores, whatever its dropout and widths
     # Calls a function that reads tensors on the host, so that a CUDA graph records it as one operator.
     as_one_operator: Callable[..., Any] = staticmethod(lambda function, *args: function(*args))
 

@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchferry import _release, _torch
+from torchferry import _release, _torch, devices
 from torchferry._patch.interceptor import Function, Stage, wrap_function
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
-from torchferry.cuda import sides
 from torchferry.cuda.kernels import attention_blocks, pieces
 from torchferry.cuda.target import Target
 
@@ -30,9 +29,8 @@ def install(patches: Patches, target: Target) -> None:
     key = target.kind.upper()
 
     def is_fused(*args: Any, **kwargs: Any) -> bool:
-        is_on_a_gpu = sides.is_gpu(sides.running.side) if key == "CPU" else target.view.machine == "cuda"
         with _torch.C.DisableTorchFunction():
-            return is_on_a_gpu and _can_be_fused(*args, **kwargs)
+            return target.is_on_a_gpu() and _can_be_fused(*args, **kwargs)
 
     def attend(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
         is_one_type = args[0].dtype is args[1].dtype is args[2].dtype
@@ -62,6 +60,7 @@ def install(patches: Patches, target: Target) -> None:
         register_kernels(patches, level, {name: kernel}, with_keyset=True)
     blocks = {_EFFICIENT: attention_blocks.forward, f"{_EFFICIENT}_backward": attention_blocks.backward}
     register_kernels(patches, key, blocks)
+    patches.set(devices.pretended, "has_fused_attention", True)
     if key == "MPS":
         wrap_function(patches, torch.nn.functional, "scaled_dot_product_attention", make_direct, Stage.REDIRECT)
 

@@ -38,7 +38,9 @@ class _Call:
         self._heads = max(most // (self._rows * keys), 1)
         self._future = raw.full((self._rows,) * 2, -math.inf, dtype=torch.float32, device=device).triu_(1)
         if p:
-            self._masks: Any = dropout.Masks(seed, p) if self.query.is_cpu else _device_generator(device, seed)
+            self._masks: Any = (
+                dropout.Masks(seed, p) if self.query.is_cpu else torch.Generator(device.type).manual_seed(seed)
+            )
 
     def groups(self) -> Iterator[tuple[tuple[slice, slice], tuple[slice, slice], Tensor, Tensor, Tensor]]:
         """Yield where each group's queries and keys are, and then its scaled queries, keys and values."""
@@ -77,11 +79,6 @@ class _Call:
         if weights.is_cpu:
             return self._masks.next(weights.numel()).view(weights.shape)
         return raw.empty_like(weights).bernoulli_(1 - self._p, generator=self._masks)
-
-
-def _device_generator(device: torch.device, seed: int) -> torch.Generator:
-    """Return a generator of the real device itself, which the redirect does not take for a GPU's."""
-    return torch.Generator(torch.device(f"{device.type}")).manual_seed(seed)
 
 
 def flat(heads: Tensor) -> Tensor:

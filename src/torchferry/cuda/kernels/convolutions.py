@@ -74,8 +74,11 @@ def _forward(native: Function, emulated: set[torch.dtype], keys: Any, *args: Any
     is_widened = input.dtype in emulated
     if input.numel() * max(weight.shape[:2]) <= PIECE * input.shape[1] and weight.numel() <= _LARGEST_WIDENED:
         return cast(native(keys, *map(widened, args)), input.dtype) if is_widened else native(keys, *args)
-    # An empty batch gives the result's shape, or torch's own error for a call that is wrong.
-    cuts = _Cuts(input, weight, native(keys, input[:0], *args[1:]).shape[1:].numel(), options, is_widened)
+    try:
+        of_a_sample = native(keys, input[:0], *args[1:]).shape[1:].numel()  # an empty batch gives the result's shape
+    except RuntimeError:
+        return native(keys, *args)  # which says what is wrong, with the call's own shapes
+    cuts = _Cuts(input, weight, of_a_sample, options, is_widened)
 
     def product(samples: slice, outputs: slice, inputs: slice) -> Tensor:
         added = None if bias is None or inputs.start else widened(bias[outputs]) if is_widened else bias[outputs]

@@ -1,6 +1,6 @@
-"""A GPU's dropout on the CPU: it keeps one byte for each element, and takes its masks from raw random bits.
+"""A GPU's dropout, which keeps one byte for each element. The CPU's and MPS's keep a mask of the input's type.
 
-torch's own keeps a mask of the input's type, and draws a double for each element, which takes ten times as long.
+On the CPU its masks come from raw random bits. torch draws a double for each element, which takes ten times as long.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
 from torchferry.cuda.kernels import pieces
 from torchferry.cuda.kernels.pieces import raw
+from torchferry.cuda.target import Target
 
 _LEVELS = 2**16
 
@@ -42,14 +43,22 @@ def new_seed() -> Tensor:
     return raw.empty((), dtype=torch.int64, device="cpu").random_()
 
 
-def install(patches: Patches) -> None:
-    plain = {"aten::native_dropout": _dropout, "aten::native_dropout_backward": _backward}
-    composite = {"aten::dropout": _out_of_place, "aten::dropout_": _in_place}
-    levels = {
-        "CPU": {name: _kernel(name, "CPU", kernel) for name, kernel in {**plain, **composite}.items()},
-        "AutogradCPU": {name: _kernel(name, "AutogradCPU", kernel) for name, kernel in composite.items()},
-    }
-    for level, kernels in levels.items():
+def install(patches: Patches, target: Target) -> None:
+    def is_for_a_gpu(input: Tensor, p: float, train: bool) -> bool:
+        is_dense = input.is_floating_point() and input.layout is torch.strided and input.numel() > 0
+        return train and 0 < p < 1 and is_dense and target.is_on_a_gpu() and not _torch.is_compiling()
+
+    def out_of_place(input: Tensor, p: float, train: bool) -> Tensor | None:
+        return raw.native_dropout(input, p, True)[0] if is_for_a_gpu(input, p, train) else None
+
+    def in_place(input: Tensor, p: float, train: bool) -> Tensor | None:
+        return None if (result := out_of_place(input, p, train)) is None else input.copy_(result)
+
+    key, composite = target.kind.upper(), {"aten::dropout": out_of_place, "aten::dropout_": in_place}
+    plain = {"aten::native_dropout": _dropout, "aten::native_dropout_backward": _backward} if key == "CPU" else {}
+    levels = {key: {**plain, **composite}, f"Autograd{key}": composite}
+    built = {level: {name: _kernel(name, level, ours[name]) for name in ours} for level, ours in levels.items()}
+    for level, kernels in built.items():
         register_kernels(patches, level, kernels, with_keyset=True)
 
 
@@ -60,19 +69,6 @@ def _kernel(name: str, key: str, ours: Function) -> Function:
         return native(keys, *args) if (result := ours(*args)) is None else result
 
     return kernel
-
-
-def _is_for_a_gpu(input: Tensor, p: float, train: bool) -> bool:
-    is_dense = input.is_floating_point() and input.layout is torch.strided and input.numel() > 0
-    return train and 0 < p < 1 and sides.is_gpu(sides.running.side) and is_dense and not _torch.is_compiling()
-
-
-def _out_of_place(input: Tensor, p: float, train: bool) -> Tensor | None:
-    return raw.native_dropout(input, p, True)[0] if _is_for_a_gpu(input, p, train) else None
-
-
-def _in_place(input: Tensor, p: float, train: bool) -> Tensor | None:
-    return input.copy_(raw.native_dropout(input, p, True)[0]) if _is_for_a_gpu(input, p, train) else None
 
 
 def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor] | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _release, _torch
+from torchferry import _heap, _release, _torch
 from torchferry._patch import factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.kernels import register_kernels
@@ -33,9 +33,8 @@ class Kernels:
         moves.add_handler(patches, self._on_move, Stage.OBSERVE, ["half", "bfloat16", "type"])
         factories.add_handler(patches, self._on_creation, Stage.OBSERVE)
         wrap_method(patches, _torch.TORCH._utils, "_rebuild_tensor", self._make_rebuild)
-        if self._is_possible and target.kind == "cpu":
-            dropout.install(patches)  # MPS's own keeps a byte for each element
         if self._is_possible and target.kind in ("cpu", "mps"):
+            dropout.install(patches, target)
             attention.install(patches, target)
 
     def prepare_for(self, dtype: torch.dtype) -> None:
@@ -68,6 +67,8 @@ class Kernels:
             self._for_size.undo()  # or the new kernels would take the old ones for torch's own
         self._for_size = Patches()
         self._patches.on_undo(self._for_size.undo)
+        _heap.map_large_blocks(True)
+        self._for_size.on_undo(lambda: _heap.map_large_blocks(False))
         kernels = {**products.kernels(emulated), **convolutions.kernels(emulated)}
         register_kernels(self._for_size, "CPU", kernels, with_keyset=True)
 

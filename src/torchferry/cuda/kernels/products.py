@@ -17,7 +17,7 @@ from torchferry._patch.interceptor import Function
 from torchferry.cuda.kernels import pieces
 from torchferry.cuda.kernels.pieces import cast, raw, widened
 
-_TILE = 2**21  # elements
+_TILE = 2**20  # elements
 _FEWEST_FOR_ONEDNN = 2**24  # multiplications; it generates code for each new shape
 _NARROWEST_FOR_ONEDNN = 16
 # With this few rows, the CPU's own kernel is done before the other matrix could be converted.

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _machine, _torch
+from torchferry import _heap, _machine, _torch
 from torchferry._patch.interceptor import Function
 from torchferry._sizes import size_text
 from torchferry.cuda.memory import refusal, saved
@@ -20,6 +20,7 @@ from torchferry.cuda.memory.fence import Fence
 from torchferry.tensors import nests
 
 _MB = 2**20
+_SEEN, _TAKEN = "torchferry-guarded", "torchferry-taken"  # in a node's metadata
 _SMALL_CALL = 2**24  # elements that it could make at most
 _SMALL_CALLS_BETWEEN_CHECKS = 64
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -137,20 +138,29 @@ class Guard:
         """Give freed memory back to the system, and return what is then left of the budget."""
         if self.budget.is_device_started:
             self.budget.backend.empty_cache()
-        _machine.trim_heap()
+        _heap.trim()
         return self.budget.limit() - self.budget.used()
 
     def _watch_backward(self, values: Sequence[Any], room: int) -> None:
         """If a backward pass could outgrow the room, have each of its nodes make room for what it needs."""
         with self._lock, saved.unseen():
             sizes = {node: saved.gradient_bytes(node) for node in saved.nodes_behind(nests.operands(values[:1]))}
-            if sum(sizes.values()) + sum(block.size for block in self._activations.blocks.values()) < room:
+            if sum(sizes.values()) + sum(block.size for block in self._activations.blocks) < room:
                 return
             for node, size in sizes.items():
                 blocks = self._activations.take_in(node)
-                if (size >= _MB or blocks) and "torchferry-guarded" not in node.metadata:
-                    node.metadata["torchferry-guarded"] = True
+                if _SEEN not in node.metadata and (size >= _MB or blocks):
                     node.register_prehook(functools.partial(self._before_node, size, weakref.WeakSet(blocks)))
+                    node.register_hook(self._after_node)
+                    node.metadata[_SEEN] = True
+
+    def _after_node(self, gradients: Any, _: Any) -> None:
+        """Take in what a backward pass saves for a second one. Once the engine has a gradient, it is out of reach."""
+        if torch.is_grad_enabled():
+            with self._lock, saved.unseen():
+                for node in saved.nodes_behind(nests.operands(gradients), stop_at=_TAKEN):
+                    self._activations.take_in(node)
+                    node.metadata[_TAKEN] = True
 
     def _before_node(self, gradient_bytes: int, blocks: weakref.WeakSet[saved.Block], gradients: Any) -> None:
         if self._depth:  # the graph may outlive the redirect

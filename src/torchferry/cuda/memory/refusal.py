@@ -32,13 +32,13 @@ def out_of_memory(budget: Budget, activations: saved.Activations, failure: str, 
     optimizers = [each for each in found if isinstance(each, torch.optim.Optimizer)]
     states = [state for each in optimizers for state in getattr(each, "state", {}).values() if isinstance(state, dict)]
     activations.take_in_everything()
-    blocks = list(activations.blocks.values())
+    blocks = list(activations.blocks)
 
     counted: set[int] = set()
     of_weights, of_gradients = _bytes_of(weights, counted), _bytes_of([each.grad for each in weights], counted)
     of_state = _bytes_of([value for state in states for value in state.values()], counted)
     of_activations = _bytes_of([each for each in found if getattr(each, "requires_grad", False)], counted)
-    of_activations += sum(block.size for block in blocks if block.storage._cdata not in counted)
+    of_activations += sum(block.size for block in blocks if block.place or block.storage._cdata not in counted)
     on_disk = sum(block.size for block in blocks if block.place)
     of_the_model = of_weights + of_gradients + of_state
     of_the_rest = max(budget.used() - of_the_model - of_activations + on_disk, 0)

@@ -1,7 +1,7 @@
 """The tensors that autograd keeps for the backward pass: finding them, and moving their memory to disk and back.
 
 Each is put in a `Box`, through hooks that are added after it was saved. A storage that only boxes hold is written out
-and emptied in place, so its tensors keep their strides, versions and side.
+whole, so its tensors come back with their strides, and still share their memory.
 """
 
 from __future__ import annotations
@@ -24,24 +24,24 @@ from torchferry.cuda.memory.disk import Disk, Place
 
 _SMALLEST = 2**13  # below this, a box and a write cost as much as they save
 _RAW = "_raw_saved_"
+_raw: Any = _torch.C._VariableFunctions
+_below_transforms: Any = getattr(_torch.C, "_DisableFuncTorch", None)
 _func: Any = getattr(_torch.C, "_functorch", None)
 
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    """Keep our own handling of tensors from the script's modes and transforms."""
-    with (
-        _torch.C.DisableTorchFunction(),
-        _torch.without_dispatch_modes(),
-        getattr(_torch.C, "_DisableFuncTorch", contextlib.nullcontext)(),
-    ):
-        yield
+    """Keep our own handling of tensors from the script's modes."""
+    with _torch.C.DisableTorchFunction(), _torch.without_dispatch_modes():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
 
 
 class Block:
     """One storage, in memory or on disk."""
 
     def __init__(self, storage: Any) -> None:
+        storage._torchferry_block = weakref.ref(self)
         self.storage, self.size = storage, storage.nbytes()
         self.boxes: weakref.WeakSet[Box] = weakref.WeakSet()
         self.place: Place | None = None
@@ -50,25 +50,41 @@ class Block:
 
     def evict(self, disk: Disk) -> int:
         """Move it to disk if only its boxes hold it. Returns the bytes that this frees."""
-        with self.lock:
+        with self.lock, _below_transforms():
             holders = _torch.C._storage_Use_Count(self.storage._cdata) - 1  # one is `self.storage`
-            if self.place or holders != len(self.boxes) or not self.storage.resizable() or not self.storage.nbytes():
+            is_its_own = self.storage.resizable() and self.storage.nbytes() == self.size  # and not numpy's or FSDP's
+            if self.place or holders != len(self.boxes) or not is_its_own:
                 return 0
             self.place = disk.write(self.storage)
-            self.storage.resize_(0)
-            return self.place.size
+            self._move_to(self._new_storage(0))
+            return self.size
 
     def load(self) -> None:
         if self.place:
-            self.storage.resize_(self.place.size)
-            self.place.read_into(self.storage)
+            self.place.read_into(storage := self._new_storage(self.size))
+            self._move_to(storage)
             self.place = None
+
+    def _new_storage(self, size: int) -> Any:
+        """Return a storage on the same side. MPS's cannot be resized."""
+        storage = _raw.empty(size, dtype=torch.uint8, device=self.storage.device).untyped_storage()
+        vars(storage).update(vars(self.storage))
+        return storage
+
+    def _move_to(self, storage: Any) -> None:
+        for box in list(self.boxes):
+            view = _raw.empty(0, dtype=box.tensor.dtype, device=storage.device)
+            _torch.C._TensorBase.set_(view, storage, *(box.geometry if storage.nbytes() else ()))
+            _torch.C._set_conj(view, box.tensor.is_conj())
+            _torch.C._set_neg(view, box.tensor.is_neg())
+            box.tensor.data = view  # which keeps its count of versions
+        self.storage = storage
 
 
 class Box:
     """What autograd holds in place of a saved tensor."""
 
-    __slots__ = ("__weakref__", "block", "tensor", "version", "wrappers")
+    __slots__ = ("__weakref__", "block", "geometry", "tensor", "version", "wrappers")
 
     def __init__(self, tensor: torch.Tensor, version: int | None = None) -> None:
         self.tensor, self.version = tensor, version
@@ -81,18 +97,19 @@ class Box:
             level = _func.maybe_get_level(self.tensor)
             if _func.is_batchedtensor(self.tensor):
                 batch_dim = _func.maybe_get_bdim(self.tensor)
-                self.wrappers.append((_func._add_batch_dim(plain.new_empty(1), 0, level), batch_dim))
+                self.wrappers.append((_func._add_batch_dim(_raw.empty(1, device=plain.device), 0, level), batch_dim))
             elif not _func.is_dead_tensor_wrapper(self.tensor):
                 # An empty tensor of the same level tells later whether that transform is still running.
-                self.wrappers.append((_func._wrap_for_grad(plain.new_empty(0), level), None))
+                self.wrappers.append((_func._wrap_for_grad(_raw.empty(0, device=plain.device), level), None))
             self.tensor = _func.get_unwrapped(self.tensor)
         self.tensor, self.block = plain.detach(), block
+        self.geometry = plain.storage_offset(), plain.shape, plain.stride()
         block.boxes.add(self)
 
     def open(self) -> torch.Tensor:
         if self.block is None:
             return self.tensor
-        with unseen(), self.block.lock:
+        with unseen(), self.block.lock, _below_transforms():
             if self.version not in (None, self.tensor._version):  # autograd does not check what hooks hold
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "
@@ -115,7 +132,7 @@ class Activations:
 
     def __init__(self) -> None:
         self.disk = Disk()
-        self.blocks: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+        self.blocks: weakref.WeakSet[Block] = weakref.WeakSet()
 
     def take_in(self, node: Any) -> list[Block]:
         """Box what a node has saved, and return the blocks that it needs."""
@@ -146,7 +163,7 @@ class Activations:
     def evict(self, size: int, spared: Iterable[Block] = ()) -> int:
         """Move blocks to disk, those needed last first, until `size` bytes are free. Returns the bytes freed."""
         freed = 0
-        for block in sorted(set(self.blocks.values()) - set(spared), key=lambda block: block.last_use):
+        for block in sorted(set(self.blocks) - set(spared), key=lambda block: block.last_use):
             if freed >= size:
                 break
             freed += block.evict(self.disk)
@@ -156,11 +173,13 @@ class Activations:
         blocks = []
         for entry in entries:
             if entry.unpack_hook is None and self._is_worth_a_box(entry.data):
-                entry.register_hooks(lambda tensor: Box(tensor, _unwrapped(tensor)._version), Box.open)
+                _put_in_a_box(entry)
             for box in _boxes_in(entry.data):
                 if box.block is None and self._is_worth_a_box(box.tensor):
                     storage = (plain := _unwrapped(box.tensor)).untyped_storage()
-                    box.join(self.blocks.setdefault(storage._cdata, Block(storage)), plain)
+                    with _below_transforms():
+                        box.join(block := getattr(storage, "_torchferry_block", bool)() or Block(storage), plain)
+                    self.blocks.add(block)
                 if box.block is not None:
                     box.block.last_use = max(box.block.last_use, position)
                     blocks.append(box.block)
@@ -174,18 +193,18 @@ class Activations:
         plain = _unwrapped(tensor)
         if plain is not tensor and (plain.requires_grad or type(plain) is not torch.Tensor):
             return False  # an outer derivative needs the tensor itself
-        is_dense = plain.layout is torch.strided and not (plain.is_nested or plain.is_meta)
+        is_dense = plain.layout is torch.strided and not (plain.is_nested or plain.is_meta or plain.is_quantized)
         return is_dense and _torch.C._has_storage(plain) and plain.untyped_storage().nbytes() >= _SMALLEST
 
 
-def nodes_behind(tensors: Iterable[torch.Tensor]) -> set[Any]:
-    """Return every node of the graphs that lead to these tensors."""
+def nodes_behind(tensors: Iterable[torch.Tensor], stop_at: str = "") -> set[Any]:
+    """Return every node of the graphs that lead to these tensors, as far as those with `stop_at` in their metadata."""
     pending, nodes = [], set()
     for tensor in tensors:
         with contextlib.suppress(RuntimeError):  # a view whose base was changed may have no valid node
             pending.append(tensor.grad_fn)
     while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
+        if (node := pending.pop()) is not None and node not in nodes and not (stop_at and stop_at in node.metadata):
             nodes.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return nodes
@@ -227,6 +246,13 @@ def box_what_hooks_keep(patches: Patches) -> None:
         return init
 
     wrap_method(patches, torch.autograd.graph.saved_tensors_hooks, "__init__", make)
+
+
+def _put_in_a_box(entry: Any) -> None:
+    with contextlib.nullcontext() if _torch.is_wrapped_by_func(entry.data) else _below_transforms():
+        # torch does this too, and if it failed there the entry would be left broken.
+        version = _unwrapped(entry.data.detach())._version
+        entry.register_hooks(lambda tensor: Box(tensor, version), Box.open)
 
 
 def _boxes_in(packed: Any) -> list[Box]:

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor
 
-from torchferry import _release, _torch
+from torchferry import _release, _torch, devices
 
 _SCORES_IN_A_BLOCK = 2**21
 _FEWEST_ROWS = 32
-# Up to here a call keeps its scores for the backward pass, as torch's own does. Beyond, it computes them again.
-_MOST_KEPT_SCORES = 2**26
+# Up to here a call keeps its scores for the backward pass. Beyond, it computes them again.
+_MOST_KEPT_SCORES = 2**16
 
 
 class Band(NamedTuple):
@@ -81,7 +81,8 @@ def kept_scores(q: Tensor, k: Tensor, v: Tensor, options: Options) -> int:
     batch, queries, heads, width = q.shape
     keys = k.shape[1]
     is_fused = _release.HAS_CPU_FLASH_ATTENTION and q.device.type == "cpu" and width == v.shape[-1]
-    if not is_fused or options.dropout or options.softcap or options.slopes is not None:
+    is_fused = (is_fused and not options.dropout) or devices.pretended.has_fused_attention
+    if not is_fused or options.softcap or options.slopes is not None or getattr(options.bias, "requires_grad", False):
         return batch * heads * queries * keys
     needs_mask = _causal_flag(options.band, queries, keys, options.band.shift(queries, keys)) is None
     return queries * keys if needs_mask else 0

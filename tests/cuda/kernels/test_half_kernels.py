@@ -31,7 +31,9 @@ HEAVY = {
     "conv2d": lambda x: F.conv2d(x, x[..., :3, :3], x[:, 0, 0, 0]),
     "channels_last": lambda x: F.conv2d(x.contiguous(memory_format=torch.channels_last), x[..., :3, :3]),
     "conv_transpose2d": lambda x: F.conv_transpose2d(x[:, :2], x[..., :3, :3], stride=2),
-    "attention": lambda x: F.scaled_dot_product_attention(x, x.flip(0), x, is_causal=True),
+    "attention": lambda x: F.scaled_dot_product_attention(
+        *(t.transpose(1, 2) for t in (x, x.flip(0), x)), is_causal=True
+    ),
 }
 
 
