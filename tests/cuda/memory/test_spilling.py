@@ -205,9 +205,9 @@ def test_a_call_that_runs_out_is_made_again_with_the_same_random_numbers(torchfe
     monkeypatch.setattr(guard.refusal, "is_an_allocators", lambda error: failures.append(1) or refusal(error))
 
     def program(x, weights):
-        loss = chain(x, weights[:18])
-        return loss, F.dropout(x.expand(16, -1, -1))[:, 0].clone(), torch.rand(3, device="cuda")
+        loss = chain(x, weights[:22])
+        return loss, F.dropout(x.expand(24, -1, -1))[:, 0].clone(), torch.rand(3, device="cuda")
 
     free = within(None, torchferry_device, program)
-    torch.testing.assert_close(within("270MB", torchferry_device, program), free, rtol=0, atol=0)
+    torch.testing.assert_close(within("340MB", torchferry_device, program), free, rtol=0, atol=0)
     assert failures and written

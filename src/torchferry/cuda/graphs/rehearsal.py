@@ -81,15 +81,16 @@ def call_and_wait(collective: Any, /, *args: Any, **kwargs: Any) -> Any:
 def restoring(tensors: list[torch.Tensor], generator: torch.Generator | None) -> Iterator[None]:
     """Undo the block's writes to the tensors, and its draws from the generator."""
     saved = [(memory, memory.clone()) for memory in map(bytes_under, tensors)]
-    state = None if generator is None else generator.get_state()
+    # A device's kernel may take its seed from the CPU's generator.
+    states = [(each, each.get_state()) for each in (generator, torch.default_generator) if generator and each]
     try:
         yield
     finally:
         for memory, before in saved:
             if not torch.equal(memory, before):  # it may be read-only
                 memory.copy_(before)
-        if generator is not None and state is not None:
-            generator.set_state(state)
+        for each, state in states:
+            each.set_state(state)
 
 
 def _span(tensor: torch.Tensor) -> int:

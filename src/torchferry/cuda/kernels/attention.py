@@ -26,17 +26,25 @@ _aten: Any = torch.ops.aten
 
 
 def install(patches: Patches, target: Target) -> None:
-    key = target.kind.upper()
-
     def is_fused(*args: Any, **kwargs: Any) -> bool:
         with _torch.C.DisableTorchFunction():
             return target.is_on_a_gpu() and _can_be_fused(*args, **kwargs)
 
-    def attend(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
-        is_one_type = args[0].dtype is args[1].dtype is args[2].dtype
-        if is_one_type and is_fused(*args, **kwargs):
-            return _attend(functools.partial(native, keys), *args, **kwargs)
+    def on_the_cpu(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if args[0].dtype is args[1].dtype is args[2].dtype and is_fused(*args, **kwargs):
+            return pieces.unfollowed(_attend)(functools.partial(native, keys), *args, **kwargs)
         return native(keys, *args, **kwargs)
+
+    def on_mps(rest_of_the_call: Function, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Go ahead of MPS's fixes, since checkpointing needs the same dropout with a gradient and without."""
+        if not (is_fused(query, key, value, *args, **kwargs) and query.is_mps):
+            return rest_of_the_call(query, key, value, *args, **kwargs)
+        if dtype := _torch.autocast_type("mps"):
+            query, key, value = (pieces.cast(each, dtype) for each in (query, key, value))
+        attend = functools.partial(_attend, rest_of_the_call)
+        return (attend if query.dtype is key.dtype is value.dtype else rest_of_the_call)(
+            query, key, value, *args, **kwargs
+        )
 
     def backward(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Any:
         """Let autograd follow the blocks for a second derivative, which the CPU's and MPS's attention allow."""
@@ -44,25 +52,18 @@ def install(patches: Patches, target: Target) -> None:
             return attention_blocks.backward(*args, **kwargs)
         return native(keys, *args, **kwargs)
 
-    def make_direct(rest_of_the_call: Function) -> Function:
-        """Pass over MPS's fix for dropout without a gradient. Checkpointing needs the same mask with and without."""
-
-        def attention(*args: Any, **kwargs: Any) -> Any:
-            has_dropout = kwargs.get("dropout_p") or any(args[4:5])
-            is_ours = has_dropout and is_fused(*args, **kwargs) and (args[0] if args else kwargs["query"]).is_mps
-            return (_aten.scaled_dot_product_attention.default if is_ours else rest_of_the_call)(*args, **kwargs)
-
-        return attention
-
-    wrapped = [(key, _ATTENTION, attend), (f"Autograd{key}", _ATTENTION, attend)]
-    wrapped += [(f"Autograd{key}", f"{_EFFICIENT}_backward", backward)]
+    key = target.kind.upper()
+    wrapped = [(f"Autograd{key}", f"{_EFFICIENT}_backward", backward)]
+    if key == "CPU":  # only a kernel knows the side of a call that torch makes inside another
+        wrapped += [(level, _ATTENTION, on_the_cpu) for level in ("CPU", "AutogradCPU")]
+    else:
+        make = functools.partial(functools.partial, on_mps)
+        wrap_function(patches, torch.nn.functional, "scaled_dot_product_attention", make, Stage.REDIRECT)
     for level, name, kernel in [(at, n, functools.partial(k, _torch.kernel_of(n, at))) for at, n, k in wrapped]:
         register_kernels(patches, level, {name: kernel}, with_keyset=True)
     blocks = {_EFFICIENT: attention_blocks.forward, f"{_EFFICIENT}_backward": attention_blocks.backward}
     register_kernels(patches, key, blocks)
     patches.set(devices.pretended, "has_fused_attention", True)
-    if key == "MPS":
-        wrap_function(patches, torch.nn.functional, "scaled_dot_product_attention", make_direct, Stage.REDIRECT)
 
 
 def _can_be_fused(
@@ -91,20 +92,24 @@ def _can_be_fused(
         fit = fit and attn_mask.dtype in (torch.bool, *_TYPES) and attn_mask.device == query.device
     is_allowed = _torch.C._get_flash_sdp_enabled() or _torch.C._get_mem_efficient_sdp_enabled()
     is_transformed = _torch.C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return fit and is_allowed and not (is_transformed or _torch.is_compiling())
+    return (
+        fit
+        and is_allowed
+        and not (is_transformed or _torch.is_compiling() or (query.is_mps and _torch.C._is_tracing()))
+    )
 
 
-@pieces.unfollowed
 def _attend(
     native: Function,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None = None,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
+    mask = attn_mask
     needs = [each is not None and each.requires_grad and torch.is_grad_enabled() for each in (query, key, value, mask)]
     if query.is_cpu:
         is_dense = all(each.stride(-1) == 1 for each in (query, key, value))

@@ -56,7 +56,7 @@ def install(patches: Patches, target: Target) -> None:
 
     key, composite = target.kind.upper(), {"aten::dropout": out_of_place, "aten::dropout_": in_place}
     plain = {"aten::native_dropout": _dropout, "aten::native_dropout_backward": _backward} if key == "CPU" else {}
-    levels = {key: {**plain, **composite}, f"Autograd{key}": composite}
+    levels: dict[str, dict[str, Any]] = {key: {**plain, **composite}, f"Autograd{key}": composite}
     built = {level: {name: _kernel(name, level, ours[name]) for name in ours} for level, ours in levels.items()}
     for level, kernels in built.items():
         register_kernels(patches, level, kernels, with_keyset=True)

@@ -69,8 +69,9 @@ class Kernels:
         self._patches.on_undo(self._for_size.undo)
         _heap.map_large_blocks(True)
         self._for_size.on_undo(lambda: _heap.map_large_blocks(False))
-        kernels = {**products.kernels(emulated), **convolutions.kernels(emulated)}
-        register_kernels(self._for_size, "CPU", kernels, with_keyset=True)
+        if self._is_possible and self._target.kind == "cpu":
+            kernels = {**products.kernels(emulated), **convolutions.kernels(emulated)}
+            register_kernels(self._for_size, "CPU", kernels, with_keyset=True)
 
     def _note(self, dtype: torch.dtype) -> None:
         self._target.types_named.add(dtype)
@@ -81,14 +82,10 @@ class Kernels:
             self._install_for_size(set())
         return tensor
 
-    def _waits_for_size(self) -> bool:
-        return self._for_size is None and self._is_possible and self._target.kind == "cpu"
-
     def _on_move(self, move: moves.Move) -> bool:
         if (dtype := move.dtype or move.tensor.dtype) in WIDER:
             self._note(dtype)
-        if self._waits_for_size():
-            self._note_size(move.tensor)
+        self._note_size(move.tensor)
         return False
 
     def _on_creation(self, call: factories.Creation) -> None:
@@ -97,7 +94,7 @@ class Kernels:
             self._note(dtype)
         elif call.args and str(getattr(call.args[0], "dtype", "") if call.source is None else "") == "float16":
             self._note(torch.float16)  # a numpy array
-        if self._waits_for_size():
+        if self._for_size is None:
             call.afterwards += (self._note_size,)
 
     def _make_rebuild(self, original: Function) -> Function:

@@ -46,7 +46,7 @@ def _kernel(name: str, emulated: set[torch.dtype], multiply: Function) -> Functi
     @pieces.unfollowed
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         *added, left, right = args
-        out = added[0] if stem.endswith("_") else kwargs.get("out")
+        out: Any = added[0] if stem.endswith("_") else kwargs.get("out")
         if left.dtype in emulated:
             is_ours = not (left.dim() == right.dim() == 2 and len(left) <= _FEW_ROWS and right.stride(0) == 1)
         else:
@@ -84,7 +84,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
         return False
     # With `set_float32_matmul_precision("medium")`, torch itself multiplies in bfloat16 where it can.
     is_free = torch.backends.mkldnn.enabled and _torch.C._get_fp32_precision_getter("mkldnn", "matmul") != "bf16"
-    return is_onednn_faster() and is_free and min(*left.shape, right.shape[1]) >= _NARROWEST_FOR_ONEDNN
+    return is_onednn_faster() and bool(is_free) and min(*left.shape, right.shape[1]) >= _NARROWEST_FOR_ONEDNN
 
 
 def _product(multiply: Function, left: Tensor, right: Tensor, added: Tensor | None, beta: Any, alpha: Any) -> Tensor:

@@ -24,7 +24,8 @@ class Budget:
         self.scripts_cap: int | None = None  # from `torch.cuda.set_per_process_memory_fraction`
         self._start = _machine.private_memory()[0]
         self._default: int | None = None
-        self._limit, self._next_survey, self._surveyed_for = 0, 0.0, (requested(), self.scripts_cap)
+        self._limit, self._next_survey = 0, 0.0
+        self._surveyed_for: object = None
 
     def used(self, private: int | None = None) -> int:
         """Return the bytes taken. `private` is the process's private memory, if the caller has just read it."""

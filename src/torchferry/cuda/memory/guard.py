@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +20,9 @@ from torchferry.cuda.memory.budget import Budget
 from torchferry.cuda.memory.fence import Fence
 from torchferry.tensors import nests
 
-_MB = 2**20
+_MB, _ALL = 2**20, 2**62
 _SEEN, _TAKEN = "torchferry-guarded", "torchferry-taken"  # in a node's metadata
+_FOR_CODE = 96 * _MB  # the pages of torch's libraries that a step reads in
 _SMALL_CALL = 2**24  # elements that it could make at most
 _SMALL_CALLS_BETWEEN_CHECKS = 64
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -30,6 +32,7 @@ _TAKE_NOTHING = frozenset(
     """view view_as transpose permute t unsqueeze squeeze expand expand_as split chunk unbind narrow select detach
     unflatten item requires_grad_ from_file""".split()  # noqa: SIM905
 )
+_OPERATORS_HOMES = "torch torch._C._nn torch._ops.aten torch._tensor torch.functional torch.nn.functional".split()  # noqa: SIM905
 _WRITE_IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 
 
@@ -43,9 +46,9 @@ class Guard:
         self._small_calls = 0
         self._depth = 0  # of guarded calls, in all threads
         self._lock = threading.RLock()
-        self._room_after_relief = 2**62  # or the most that there has been since
+        self._room_after_relief = _ALL  # or the most that there has been since
         self._disk_error: OSError | None = None
-        self._has_spoken = False
+        self._next_search, self._has_spoken = 0.0, False
         if hasattr(os, "register_at_fork"):
             after_fork = weakref.WeakMethod(self._after_fork)
             os.register_at_fork(after_in_child=lambda: (method := after_fork()) and method())
@@ -83,8 +86,8 @@ class Guard:
             self.fence.open()
             if not (may_repeat and _is_repeatable(func, kwargs)):
                 break
-            self._relieve(args, 2**62)
-        raise self._refusal(args, failure)
+            self._relieve(args, _ALL)
+        raise self._refusal(failure)
 
     def _make_room(
         self, values: Sequence[Any], needed: int = 0, spared: Any = (), prepare_backward: bool = False
@@ -105,34 +108,36 @@ class Guard:
         if room < min(reserve, calm - max(calm // 2, 2 * _MB)) or 0 < needed > room - reserve // 2:
             room = self._relieve(values, needed + reserve + reserve // 2, spared)
             if room < 0:
-                raise self._refusal(values, "")
+                raise self._refusal("")
             mapped = _machine.private_memory()[1]
         if prepare_backward and room < used + reserve:
             self._watch_backward(values, room - reserve)
-        self.fence.close(mapped, room)
+        self.fence.close(mapped, room - min(limit // 20, _FOR_CODE))
 
     def _relieve(self, values: Sequence[Any], wanted: int, spared: Any = ()) -> int:
         """Try to have `wanted` bytes of room, and return how many there are."""
-        activations = self._activations
-
-        def search_behind_the_call() -> None:
-            for node in saved.nodes_behind(nests.operands(values)):
-                activations.take_in(node)
-
         with self._lock, saved.unseen():
             room, self._disk_error = self._room_once_tidied(), None
-            for search in (search_behind_the_call, activations.take_in_everything):
-                if room < wanted and not self._disk_error:
-                    search()
-                    try:
-                        if activations.evict(wanted - room, spared) and not self._has_spoken:
-                            self._speak()
-                    except OSError as error:
-                        self._disk_error = error.with_traceback(None)
-                    room = self._room_once_tidied()
-                    wanted = wanted // 2  # the wider search is slow, so it is only for when memory is still short
+            if room < wanted:
+                for node in saved.nodes_behind(nests.operands(values)):
+                    self._activations.take_in(node)
+                room = self._evict(wanted - room, spared)
+            # A search of the whole process is slow, so it gets a twentieth of the time until nothing else will do.
+            if room < wanted // 2 and (room < 0 or wanted == _ALL or time.monotonic() > self._next_search):
+                started = time.monotonic()
+                self._activations.take_in_everything()
+                self._next_search = started + 20 * (time.monotonic() - started)
+                room = self._evict(wanted - room, spared)
         self._room_after_relief = room
         return room
+
+    def _evict(self, size: int, spared: Any) -> int:
+        try:
+            if self._activations.evict(size, spared) and not self._has_spoken:
+                self._speak()
+        except OSError as error:
+            self._disk_error = error.with_traceback(None)
+        return self._room_once_tidied()
 
     def _room_once_tidied(self) -> int:
         """Give freed memory back to the system, and return what is then left of the budget."""
@@ -147,6 +152,7 @@ class Guard:
             sizes = {node: saved.gradient_bytes(node) for node in saved.nodes_behind(nests.operands(values[:1]))}
             if sum(sizes.values()) + sum(block.size for block in self._activations.blocks) < room:
                 return
+            self._next_search = 0.0
             for node, size in sizes.items():
                 blocks = self._activations.take_in(node)
                 if _SEEN not in node.metadata and (size >= _MB or blocks):
@@ -164,10 +170,13 @@ class Guard:
 
     def _before_node(self, gradient_bytes: int, blocks: weakref.WeakSet[saved.Block], gradients: Any) -> None:
         if self._depth:  # the graph may outlive the redirect
-            # A kernel may need its result's size again, and so may the sum with an earlier gradient.
-            self._make_room(gradients, 1 + 2 * gradient_bytes + sum(b.size for b in blocks if b.place), blocks)
+            with saved.unseen():
+                given = sum(each.numel() * each.element_size() for each in nests.operands(gradients))
+            # A kernel may copy each of its tensors to another layout or type, and a node cannot be run again.
+            handled = gradient_bytes + given + sum(block.size for block in blocks)
+            self._make_room(gradients, 1 + 2 * handled + sum(block.size for block in blocks if block.place), blocks)
 
-    def _refusal(self, values: Sequence[Any], failure: str) -> Exception:
+    def _refusal(self, failure: str) -> Exception:
         with self._lock, saved.unseen():
             return refusal.out_of_memory(self.budget, self._activations, failure, self._disk_error)
 
@@ -205,7 +214,7 @@ def _is_any_on(device: torch.device, values: Sequence[Any]) -> bool:
 
 def _is_repeatable(func: Any, kwargs: dict[str, Any]) -> bool:
     """Return whether a call that failed has left no trace: it is one of torch's operators, and writes to nothing."""
-    name, module = getattr(func, "__name__", "_"), getattr(func, "__module__", None) or "torch"
+    name, module = getattr(func, "__name__", "_").partition(".")[0], getattr(func, "__module__", None) or "torch"
     writes = name in _WRITE_IN_PLACE or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs
-    is_an_operator = module in ("torch", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional")
+    is_an_operator = module in _OPERATORS_HOMES
     return is_an_operator and not writes and func not in _BACKWARD_PASSES

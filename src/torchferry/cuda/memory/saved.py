@@ -32,9 +32,8 @@ _func: Any = getattr(_torch.C, "_functorch", None)
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
     """Keep our own handling of tensors from the script's modes."""
-    with _torch.C.DisableTorchFunction(), _torch.without_dispatch_modes():
-        with torch.inference_mode(False), torch.no_grad():
-            yield
+    with _torch.C.DisableTorchFunction(), _torch.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class Block:
@@ -137,7 +136,7 @@ class Activations:
     def take_in(self, node: Any) -> list[Block]:
         """Box what a node has saved, and return the blocks that it needs."""
         blocks = []
-        for name in _saved_names(type(node)) if _release.SHOWS_SAVED_TENSORS else ():
+        for name in _saved_names(node.__class__) if _release.SHOWS_SAVED_TENSORS else ():
             with contextlib.suppress(RuntimeError):  # it is freed or was modified, which the backward pass will say
                 entries = getattr(node, name)
                 entries = [entry for entry in (entries if type(entries) is tuple else [entries]) if entry is not None]
@@ -178,7 +177,8 @@ class Activations:
                 if box.block is None and self._is_worth_a_box(box.tensor):
                     storage = (plain := _unwrapped(box.tensor)).untyped_storage()
                     with _below_transforms():
-                        box.join(block := getattr(storage, "_torchferry_block", bool)() or Block(storage), plain)
+                        block = getattr(storage, "_torchferry_block", lambda: None)() or Block(storage)
+                        box.join(block, plain)
                     self.blocks.add(block)
                 if box.block is not None:
                     box.block.last_use = max(box.block.last_use, position)
@@ -199,7 +199,8 @@ class Activations:
 
 def nodes_behind(tensors: Iterable[torch.Tensor], stop_at: str = "") -> set[Any]:
     """Return every node of the graphs that lead to these tensors, as far as those with `stop_at` in their metadata."""
-    pending, nodes = [], set()
+    pending: list[Any] = []
+    nodes = set()
     for tensor in tensors:
         with contextlib.suppress(RuntimeError):  # a view whose base was changed may have no valid node
             pending.append(tensor.grad_fn)
@@ -276,5 +277,5 @@ def _check_versions(node: Any, raw_name: str) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith(_RAW)]

@@ -37,7 +37,7 @@ DRAWS = frozenset(
     rrelu_with_noise rrelu_with_noise_functional gumbel_softmax fractional_max_pool2d fractional_max_pool3d
     fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices lstm gru rnn_tanh rnn_relu kaiming_uniform
     scaled_dot_product_attention scaled_dot_product_attention_math multi_head_attention_forward svd_lowrank pca_lowrank
-    lobpcg""".split()  # noqa: SIM905
+    lobpcg scaled_dot_product_efficient_attention""".split()  # noqa: SIM905
 )
 # These make no new tensor on a GPU.
 _PASSED_OVER = frozenset(

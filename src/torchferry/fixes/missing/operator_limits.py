@@ -96,7 +96,7 @@ def _guard(log: Log, name: str, native: Function, /, *args: Any, **kwargs: Any) 
 
 def _is_no_limit(error: Exception) -> bool:
     """Return whether an error must stand: another fix's refusal, or a lack of the memory that the CPU shares."""
-    return isinstance(error, TorchferryError) or "out of memory" in str(error) or "Invalid buffer size" in str(error)
+    return isinstance(error, TorchferryError) or _torch.is_out_of_memory(error) or "Invalid buffer size" in str(error)
 
 
 def _is_on_one_device(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
