@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -177,6 +178,22 @@ def test_the_host_can_still_map_and_reserve_more_than_the_budget(tmp_path):
     with ferry.activate("cpu", memory="200MB", quiet=True):
         mapped, untouched = torch.from_file(str(path), size=2**28), np.zeros(2**27)
         assert mapped[: 2**20].cuda().add_(1).sum() + untouched[0] == 2**20
+
+
+@on_linux
+def test_threads_leave_the_data_limit_as_it_was():
+    import resource
+    from concurrent.futures import ThreadPoolExecutor
+
+    before, interval = resource.getrlimit(resource.RLIMIT_DATA), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ferry.activate("cpu", quiet=True), ThreadPoolExecutor(4) as pool:
+            x = torch.ones(2**13, device="cuda")
+            assert all(pool.map(lambda _: (x + x)[0] == 2, range(5000)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert resource.getrlimit(resource.RLIMIT_DATA) == before
 
 
 def test_the_script_is_shown_the_budget_and_its_own_fraction_holds(torchferry_device):

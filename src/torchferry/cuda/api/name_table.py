@@ -63,7 +63,7 @@ GROUPS = (
         "device_memory_used mem_get_info memory_stats memory_stats_as_nested_dict memory_summary empty_cache "
         "reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached set_per_process_memory_fraction "
         "get_per_process_memory_fraction",
-        "Real memory figures; on the CPU, the process's resident memory",
+        "Real memory figures; on the CPU, the process's resident memory. What is free is what the budget leaves",
     ),
     Group("honoured", "elsewhere", " ".join(TYPE_NAMES), "Tensors of that type on the real device"),
     Group(

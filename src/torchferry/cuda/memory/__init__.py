@@ -4,7 +4,7 @@
 - A run that fits is left alone. Saved tensors get their hooks only once memory is short (`saved.py`), so autograd's own
   checks, the script's hooks and `torch.func` work as ever.
 - Only memory that nothing but the backward pass can reach goes to disk (`disk.py`), so no result can change.
-- An allocation that is too large fails before it is touched (`fence.py`), and the error is the one that CUDA raises.
+- An allocation that is too large fails before it is touched (`data_limit.py`), with the error that CUDA raises.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def install(patches: Patches, guard: Guard) -> None:
 
     moves.add_handler(patches, on_move, Stage.OBSERVE)
     saved.box_what_hooks_keep(patches)
-    patches.on_undo(guard.fence.remove)
+    patches.on_undo(guard.budget.release_the_device)
 
 
 class _GuardedCalls:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 
 import torch
 
 from torchferry import _container, _machine, _torch, devices
+from torchferry.cuda.memory import data_limit
 
+_USERS_RATIO = "PYTORCH_MPS_HIGH_WATERMARK_RATIO"
+_DEFAULT_FRACTIONS = {"mps": 1.7}  # of the device's memory, that its allocator gives out
 _LARGEST_MARGIN = 2**30
 _SECONDS_BETWEEN_SURVEYS = 0.1
 
@@ -25,6 +27,7 @@ class Budget:
         self._start = _machine.private_memory()[0]
         self._default: int | None = None
         self._limit, self._next_survey = 0, 0.0
+        self._device_limit: int | None = None
         self._surveyed_for: object = None
 
     def used(self, private: int | None = None) -> int:
@@ -52,6 +55,21 @@ class Budget:
         total = self.backend.total_memory(self.device)
         return min(total, self.share()) if self.requested() else total
 
+    def limit_the_device(self) -> None:
+        """Hold the device's allocator to the budget, unless the user has set its limit and named no budget."""
+        is_users = self.scripts_cap or (_USERS_RATIO in os.environ and not self.requested())
+        if not is_users and (limit := self.share()) != self._device_limit:
+            self._device_limit = limit
+            self._set_fraction(max(limit, 1) / self.backend.total_memory(self.device))
+
+    def release_the_device(self) -> None:
+        if self._device_limit is not None:
+            self._set_fraction(float("inf"))
+
+    def _set_fraction(self, fraction: float) -> None:
+        if limit := getattr(self.backend.module, "set_per_process_memory_fraction", None):
+            limit(min(fraction, _DEFAULT_FRACTIONS.get(self.device.type, 1.0)))
+
     def _survey(self) -> int:
         # Other processes, such as a DataLoader's workers, may have grown. They get half of the margin.
         sources = _free_memory(with_swap=self.requested() is not None)
@@ -68,15 +86,12 @@ def _margin(total: int) -> int:
 
 def _local_ranks() -> int:
     world = torch.distributed.get_world_size() if _torch.is_distributed() else 1
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or world)
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or max(world // int(os.environ.get("SLURM_NNODES") or 1), 1))
 
 
 def _free_memory(with_swap: bool) -> Iterator[tuple[int, int]]:
     """Yield the free and the total bytes under each limit: the machine's, a container's, and `ulimit -d`."""
     yield _machine.free_memory(with_swap), _machine.physical_memory()
-    if sys.platform == "linux":
-        import resource
-
-        yield from _container.memory_limits()
-        if (limit := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
-            yield limit - _machine.private_memory()[1], limit
+    yield from _container.memory_limits()
+    if limit := data_limit.users():
+        yield limit - _machine.private_memory()[1], limit

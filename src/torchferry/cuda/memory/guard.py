@@ -15,9 +15,8 @@ import torch
 from torchferry import _heap, _machine, _torch
 from torchferry._patch.interceptor import Function
 from torchferry._sizes import size_text
-from torchferry.cuda.memory import refusal, saved
+from torchferry.cuda.memory import data_limit, refusal, saved
 from torchferry.cuda.memory.budget import Budget
-from torchferry.cuda.memory.fence import Fence
 from torchferry.tensors import nests
 
 _MB, _ALL = 2**20, 2**62
@@ -40,7 +39,7 @@ class Guard:
     """`say` is given the one line that tells of the disk."""
 
     def __init__(self, budget: Budget, say: Callable[[str], object]) -> None:
-        self.budget, self.fence, self._say = budget, Fence(budget), say
+        self.budget, self._say = budget, say
         self._activations = saved.Activations()
         self._takes_nothing: dict[Any, bool] = {}
         self._small_calls = 0
@@ -82,8 +81,7 @@ class Guard:
             finally:
                 self._depth -= 1
                 if not self._depth:
-                    self.fence.open()
-            self.fence.open()
+                    data_limit.restore()
             if not (may_repeat and _is_repeatable(func, kwargs)):
                 break
             self._relieve(args, _ALL)
@@ -92,14 +90,12 @@ class Guard:
     def _make_room(
         self, values: Sequence[Any], needed: int = 0, spared: Any = (), prepare_backward: bool = False
     ) -> None:
-        """Close the fence around what is left of the budget, after moving tensors to disk if that is little."""
+        """Hold allocations to what is left of the budget, after moving tensors to disk if that is little."""
         budget = self.budget
         if budget.device.type != "cpu":
             budget.is_device_started = budget.is_device_started or _is_any_on(budget.device, values)
             if budget.is_device_started:
-                self.fence.limit_the_device()
-        if self._depth > 1 or needed:
-            self.fence.open()  # or it would count as the user's `ulimit -d`
+                budget.limit_the_device()
         private, mapped = _machine.private_memory()
         limit, used = budget.limit(), budget.used(private)
         room, reserve = limit - used, max(limit // 10, min(limit // 4, 128 * _MB))
@@ -112,10 +108,11 @@ class Guard:
             mapped = _machine.private_memory()[1]
         if prepare_backward and room < used + reserve:
             self._watch_backward(values, room - reserve)
-        self.fence.close(mapped, room - min(limit // 20, _FOR_CODE))
+        data_limit.lower(mapped, room - min(limit // 20, _FOR_CODE))
 
     def _relieve(self, values: Sequence[Any], wanted: int, spared: Any = ()) -> int:
         """Try to have `wanted` bytes of room, and return how many there are."""
+        data_limit.restore()  # for this work itself
         with self._lock, saved.unseen():
             room, self._disk_error = self._room_once_tidied(), None
             if room < wanted:
@@ -177,6 +174,7 @@ class Guard:
             self._make_room(gradients, 1 + 2 * handled + sum(block.size for block in blocks if block.place), blocks)
 
     def _refusal(self, failure: str) -> Exception:
+        data_limit.restore()
         with self._lock, saved.unseen():
             return refusal.out_of_memory(self.budget, self._activations, failure, self._disk_error)
 
@@ -188,7 +186,6 @@ class Guard:
         )
 
     def _after_fork(self) -> None:
-        self.fence.open()
         self.budget.after_fork()
         self._depth, self._lock, self._activations = 0, threading.RLock(), saved.Activations()
 
