@@ -36,7 +36,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "torchscript: needs torch.jit's compiler, which torch 2.16 removed")
     config.addinivalue_line("markers", "smoke: starts a Python, and `make test` runs it all the same")
     config.addinivalue_line("markers", "starts_python: given to each test that uses the `shell` fixture")
-    config.addinivalue_line("markers", "slow: given to each of those that is not marked smoke")
+    config.addinivalue_line("markers", "slow: left to `make test-all`; given to each of those that is not marked smoke")
 
 
 def pytest_itemcollected(item):

@@ -162,6 +162,6 @@ def test_an_entry_point_has_one_wrapper_with_everything_on(call):
         call()
     names = [frame.name for frame in traceback.extract_tb(caught.tb) if frame.filename != __file__]
     assert names in (
-        ["create", "call", "__torch_function__", "_follow", "<lambda>", "call"],
+        ["create", "call", "__torch_function__", "call", "_follow", "<lambda>", "call"],
         ["move_tensor", "run_handlers"],
     )

@@ -217,6 +217,12 @@ def test_checkpointing_repeats_attentions_mask(real, use_reentrant):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def test_attention_under_transforms(real):
+    x = torch.randn(3, 2, 2, 5, 8)
+    gradients = torch.func.vmap(torch.func.grad(lambda x: F.scaled_dot_product_attention(x, x, x).square().sum()))
+    torch.testing.assert_close(gradients(x.cuda()).cpu(), gradients(x), rtol=1e-4, atol=1e-4)
+
+
 def test_attention_has_a_second_derivative(real):
     start, mask, results = torch.randn(2, 2, 5, 8), torch.randn(5, 5), []
     for device in ("cuda", "cpu"):  # with a learned mask, the host's is the plain implementation

@@ -25,7 +25,8 @@ TRAINING = """
     from torch import nn
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
-    peak = lambda: int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) >> 10
+    status = lambda name: int(open("/proc/self/status").read().split(name + ":")[1].split()[0]) >> 10
+    peak = lambda: status("VmHWM") - status("RssFile")
     idle = peak()
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(40))).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -94,6 +95,10 @@ TOO_LARGE = {
     "repeat": lambda: torch.ones(2, device="cuda").repeat(2**14, 2**14),
     "move": lambda: torch.ones(1).expand(2**29).cuda(),
     "backward": lambda: torch.ones(1, device="cuda", requires_grad=True).expand(2**29)[0].backward(),
+    "square": lambda: torch.eye(2**14, device="cuda"),
+    "by its values": lambda: torch.nn.functional.one_hot(torch.full((8,), 2**24, device="cuda")),
+    "by a float": lambda: torch.nn.functional.interpolate(torch.ones(1, 1, 8, 8, device="cuda"), scale_factor=2048.0),
+    "a few large ones": lambda: [x.tanh() for x in [torch.ones(2**22, device="cuda")] * 30],
     "many small ones": lambda: [torch.ones(2**14, device="cuda") for _ in range(2**14)],
 }
 
@@ -194,6 +199,27 @@ def test_threads_leave_the_data_limit_as_it_was():
     finally:
         sys.setswitchinterval(interval)
     assert resource.getrlimit(resource.RLIMIT_DATA) == before
+
+
+@on_linux
+@pytest.mark.torch_from(2, 5)
+@pytest.mark.torchscript
+def test_scripted_code_keeps_to_the_budget():
+    with ferry.activate("cpu", memory="200MB", quiet=True), pytest.raises(torch.OutOfMemoryError):
+        torch.jit.trace(lambda x: x[:, None] * x, torch.ones(2).cuda())(torch.ones(2**14).cuda())
+
+
+@on_linux
+def test_a_process_that_starts_during_a_call_has_the_users_data_limit():
+    def show():
+        return subprocess.getoutput("ulimit -d")
+
+    before, seen = show(), []
+    with ferry.activate("cpu", memory="1GB", quiet=True):
+        x = torch.ones(1, device="cuda", requires_grad=True)
+        x.register_hook(lambda gradient: seen.append(show()))
+        x.backward()
+    assert seen == [before]
 
 
 def test_the_script_is_shown_the_budget_and_its_own_fraction_holds(torchferry_device):

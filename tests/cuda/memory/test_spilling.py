@@ -5,12 +5,13 @@ import gc
 import pytest
 import torch
 import torch.nn.functional as F
+from host import IS_LINUX
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchferry as ferry
 from torchferry import _heap, _release
-from torchferry.cuda.memory import disk, guard
+from torchferry.cuda.memory import disk
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works"),
@@ -144,7 +145,9 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "plain")) for name in PROGRAMS]
+)
 def test_what_does_not_fit_gives_the_same_bits(torchferry_device, written, name):
     free = within(None, torchferry_device, PROGRAMS[name])
     assert not written
@@ -200,14 +203,23 @@ def test_a_graph_outlives_its_activation(written):
     assert written and model[0][0].weight.grad.any()
 
 
-def test_a_call_that_runs_out_is_made_again_with_the_same_random_numbers(torchferry_device, written, monkeypatch):
-    failures, refusal = [], guard.refusal.is_an_allocators
-    monkeypatch.setattr(guard.refusal, "is_an_allocators", lambda error: failures.append(1) or refusal(error))
-
-    def program(x, weights):
-        loss = chain(x, weights[:22])
-        return loss, F.dropout(x.expand(24, -1, -1))[:, 0].clone(), torch.rand(3, device="cuda")
-
-    free = within(None, torchferry_device, program)
-    torch.testing.assert_close(within("340MB", torchferry_device, program), free, rtol=0, atol=0)
-    assert failures and written
+@pytest.mark.skipif(not IS_LINUX, reason="only there does the CPU's allocation fail")
+@pytest.mark.parametrize(
+    ("flag", "call"),
+    [
+        ("--device=cpu", "torch.nn.functional.dropout(x[0, :1].expand(2**26))"),
+        pytest.param("--simulate", "torch.rand(2**26, device='cuda')", marks=pytest.mark.simulator),
+    ],
+)
+def test_a_call_that_runs_out_is_made_again_with_the_same_random_numbers(shell, flag, call):
+    script = f"""
+        import sys, torch
+        torch.manual_seed(0)
+        x = torch.ones(2**11, 2**11, device="cuda", requires_grad=True)
+        for _ in range(24):
+            x = x.tanh()
+        print("still in memory", file=sys.stderr)
+        print({call}[:64].tolist(), torch.rand(3, device="cuda").tolist())
+        """
+    free, capped = shell.run(script, flag), shell.run(script, flag, "--memory=560MB")
+    assert capped.stdout == free.stdout and capped.stderr.index("still in memory") < capped.stderr.index("disk")

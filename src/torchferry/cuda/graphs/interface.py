@@ -93,7 +93,8 @@ class CUDAGraph:
         if self._graphs.capture and self._graphs.capture.is_recording():
             problem = "A graph cannot be replayed in a capture"
             raise self._graphs.misuse("replay", problem, "Run its code there instead.")
-        self._captured("replay").run()
+        run, follower = self._captured("replay").run, self._graphs.target.follower
+        follower.guard.call(run, (), {}) if follower else run()
 
     def reset(self) -> None:
         if self._capture:

@@ -17,7 +17,7 @@ import torch
 from torchferry._patch import modes, moves
 from torchferry._patch.interceptor import Stage
 from torchferry._patch.ledger import Patches
-from torchferry.cuda.memory import saved
+from torchferry.cuda.memory import data_limit, saved
 from torchferry.cuda.memory.guard import Guard
 
 
@@ -30,6 +30,7 @@ def install(patches: Patches, guard: Guard) -> None:
         return False
 
     moves.add_handler(patches, on_move, Stage.OBSERVE)
+    data_limit.keep_from_children(patches)
     saved.box_what_hooks_keep(patches)
     patches.on_undo(guard.budget.release_the_device)
 

@@ -6,12 +6,16 @@ is lowered only while torch is at work, since it also counts mapped files and un
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
 from typing import Any
 
 import torch
+
+from torchferry._patch.interceptor import Function
+from torchferry._patch.ledger import Patches
 
 resource: Any = __import__("resource") if sys.platform == "linux" else None
 
@@ -22,6 +26,7 @@ _STACK = 2**23 + 2**20
 class _State:
     lock = threading.RLock()
     users: tuple[int, int] | None = None  # the soft and the hard limit, while they are replaced
+    starting = 0  # how many child processes are being started
 
 
 def users() -> int | None:
@@ -36,6 +41,8 @@ def lower(mapped: int, room: int) -> None:
     if resource:
         limit = mapped + max(room, 0) + _STACK * (torch.get_num_threads() + 2)
         with _State.lock:
+            if _State.starting:
+                return
             soft, hard = _State.users = _State.users or resource.getrlimit(resource.RLIMIT_DATA)
             resource.setrlimit(resource.RLIMIT_DATA, (limit if soft < 0 else min(limit, soft), hard))
 
@@ -47,8 +54,32 @@ def restore() -> None:
             _State.users = None
 
 
+def keep_from_children(patches: Patches) -> None:
+    """Keep the user's limit in place while any thread starts a process, which would hold ours for life."""
+
+    def make(original: Function) -> Function:
+        @functools.wraps(original)
+        def start(*args: Any, **kwargs: Any) -> Any:
+            with _State.lock:
+                _State.starting += 1
+                restore()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                with _State.lock:
+                    _State.starting -= 1
+
+        return start
+
+    if resource:
+        patches.when_imported("subprocess", lambda module: patches.wrap(module.Popen, "_execute_child", make))
+        patches.when_imported("multiprocessing.util", lambda module: patches.wrap(module, "spawnv_passfds", make))
+        for name in ("system", "posix_spawn", "posix_spawnp"):
+            patches.wrap(os, name, make)
+
+
 def _after_fork() -> None:
-    _State.lock = threading.RLock()
+    _State.lock, _State.starting = threading.RLock(), 0
     restore()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _heap, _machine, _torch
+from torchferry import _heap, _machine, _release, _torch
 from torchferry._patch.interceptor import Function
 from torchferry._sizes import size_text
 from torchferry.cuda.memory import data_limit, refusal, saved
@@ -22,10 +23,14 @@ from torchferry.tensors import nests
 _MB, _ALL = 2**20, 2**62
 _SEEN, _TAKEN = "torchferry-guarded", "torchferry-taken"  # in a node's metadata
 _FOR_CODE = 96 * _MB  # the pages of torch's libraries that a step reads in
-_SMALL_CALL = 2**24  # elements that it could make at most
-_SMALL_CALLS_BETWEEN_CHECKS = 64
+_MOST_UNWATCHED = 2**24  # elements that calls may make between two checks
+_WIDEST_ELEMENT, _LEAST_CHARGE = 16, 2**12
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_SIZELESS = frozenset({type(None), bool, float, str, slice, type(...), torch.dtype, torch.device, torch.memory_format})
+# Like elementwise operators, these make no more elements than the product of their tensors' sizes.
+_BOUNDED = frozenset(
+    """linear matmul mm bmm addmm sum mean max min argmax softmax log_softmax layer_norm dropout gelu mse_loss
+    cross_entropy reshape flatten contiguous to float half cat stack embedding __getitem__ __setitem__""".split()  # noqa: SIM905
+)
 # These give their result no memory, or only that of a mapped file.
 _TAKE_NOTHING = frozenset(
     """view view_as transpose permute t unsqueeze squeeze expand expand_as split chunk unbind narrow select detach
@@ -41,8 +46,8 @@ class Guard:
     def __init__(self, budget: Budget, say: Callable[[str], object]) -> None:
         self.budget, self._say = budget, say
         self._activations = saved.Activations()
-        self._takes_nothing: dict[Any, bool] = {}
-        self._small_calls = 0
+        self._kinds: dict[Any, str] = {}
+        self._unwatched: float = 0  # elements that may still be made before the next check
         self._depth = 0  # of guarded calls, in all threads
         self._lock = threading.RLock()
         self._room_after_relief = _ALL  # or the most that there has been since
@@ -53,22 +58,19 @@ class Guard:
             os.register_at_fork(after_in_child=lambda: (method := after_fork()) and method())
 
     def must_watch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
-        """Return whether a call must go through `call`. Most that are sure to be small are spared its microseconds."""
-        if (takes_nothing := self._takes_nothing.get(func)) is None:
-            takes_nothing = self._takes_nothing[func] = getattr(func, "__name__", "") in _TAKE_NOTHING
-        if takes_nothing:
-            return False
-        self._small_calls += 1
-        if self._small_calls > _SMALL_CALLS_BETWEEN_CHECKS or func in _BACKWARD_PASSES:
-            return True
-        return _most_elements((*args, *kwargs.values()) if kwargs else args) > _SMALL_CALL
+        """Return whether a call must go through `call`. Those that are sure to fit are spared its microseconds."""
+        if (kind := self._kinds.get(func)) is None:
+            kind = self._kinds[func] = _kind_of(str(getattr(func, "__name__", "")))
+        if kind != "bounded":
+            return kind == "unknown"
+        self._unwatched -= _product_of_sizes((*args, *kwargs.values()) if kwargs else args) + _LEAST_CHARGE
+        return self._unwatched < 0
 
     def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any], run: Any = None) -> Any:
         """Make a call within the budget, through `run(func, args, kwargs)` if that is given.
 
         If memory runs out, every saved tensor goes to disk and the call is made again, where that is safe.
         """
-        self._small_calls = 0
         for may_repeat in (True, False):
             self._depth += 1
             try:
@@ -108,6 +110,7 @@ class Guard:
             mapped = _machine.private_memory()[1]
         if prepare_backward and room < used + reserve:
             self._watch_backward(values, room - reserve)
+        self._unwatched = min(room // _WIDEST_ELEMENT, _MOST_UNWATCHED)
         data_limit.lower(mapped, room - min(limit // 20, _FOR_CODE))
 
     def _relieve(self, values: Sequence[Any], wanted: int, spared: Any = ()) -> int:
@@ -190,18 +193,26 @@ class Guard:
         self._depth, self._lock, self._activations = 0, threading.RLock(), saved.Activations()
 
 
-def _most_elements(values: Sequence[Any]) -> float:
-    """Return a bound on the elements of a call's result: the product of its tensors' sizes and its whole numbers."""
-    bound: float = 1
+def _kind_of(name: str) -> str:
+    """Return what is known of the memory that a function takes: that it is "none", "bounded" or "unknown"."""
+    if name in _TAKE_NOTHING:
+        return "none"
+    operator = getattr(torch.ops.aten, name, None) if name[:1].isalpha() and _release.HAS_OPERATOR_TAGS else None
+    overloads = [getattr(operator, each) for each in getattr(operator, "overloads", list)()]
+    return "bounded" if name in _BOUNDED or any(torch.Tag.pointwise in each.tags for each in overloads) else "unknown"
+
+
+def _product_of_sizes(values: Sequence[Any]) -> float:
+    product: float = 1
     for value in values:
         kind = type(value)
         if kind is torch.Tensor or kind is torch.nn.Parameter:
-            bound *= value.numel() or 1
-        elif kind is int:
-            bound *= value if value > 1 else 1
-        elif kind not in _SIZELESS:
-            bound *= _most_elements(value) if isinstance(value, tuple | list) and len(value) < 9 else float("inf")
-    return bound
+            product *= value.numel() or 1
+        elif kind is tuple or kind is list:
+            product *= _product_of_sizes(value) * (len(value) or 1) if len(value) < 9 else math.inf
+        elif isinstance(value, torch.Tensor):
+            return math.inf  # a subclass may do anything
+    return product
 
 
 def _is_any_on(device: torch.device, values: Sequence[Any]) -> bool:

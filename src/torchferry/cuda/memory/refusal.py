@@ -52,6 +52,8 @@ def out_of_memory(budget: Budget, activations: saved.Activations, failure: str, 
         f"the activations {size_text(of_activations)}{f' ({size_text(on_disk)} of them on disk)' * bool(on_disk)}, "
         f"and other tensors, data and libraries {size_text(of_the_rest)}. "
     )
+    if failure:
+        text += f"One call then needed more than the {size_text(max(budget.limit() - budget.used(), 0))} that is left. "
     if disk:
         folder = f" in {activations.disk.folder}" if activations.disk.folder else ""
         text += f"No more activations can go to disk{folder}: {disk.strerror}. Free some space, or set TMPDIR. "

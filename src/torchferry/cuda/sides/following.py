@@ -160,7 +160,8 @@ class Follower:
             if not modes.remove(self):
                 return function(*args, **kwargs)
             try:
-                return self.call(function, args, kwargs, side_of(args, kwargs), draws=True)
+                follow = functools.partial(self.call, side=side_of(args, kwargs), draws=True)
+                return self.guard.call(lambda *args, **kwargs: follow(function, args, kwargs), args, kwargs)
             finally:
                 modes.add_lowest(self)
 

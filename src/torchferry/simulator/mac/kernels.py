@@ -56,7 +56,8 @@ def _divert_decompositions(library: Any, attention: Any) -> None:
     operator.py_impl(keys.CompositeImplicitAutograd)(decompose)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns about every override
-        for key in ("FuncTorchVmapMode", "FuncTorchBatched"):
+        # `func.grad`'s wrappers lose MPS's dispatch key, and so reach autograd as another backend's.
+        for key in ("FuncTorchVmapMode", "FuncTorchBatched", "AutogradOther"):
             library.impl("scaled_dot_product_attention", decompose, key)
 
 
