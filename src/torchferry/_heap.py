@@ -12,23 +12,20 @@ from collections.abc import Mapping
 from typing import Any
 
 _TUNABLES = "GLIBC_TUNABLES"
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # as malloc.h numbers them
-_MB = 2**20
+_SETTINGS = {
+    "glibc.malloc.hugetlb": 1,
+    "glibc.malloc.mmap_threshold": 2**22 + 2**17,  # above the pieces that kernels work in, which the heap then reuses
+    "glibc.malloc.trim_threshold": 2**26,
+}
 
 
-def with_huge_pages(environment: Mapping[str, str]) -> dict[str, str]:
-    """Return the variable that makes a new process ask for huge pages, unless the user has set the allocator."""
+def variables_for(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return the variable that sets a new process's allocator, unless the user has set it."""
     tunables = environment.get(_TUNABLES, "")
-    if sys.platform != "linux" or "glibc.malloc.hugetlb" in tunables:
+    is_users = "glibc.malloc." in tunables or environment.keys() & {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"}
+    if sys.platform != "linux" or is_users:
         return {}
-    return {_TUNABLES: f"{tunables}:glibc.malloc.hugetlb=1".lstrip(":")}
-
-
-def map_large_blocks(is_on: bool) -> None:
-    """Give each block above a kernel's pieces back as it is freed. Off is where glibc's own adjusting would end."""
-    if library := _glibc():
-        library.mallopt(_MMAP_THRESHOLD, 4 * _MB + _MB // 8 if is_on else 32 * _MB)
-        library.mallopt(_TRIM_THRESHOLD, 64 * _MB)
+    return {_TUNABLES: ":".join([tunables, *(f"{name}={value}" for name, value in _SETTINGS.items())]).lstrip(":")}
 
 
 def trim() -> None:

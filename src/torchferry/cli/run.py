@@ -34,7 +34,7 @@ def main(options: argparse.Namespace) -> int:
 
         devices.device(device)  # raises, listing what is here
     if not hardware.leads_to_cuda(device):
-        variables.update(_heap.with_huge_pages({**os.environ, **program.assignments}))
+        variables.update(_heap.variables_for({**os.environ, **program.assignments}))
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = "-1" if os.name == "nt" else ""  # Windows drops an empty variable
     if report and os.path.isfile(report):  # a run that is killed must not leave an earlier run's

@@ -303,6 +303,7 @@ def test_a_containers_limits_hold(tmp_path, monkeypatch, kind):
 
 
 @on_linux
-def test_huge_pages_are_asked_for_beside_the_users_own_settings():
-    assert _heap.with_huge_pages({"GLIBC_TUNABLES": "a=1"}) == {"GLIBC_TUNABLES": "a=1:glibc.malloc.hugetlb=1"}
-    assert _heap.with_huge_pages({"GLIBC_TUNABLES": "glibc.malloc.hugetlb=0"}) == {}
+def test_huge_pages_are_asked_for_beside_the_users_own_settings(shell):
+    script = "import os; print(os.environ['GLIBC_TUNABLES'])"
+    assert shell.run(script, env={"GLIBC_TUNABLES": "a=1"}).stdout.startswith("a=1:glibc.malloc.hugetlb=1:")
+    assert _heap.variables_for({"GLIBC_TUNABLES": "glibc.malloc.hugetlb=0"}) == {}

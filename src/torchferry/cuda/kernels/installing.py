@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _heap, _release, _torch
+from torchferry import _release, _torch
 from torchferry._patch import factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.kernels import register_kernels
@@ -27,7 +27,9 @@ class Kernels:
         self._patches, self._target = patches, target
         self._prepared: set[torch.dtype] = set()
         self._is_possible = _release.CAN_WRAP_KERNELS and target.pretend
-        self._for_size: Patches | None = None
+        self._waits_for_size = self._is_possible and target.kind == "cpu"
+        self._for_size = Patches()
+        patches.on_undo(self._for_size.undo)
         if not target.pretend:
             return
         moves.add_handler(patches, self._on_move, Stage.OBSERVE, ["half", "bfloat16", "type"])
@@ -63,22 +65,17 @@ class Kernels:
         }
 
     def _install_for_size(self, emulated: set[torch.dtype]) -> None:
-        if self._for_size:
-            self._for_size.undo()  # or the new kernels would take the old ones for torch's own
-        self._for_size = Patches()
-        self._patches.on_undo(self._for_size.undo)
-        _heap.map_large_blocks(True)
-        self._for_size.on_undo(lambda: _heap.map_large_blocks(False))
-        if self._is_possible and self._target.kind == "cpu":
-            kernels = {**products.kernels(emulated), **convolutions.kernels(emulated)}
-            register_kernels(self._for_size, "CPU", kernels, with_keyset=True)
+        self._waits_for_size = False
+        self._for_size.undo()  # or the new kernels would take the old ones for torch's own
+        kernels = {**products.kernels(emulated), **convolutions.kernels(emulated)}
+        register_kernels(self._for_size, "CPU", kernels, with_keyset=True)
 
     def _note(self, dtype: torch.dtype) -> None:
         self._target.types_named.add(dtype)
         self.prepare_for(dtype)
 
     def _note_size(self, tensor: Any) -> Any:
-        if self._for_size is None and type(tensor) in _torch.PLAIN_TENSORS and tensor.numel() >= _LARGE:
+        if self._waits_for_size and type(tensor) in _torch.PLAIN_TENSORS and tensor.numel() >= _LARGE:
             self._install_for_size(set())
         return tensor
 
@@ -94,7 +91,7 @@ class Kernels:
             self._note(dtype)
         elif call.args and str(getattr(call.args[0], "dtype", "") if call.source is None else "") == "float16":
             self._note(torch.float16)  # a numpy array
-        if self._for_size is None:
+        if self._waits_for_size:
             call.afterwards += (self._note_size,)
 
     def _make_rebuild(self, original: Function) -> Function:

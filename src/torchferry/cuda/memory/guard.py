@@ -25,6 +25,7 @@ _SEEN, _TAKEN = "torchferry-guarded", "torchferry-taken"  # in a node's metadata
 _FOR_CODE = 96 * _MB  # the pages of torch's libraries that a step reads in
 _MOST_UNWATCHED = 2**24  # elements that calls may make between two checks
 _WIDEST_ELEMENT, _LEAST_CHARGE = 16, 2**12
+_linear = torch.nn.functional.linear  # its bias adds nothing to its size
 _BACKWARD_PASSES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 # Like elementwise operators, these make no more elements than the product of their tensors' sizes.
 _BOUNDED = frozenset(
@@ -48,6 +49,7 @@ class Guard:
         self._activations = saved.Activations()
         self._kinds: dict[Any, str] = {}
         self._unwatched: float = 0  # elements that may still be made before the next check
+        self._is_a_toy = True  # no call so far was large, and the budget has been far away
         self._depth = 0  # of guarded calls, in all threads
         self._lock = threading.RLock()
         self._room_after_relief = _ALL  # or the most that there has been since
@@ -60,11 +62,20 @@ class Guard:
     def must_watch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
         """Return whether a call must go through `call`. Those that are sure to fit are spared its microseconds."""
         if (kind := self._kinds.get(func)) is None:
-            kind = self._kinds[func] = _kind_of(str(getattr(func, "__name__", "")))
-        if kind != "bounded":
-            return kind == "unknown"
-        self._unwatched -= _product_of_sizes((*args, *kwargs.values()) if kwargs else args) + _LEAST_CHARGE
-        return self._unwatched < 0
+            kind = self._kinds[func] = (
+                "step" if func in _BACKWARD_PASSES else _kind_of(str(getattr(func, "__name__", "")))
+            )
+        if kind == "bounded":
+            operands = args[:2] if func is _linear else (*args, *kwargs.values()) if kwargs else args
+            self._unwatched -= (size := _product_of_sizes(operands)) + _LEAST_CHARGE
+            self._is_a_toy = self._is_a_toy and size <= _MOST_UNWATCHED
+            return self._unwatched < 0
+        return kind == "unknown" or (kind == "step" and self.must_watch_a_step())
+
+    def must_watch_a_step(self) -> bool:
+        """Return the same for a backward pass or an optimizer's step, of which only a toy model's are spared."""
+        self._unwatched -= _MOST_UNWATCHED // 32
+        return self._unwatched < 0 or not self._is_a_toy
 
     def call(self, func: Function, args: Sequence[Any], kwargs: dict[str, Any], run: Any = None) -> Any:
         """Make a call within the budget, through `run(func, args, kwargs)` if that is given.
@@ -111,6 +122,7 @@ class Guard:
         if prepare_backward and room < used + reserve:
             self._watch_backward(values, room - reserve)
         self._unwatched = min(room // _WIDEST_ELEMENT, _MOST_UNWATCHED)
+        self._is_a_toy = self._is_a_toy and room > 8 * used + 2**30
         data_limit.lower(mapped, room - min(limit // 20, _FOR_CODE))
 
     def _relieve(self, values: Sequence[Any], wanted: int, spared: Any = ()) -> int:

@@ -37,7 +37,8 @@ def install(patches: Patches, follower: Follower, kind: str) -> None:
                 return original(optimizer, *args, **kwargs)
             known = len(optimizer.state)
             try:
-                return follower.guard.call(original, [optimizer], {})
+                guard = follower.guard
+                return guard.call(original, [optimizer], {}) if guard.must_watch_a_step() else original(optimizer)
             finally:
                 for parameter, state in optimizer.state.items() if len(optimizer.state) != known else ():
                     if (momentum := state.get("momentum_buffer")) is not None:  # the rest come from factories
