@@ -32,7 +32,7 @@ def install(patches: Patches, target: Target) -> None:
 
     def on_the_cpu(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
         if args[0].dtype is args[1].dtype is args[2].dtype and is_fused(*args, **kwargs):
-            return pieces.unfollowed(_attend)(functools.partial(native, keys), *args, **kwargs)
+            return _attend_unfollowed(functools.partial(native, keys), *args, **kwargs)
         return native(keys, *args, **kwargs)
 
     def on_mps(rest_of_the_call: Function, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -41,10 +41,9 @@ def install(patches: Patches, target: Target) -> None:
             return rest_of_the_call(query, key, value, *args, **kwargs)
         if dtype := _torch.autocast_type("mps"):
             query, key, value = (pieces.cast(each, dtype) for each in (query, key, value))
-        attend = functools.partial(_attend, rest_of_the_call)
-        return (attend if query.dtype is key.dtype is value.dtype else rest_of_the_call)(
-            query, key, value, *args, **kwargs
-        )
+        if not query.dtype is key.dtype is value.dtype:
+            return rest_of_the_call(query, key, value, *args, **kwargs)
+        return _attend(rest_of_the_call, query, key, value, *args, **kwargs)
 
     def backward(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Any:
         """Let autograd follow the blocks for a second derivative, which the CPU's and MPS's attention allow."""
@@ -57,8 +56,8 @@ def install(patches: Patches, target: Target) -> None:
     if key == "CPU":  # only a kernel knows the side of a call that torch makes inside another
         wrapped += [(level, _ATTENTION, on_the_cpu) for level in ("CPU", "AutogradCPU")]
     else:
-        make = functools.partial(functools.partial, on_mps)
-        wrap_function(patches, torch.nn.functional, "scaled_dot_product_attention", make, Stage.REDIRECT)
+        owner, name = torch.nn.functional, _ATTENTION.removeprefix("aten::")
+        wrap_function(patches, owner, name, lambda rest: functools.partial(on_mps, rest), Stage.REDIRECT)
     for level, name, kernel in [(at, n, functools.partial(k, _torch.kernel_of(n, at))) for at, n, k in wrapped]:
         register_kernels(patches, level, {name: kernel}, with_keyset=True)
     blocks = {_EFFICIENT: attention_blocks.forward, f"{_EFFICIENT}_backward": attention_blocks.backward}
@@ -92,11 +91,8 @@ def _can_be_fused(
         fit = fit and attn_mask.dtype in (torch.bool, *_TYPES) and attn_mask.device == query.device
     is_allowed = _torch.C._get_flash_sdp_enabled() or _torch.C._get_mem_efficient_sdp_enabled()
     is_transformed = _torch.C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    return (
-        fit
-        and is_allowed
-        and not (is_transformed or _torch.is_compiling() or (query.is_mps and _torch.C._is_tracing()))
-    )
+    is_recorded = _torch.is_compiling() or (query.is_mps and _torch.C._is_tracing())  # for use without torchferry
+    return fit and is_allowed and not (is_transformed or is_recorded)
 
 
 def _attend(
@@ -127,6 +123,9 @@ def _attend(
         mask = mask.expand(*query.shape[:3], key.shape[2])
     call = query, key, value, mask, any(needs), dropout_p, is_causal
     return lay_out(_aten._scaled_dot_product_efficient_attention.default(*call, scale=options.get("scale"))[0])
+
+
+_attend_unfollowed = pieces.unfollowed(_attend)
 
 
 def _cudas_layout(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> Function:

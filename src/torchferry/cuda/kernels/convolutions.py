@@ -40,7 +40,6 @@ class _Cuts:
     def __init__(self, input: Tensor, weight: Tensor, output_size: int, options: Any, is_widened: bool) -> None:
         self.is_transposed, groups = options[3], options[5]
         self._convert: Callable[[Tensor], Tensor] = widened if is_widened else lambda tensor: tensor
-        self._weight, self._last_weights = weight, ((_WHOLE, _WHOLE), None)
         outputs = weight.shape[1] * groups if self.is_transposed else len(weight)
         self.lengths = len(input), outputs, input.shape[1]
         of_a_sample = max(input[0].numel(), output_size)
@@ -49,15 +48,14 @@ class _Cuts:
             cells = output_size // outputs, input[0, 0].numel(), weight[0, 0].numel()
             self.steps = pieces.tile_sizes((min(self.steps[0], len(input)), *self.lengths[1:]), cells, _LARGEST_WIDENED)
         self.has_whole_channels = tuple(self.steps[1:]) == self.lengths[1:]
+        self._weight = self._convert(weight) if self.has_whole_channels else weight
 
     def of(self, tensor: Tensor, samples: slice, channels: slice) -> Tensor:
         return self._convert(tensor[samples] if self.has_whole_channels else tensor[samples, channels])
 
     def weights(self, outputs: slice, inputs: slice) -> Tensor:
         at = (inputs, outputs) if self.is_transposed else (outputs, inputs)
-        if self._last_weights[0] != at or self._last_weights[1] is None:
-            self._last_weights = at, self._convert(self._weight if self.has_whole_channels else self._weight[at])  # type: ignore[assignment]
-        return self._last_weights[1]  # type: ignore[return-value]
+        return self._weight if self.has_whole_channels else self._convert(self._weight[at])
 
 
 def _is_ours(input: Tensor, weight: Tensor, *others: Tensor | None) -> bool:
