@@ -86,8 +86,7 @@ def _can_be_fused(
     fit = key.shape[:3] == value.shape[:3] and (len(key), key.shape[3]) == (batch, width)
     fit = fit and (heads % key.shape[1] == 0 if enable_gqa else heads == key.shape[1])
     if attn_mask is not None:
-        pairs = zip(reversed(attn_mask.shape), (keys, queries, heads, batch), strict=False)
-        fit = fit and 2 <= attn_mask.dim() <= 4 and all(own in (1, wanted) for own, wanted in pairs)
+        fit = fit and attn_mask.dim() >= 2 and pieces.broadcasts(attn_mask, (batch, heads, queries, keys))
         fit = fit and attn_mask.dtype in (torch.bool, *_TYPES) and attn_mask.device == query.device
     is_allowed = _torch.C._get_flash_sdp_enabled() or _torch.C._get_mem_efficient_sdp_enabled()
     is_transformed = _torch.C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

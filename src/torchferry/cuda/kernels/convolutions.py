@@ -102,14 +102,8 @@ def _backward(native: Function, emulated: set[torch.dtype], keys: Any, *args: An
 
     if not cuts.has_whole_channels:
         return _by_channels(cuts, gradients, gradient, wanted)
-    of_input, sums = None, [None, None]
-    for samples in pieces.slices(len(input), cuts.steps[0]):
-        part, *others = gradients(samples, _WHOLE, _WHOLE, wanted)
-        if wanted[0]:
-            of_input = pieces.empty_as(part, input.shape, dtype) if of_input is None else of_input
-            of_input[samples].copy_(part)
-        sums = [new if old is None else widened(old).add_(new) for old, new in zip(sums, others, strict=True)]
-    return of_input, *(cast(each, dtype) if is_wanted else None for each, is_wanted in zip(sums, wanted[1:]))  # noqa: B905
+    results = pieces.backward_by_samples(lambda at: gradients(at, _WHOLE, _WHOLE, wanted), input, cuts.steps[0])
+    return tuple(each if is_wanted else None for each, is_wanted in zip(results, wanted, strict=True))
 
 
 def _by_channels(cuts: _Cuts, gradients: Function, gradient: Tensor, wanted: list[bool]) -> Any:

@@ -35,7 +35,7 @@ class Masks:
     def next(self, count: int) -> Tensor:
         """Return `count` ones and zeros as bytes, which torch converts four times as fast as bools."""
         drawn = self._bits.random_raw((count + 3) // 4).view(np.uint16)[:count]
-        return _torch.C._VariableFunctions.from_numpy((drawn >= self._lowest_kept).view(np.uint8))
+        return raw.from_numpy((drawn >= self._lowest_kept).view(np.uint8))
 
 
 def new_seed() -> Tensor:

@@ -73,17 +73,14 @@ def _norm_backward(widening: Function, native: Function, gradient: Tensor, input
     shape, count = input.shape, mean.numel() if is_layer_norm else len(input)
     if is_layer_norm:
         gradient, input = (each.reshape(count, *args[0]) for each in (gradient, input))
-    of_input, sums = None, [None, None]
-    for part in pieces.slices(count, _LARGE * count // input.numel()):
+
+    def gradients(part: slice) -> Any:
         own = [each.reshape(count, -1)[part] for each in (mean, deviation)]
         rest = [args[0], *own, *args[3:]] if is_layer_norm else [*own, args[2], part.stop - part.start, *args[4:]]
-        piece, *others = native(*map(widened, (gradient[part], input[part], *rest)))
-        if piece is not None:
-            of_input = pieces.empty_as(piece, input.shape, input.dtype) if of_input is None else of_input
-            of_input[part].copy_(piece)
-        sums = [new if old is None else old.add_(new) for old, new in zip(sums, others, strict=True)]
-    rounded = (each if each is None else cast(each, input.dtype) for each in sums)
-    return of_input if of_input is None else of_input.view(shape), *rounded
+        return native(*map(widened, (gradient[part], input[part], *rest)))
+
+    of_input, *others = pieces.backward_by_samples(gradients, input, _LARGE * count // input.numel())
+    return of_input if of_input is None else of_input.view(shape), *others
 
 
 def _nll_loss(widening: Function, native: Function, input: Tensor, target: Tensor, *options: Any) -> Any:

@@ -59,10 +59,8 @@ class Kernels:
         if self._target.kind != "cpu":
             return set()
         able = self._target.capabilities
-        return {torch.float16, torch.bfloat16} - {
-            able.native_float16 and torch.float16,
-            able.native_bfloat16 and torch.bfloat16,
-        }
+        native = {torch.float16: able.native_float16, torch.bfloat16: able.native_bfloat16}
+        return {dtype for dtype, is_native in native.items() if not is_native}
 
     def _install_for_size(self, emulated: set[torch.dtype]) -> None:
         self._waits_for_size = False

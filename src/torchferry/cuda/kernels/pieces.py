@@ -88,6 +88,23 @@ def contract(
     return result
 
 
+def backward_by_samples(gradients: Callable[[slice], Any], input: Tensor, step: int) -> tuple[Any, ...]:
+    """Return a layer's gradients from those of `step` samples at a time: the input's joined, the parameters' summed."""
+    of_input, sums = None, [None, None]
+    for samples in slices(len(input), step):
+        piece, *others = gradients(samples)
+        if piece is not None:
+            of_input = empty_as(piece, input.shape, input.dtype) if of_input is None else of_input
+            of_input[samples].copy_(piece)
+        sums = [new if old is None else widened(old).add_(new) for old, new in zip(sums, others, strict=True)]
+    return of_input, *(each if each is None else cast(each, input.dtype) for each in sums)
+
+
+def broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
+    return tensor.dim() <= len(shape) and all(own in (1, wanted) for own, wanted in pairs)
+
+
 def head_groups(query: Tensor, key: Tensor, most: int) -> Iterator[tuple[slice, slice, slice]]:
     """Cut attention into groups of about `most` heads. Yields their samples, query heads and key heads."""
     heads, repeats = query.shape[1], query.shape[1] // key.shape[1]

@@ -55,7 +55,7 @@ def _kernel(name: str, emulated: set[torch.dtype], multiply: Function) -> Functi
         # torch's own kernel says what is wrong with a call, in the words that CUDA's uses.
         if not shape or any(each.dtype is not left.dtype for each in (*args, left if out is None else out)):
             return native(keys, *args, **kwargs)
-        if added and not (added[0].shape == shape if out is added[0] else _broadcasts(added[0], shape)):
+        if added and not (added[0].shape == shape if out is added[0] else pieces.broadcasts(added[0], shape)):
             return native(keys, *args, **kwargs)
         if stem.startswith("addbmm"):
             left, right = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
@@ -72,11 +72,6 @@ def _shape_of(left: Tensor, right: Tensor, dimensions: int, sums_the_batch: bool
     """Return the result's shape, or None if a factor is empty or they do not fit."""
     fit = left.dim() == right.dim() == dimensions and (*left.shape[:-2], left.shape[-1]) == right.shape[:-1]
     return (*left.shape[sums_the_batch:-1], right.shape[-1]) if fit and left.numel() and right.numel() else None
-
-
-def _broadcasts(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dim() <= len(shape) and all(own in (1, wanted) for own, wanted in pairs)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Keeping a run within its memory budget. Read `guard.py` first. The design holds to this:
 
-- Memory is measured and never estimated. `budget.py` knows what the process has taken, and what it may still take.
+- What is in use is measured. `budget.py` knows what the process has taken, and what it may still take.
 - A run that fits is left alone. Saved tensors get their hooks only once memory is short (`saved.py`), so autograd's own
   checks, the script's hooks and `torch.func` work as ever.
 - Only memory that nothing but the backward pass can reach goes to disk (`disk.py`), so no result can change.
