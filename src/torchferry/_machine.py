@@ -9,7 +9,10 @@ import importlib
 import mmap
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 DEVICE_VARIABLE = "TORCHFERRY_DEVICE"
 GPU_DRIVERS = ("/dev/nvidia[0-9]*", "/dev/kfd", "/usr/lib/wsl/lib/libcuda.so.1", "C:/Windows/System32/nvcuda.dll")
@@ -22,6 +25,13 @@ def requested_device(request: str = "auto") -> str:
 
 def requested_type(request: str = "auto") -> str:
     return requested_device(request).partition(":")[0]
+
+
+def cache_folder() -> Path:
+    from pathlib import Path
+
+    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("TORCHFERRY_CACHE") or Path(shared, "torchferry")).absolute()
 
 
 def has_gpu_driver() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 
@@ -21,3 +22,11 @@ def size_text(count: float) -> str:
         if count > 1024**power:
             return f"{count / 1024**power:.2f} {unit}"
     return f"{count} bytes"
+
+
+def read_at_most(path: str, limit: int = 2**26) -> bytes:
+    """Return a file's content. Raise ValueError if it has more than `limit` bytes."""
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > limit or len(content := file.read(limit + 1)) > limit:
+            raise ValueError(f"it is larger than {size_text(limit)}")
+    return content

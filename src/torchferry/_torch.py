@@ -17,6 +17,7 @@ TORCH: Any = torch
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)  # neither has a `__torch_function__` of its own
 
+WIDE_TYPES = frozenset({torch.float64, torch.complex128, float, complex})  # which MPS lacks, in each spelling
 FLOAT8_TYPES = frozenset(
     dtype for name, dtype in vars(torch).items() if name.startswith("float8_") and isinstance(dtype, torch.dtype)
 )
@@ -24,6 +25,21 @@ FLOAT8_TYPES = frozenset(
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_held_for_mps(tensor: torch.Tensor) -> bool:
+    """Return whether `run` holds this tensor on the CPU for a GPU, as it does float64."""
+    with C.DisableTorchFunction():
+        is_wide = tensor.dtype in WIDE_TYPES and C._has_storage(tensor)
+        return is_wide and getattr(tensor.untyped_storage(), "_torchferry_held", None) is not None
+
+
+def is_on_mps(value: Any) -> bool:
+    """Return whether a value is a tensor whose memory is really on MPS, whatever device it is shown to have."""
+    return isinstance(value, torch.Tensor) and _is_mps(value)
+
+
+_is_mps = C._TensorBase.is_mps.__get__
 
 
 def untyped_storage(tensor: torch.Tensor) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Generator
+import sys
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -88,18 +90,38 @@ def pytest_report_header(config: pytest.Config) -> list[str]:
 def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
     """Show a failure on the device at the user's line, with its cure."""
     is_on = _asked_for(item.config.option) or "TORCHFERRY_SIMULATOR" in os.environ
-    if not (is_on and call.excinfo) or item.config.getoption("fulltrace"):
-        yield
-        return
-    from torchferry.launch.child import tracebacks
-    from torchferry.launch.reporting import cures
+    # pytest's support of unittest holds a failure back, and hands it over inside this hook.
+    held = getattr(item, "_excinfo", None)
+    failure, cure = held[0] if held else call.excinfo, None
+    if is_on and failure and not item.config.getoption("fulltrace"):
+        from torchferry.launch.child import tracebacks
+        from torchferry.launch.reporting import cures
 
-    error = call.excinfo.value
-    if (cure := cures.of(error)) and tracebacks.strip(error):
-        call.excinfo = pytest.ExceptionInfo.from_exc_info((type(error), error, error.__traceback__))  # type: ignore[arg-type]
+        if (cure := cures.of(error := failure.value)) and tracebacks.strip(error):
+            call.excinfo = pytest.ExceptionInfo.from_exc_info((type(error), error, error.__traceback__))  # type: ignore[arg-type]
+            if held:
+                held[0] = call.excinfo
     report = (yield).get_result()
     if cure and report.failed and hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection("torchferry: the cure", cure)
+    if call.when == "call" and not report.skipped and (devices := _asked_for(item.config.option)):
+        report.used_device = "torch" in sys.modules and _device_use(devices[0])()
+
+
+@functools.cache
+def _device_use(device: str) -> Callable[[], bool]:
+    from torchferry._patch.ledger import Patches
+    from torchferry.launch.checking import device_use
+
+    return device_use.watch(Patches(), device)
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    reports = (report for group in terminalreporter.stats.values() for report in group)
+    uses = [report.used_device for report in reports if hasattr(report, "used_device")]
+    for device in _asked_for(config.option) if uses else ():
+        advice = f" Make them choose '{device}', or take the `torchferry_device` fixture." * (not any(uses))
+        terminalreporter.write_line(f"torchferry: {sum(uses)} of {len(uses)} tests used the {device} device.{advice}")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -6,57 +6,53 @@ import textwrap
 
 import pytest
 
-from torchferry.findings import catching
-from torchferry.findings.handlers import Fate
+from torchferry.findings import enclosure
+from torchferry.findings.enclosure import Handler
 
-HANDLED, GIVEN_UP, UNCAUGHT = Fate.HANDLED, Fate.GIVEN_UP, Fate.UNCAUGHT
+MEANT, BROAD, NONE = Handler.MEANT, Handler.BROAD, Handler.NONE
 START = """
-import contextlib, logging, sys, traceback, unittest, pytest
+import contextlib, sys, unittest, pytest
 def on_the_cpu(): pass
 def train(): fails()
-class cuda: pass
+def boom():
+    fails()
+    raise RuntimeError
+ERRORS = (KeyError, RuntimeError)
 """
 CASES = {
-    "no handler": (UNCAUGHT, "fails()"),
-    "only finally": (UNCAUGHT, "try: fails()\nfinally: pass"),
-    "another class": (UNCAUGHT, "try: fails()\nexcept KeyError: on_the_cpu()"),
-    "raised again": (UNCAUGHT, "try: fails()\nexcept RuntimeError:\n print(1)\n raise"),
-    "raised as another": (UNCAUGHT, "try: fails()\nexcept RuntimeError as e: raise ValueError from e"),
-    "in the else": (UNCAUGHT, "try: pass\nexcept RuntimeError: on_the_cpu()\nelse: fails()"),
-    "another message": (UNCAUGHT, "try: fails()\nexcept RuntimeError as e:\n if 'memory' not in str(e): raise"),
-    "this message": (HANDLED, "try: fails()\nexcept RuntimeError as e:\n if 'MPS' not in str(e): raise"),
-    "a fallback": (HANDLED, "try: y = fails()\nexcept NotImplementedError: y = on_the_cpu()"),
-    "a catch-all's fallback": (HANDLED, "try: y = fails()\nexcept Exception: y = on_the_cpu()"),
-    "a long block": (HANDLED, "try:\n" + " a = 1\n # why\n" * 30 + " fails()\nexcept Exception: on_the_cpu()"),
-    "a probe": (HANDLED, "try:\n fails()\n works = True\nexcept Exception: works = False"),
-    "in a caller": (HANDLED, "def f(): fails()\ntry: f()\nexcept (KeyError, RuntimeError): on_the_cpu()"),
-    "caught further out": (
-        HANDLED,
-        "try:\n try: fails()\n except RuntimeError: raise KeyError\nexcept KeyError: on_the_cpu()",
-    ),
-    "suppress": (HANDLED, "with contextlib.suppress(NotImplementedError): fails()"),
-    "pytest.raises": (HANDLED, "with pytest.raises(RuntimeError):\n fails()\n raise RuntimeError"),
-    "assertRaises": (HANDLED, "with unittest.TestCase().assertRaises(RuntimeError):\n fails()\n raise RuntimeError"),
-    "pytest.raises of another": (UNCAUGHT, "with pytest.raises(KeyError):\n fails()\n raise KeyError"),
-    "logs and gives up": (GIVEN_UP, "try: train()\nexcept Exception: logging.exception('failed')"),
-    "prints a traceback": (GIVEN_UP, "try: fails()\nexcept Exception: traceback.print_exc()"),
-    "logs and notes no result": (GIVEN_UP, "r = {}\ntry: r[1] = fails()\nexcept Exception as e: print(e); r[1] = None"),
-    "logs and scores nan": (GIVEN_UP, "try: s = fails()\nexcept Exception as e: print(e); s = float('nan')"),
-    "asks about the GPU": (HANDLED, "cuda.name = fails\ntry: n = cuda.name(0)\nexcept Exception: print('no GPU')"),
-    "exits": (GIVEN_UP, "try: fails()\nexcept RuntimeError: sys.exit(0)"),
-    "skips each batch": (GIVEN_UP, "for _ in 'a':\n try: train()\n except RuntimeError: continue"),
-    "suppresses training": (GIVEN_UP, "with contextlib.suppress(Exception): train()"),
+    "no handler": (NONE, "fails()"),
+    "only finally": (NONE, "try: fails()\nfinally: pass"),
+    "another class": (NONE, "try: fails()\nexcept KeyError: on_the_cpu()"),
+    "raised again": (NONE, "try: fails()\nexcept RuntimeError:\n print(1)\n raise"),
+    "raised as another": (NONE, "try: fails()\nexcept RuntimeError as e: raise ValueError from e"),
+    "in the else": (NONE, "try: pass\nexcept RuntimeError: on_the_cpu()\nelse: fails()"),
+    "only defined inside": (NONE, "try:\n def f(): fails()\nexcept RuntimeError: pass\nf()"),
+    "it decides for itself": (MEANT, "try: fails()\nexcept RuntimeError as e:\n if fails(e): raise"),
+    "a fallback": (MEANT, "try: y = fails()\nexcept NotImplementedError: y = on_the_cpu()"),
+    "a tuple by name": (MEANT, "try: fails()\nexcept ERRORS: pass"),
+    "in a caller": (MEANT, "try: train()\nexcept (KeyError, RuntimeError): on_the_cpu()"),
+    "further out": (MEANT, "try:\n try: fails()\n except RuntimeError: raise KeyError\nexcept KeyError: pass"),
+    "a skipped test": (MEANT, "try: fails()\nexcept RuntimeError: raise unittest.SkipTest('no')"),
+    "suppress": (MEANT, "with contextlib.suppress(NotImplementedError): fails()"),
+    "pytest.raises": (MEANT, "with pytest.raises(Exception):\n fails()\n raise RuntimeError"),
+    "assertRaises": (MEANT, "unittest.TestCase().assertRaises(RuntimeError, boom)"),
+    "pytest.raises of another": (NONE, "with pytest.raises(KeyError):\n fails()\n raise KeyError"),
+    "a catch-all's fallback": (BROAD, "try: y = fails()\nexcept Exception: y = on_the_cpu()"),
+    "whatever it says": (BROAD, "try: train()\nexcept: print('falling back to the CPU instead')"),
+    "the first that matches": (BROAD, "try: fails()\nexcept Exception: pass\nexcept RuntimeError: pass"),
+    "exits": (BROAD, "try: fails()\nexcept RuntimeError: sys.exit(0)"),
+    "suppresses all": (BROAD, "with contextlib.suppress(Exception): train()"),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_fate_of_an_error(tmp_path, case):
+def test_the_handler_that_an_error_would_meet_and_that_none_of_it_runs(tmp_path, case):
     expected, program = CASES[case]
-    fates = []
+    handlers = []
 
     def fails(*args):
-        fates.append(catching.fate_of(NotImplementedError("not on MPS"), sys._getframe(1)))
+        handlers.append(enclosure.handler_of(NotImplementedError, sys._getframe(1)))
 
     (tmp_path / "script.py").write_text(textwrap.dedent(START) + program + "\n")
     runpy.run_path(str(tmp_path / "script.py"), {"fails": fails})
-    assert fates == [expected]
+    assert handlers == [expected]

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from torchferry.check.editing import proposals
-from torchferry.check.editing.project import Project
+from torchferry.check.editing.project import Facts, Project
 from torchferry.check.editing.source import Source
 from torchferry.findings.records import Finding
 
@@ -106,14 +106,15 @@ def test_the_diff_is_what_fix_does_and_each_file_keeps_its_encoding_and_line_end
     report, said = fix(shell, "script.py", status=1)
     assert [Path(each["file"]).name for each in report["findings"]] == ["locked.py"] and "read-only" in said
     choice = "DEVICE = 'cuda' if torch.cuda.is_available() else 'mps' if torch.backends.mps.is_available() else 'cpu'"
-    body = body.replace("torch\n", f"torch\n\n{choice}\n\n").replace(".cuda()", ".to(DEVICE)")
+    body = body.replace("torch\n", "torch\n\nfrom default_device import DEVICE\n\n").replace(".cuda()", ".to(DEVICE)")
+    assert (shell.folder / "default_device.py").read_text().endswith(f"import torch\n\n{choice}\n")
     assert contents() == files | {
         "windows.py": body.replace("\n", "\r\n").encode("utf-8-sig"),
         "latin.py": f"#!/usr/bin/env python\n# coding: latin-1\n{body}\n".encode("latin-1"),
     }
     assert (shell.folder / "latin.py").stat().st_mode & 0o777 == 0o755
     subprocess.run(["git", "apply", "--reverse", "--whitespace=nowarn", "edits.diff"], cwd=shell.folder, check=True)
-    assert contents() == files
+    assert contents() == files and not (shell.folder / "default_device.py").exists()
 
 
 def test_an_edit_that_makes_things_worse_is_undone_and_the_rest_are_kept(shell):
@@ -175,15 +176,18 @@ def test_a_script_that_demands_cuda_gets_mps_and_its_cpu_tensors_and_names_stay_
             import vendored.other
             vendored.other.unmended()
         """)
-    report, _ = fix(shell, script, "with-other", status=1)
-    assert [Path(each["file"]).name for each in report["findings"]] == ["other.py"]
+    before = (shell.folder / script).read_text()
+    _, said = fix(shell, script, "with-other", status=1)
+    assert "test for CUDA is left as it is" in said and (shell.folder / script).read_text() == before
+    fix(shell, script)
+    assert shell.python(script).stdout == "cpu cpu torch.float64 torch.float64\n"
     assert shell.ferry("simulate", script).stdout == "cpu mps torch.float32 torch.float64\n"
 
 
 @pytest.mark.parametrize(("export", "is_unsafe"), [("torch.jit.script(Net())", True), ("", False)])
 def test_a_layer_that_may_be_scripted_is_not_made_to_read_a_global(export, is_unsafe):
     text = f"import torch\nclass Net:\n    def forward(self, x):\n        return x.cuda()\n{export}"
-    project = Project([Source("/net.py", text.encode())], "2.13.0", [])
+    project = Project([Source("/net.py", text.encode())], Facts("2.13.0"))
     found = [Finding("cuda-device", "cuda", False, "Tensor.cuda", "", "", "", "/net.py", 4)]
     assert proposals.for_findings(project, found, unsafe=True)
     assert bool(proposals.for_findings(project, found, unsafe=False)) is not is_unsafe
@@ -221,22 +225,22 @@ def test_a_gpus_checkpoint_and_a_module_with_float64_reach_a_mac(shell):
     assert shell.ferry("simulate", script).stdout == "mps\n"
 
 
-def test_a_line_that_a_resumed_run_skips_is_not_called_fixed(shell):
+def test_each_trial_starts_from_the_same_files(shell):
     script = shell.write("""
         import os, torch
         device = "cuda"
         torch.ones(1, device=device)
-        if not os.path.exists("saved"):
-            torch.ones(1).cuda()
-            os.mkdir("saved")
+        os.mkdir("saved")
+        os.remove("data")
+        torch.ones(1).cuda()
         """)
-    report, said = fix(shell, script, status=1)
-    assert [each["source"] for each in report["findings"]] == ["torch.ones(1).cuda()"] and report["fixed"] == 1
-    assert "ran only the first time" in said
+    shell.write("rows", "data")
+    assert fix(shell, script)[0]["fixed"] == 2
+    assert {path.name for path in shell.folder.iterdir()} == {"script.py", "data"}
 
 
 def test_a_program_that_cannot_be_repeated_is_left_alone(shell):
-    script = shell.write("import os, torch\nos.mkdir('out')\ntorch.ones(1).cuda()\n")
+    script = shell.write("import os, torch\nassert not os.system('mkdir out')\ntorch.ones(1).cuda()\n")
     assert "Make it repeatable" in shell.ferry("check", "--fix", script, status=2).stderr
     assert "DEVICE" not in (shell.folder / script).read_text()
 
@@ -245,7 +249,7 @@ def test_a_program_that_cannot_be_repeated_is_left_alone(shell):
 def test_any_finding_on_any_call_gives_python_or_no_edit(file):
     path = str(Path(torch.__file__).resolve().parent / file)
     source = Source(path, Path(path).read_bytes())
-    project, drafts = Project([source], "2.13.0", []), 0
+    project, drafts = Project([source], Facts("2.13.0")), 0
     for call in source.all(ast.Call):
         name = source.dotted(call.func) or f"Tensor.{getattr(call.func, 'attr', '')}"
         blank = Finding("", "", False, name, "", "", "", path, call.lineno)

@@ -57,7 +57,7 @@ def test_sarif_follows_its_schema(shell, findings):
     model = pytest.importorskip("pydantic_sarif.model").StaticAnalysisResultsFormatSarifVersion210JsonSchema
     odd = [replace(HOSTILE, line=0), replace(findings[0], file="/elsewhere/a.ipynb", cell=2)]
     for found in ([], [*findings, *odd]):
-        model.model_validate_json(report := sarif.as_sarif(Verdict(found, {}, ""), "summary", str(shell.folder)))
+        model.model_validate_json(report := sarif.as_sarif(Verdict(found, {}, "", None), "summary", str(shell.folder)))
     results = json.loads(report)["runs"][0]["results"]
     assert results[0]["locations"][0]["physicalLocation"] == {
         "artifactLocation": {"uri": "my%20%C3%A9.py", "uriBaseId": "SRCROOT"},

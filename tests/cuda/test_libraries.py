@@ -62,6 +62,21 @@ def test_transformers_accelerate_and_lightning_train(shell, command, device):
     shell.ferry(*command, shell.write(SCRIPT), device)
 
 
+@pytest.mark.simulator
+def test_an_accelerate_that_refuses_float16_on_mps_gets_its_scaler(shell):
+    """The installed release is made to refuse as 1.6 does."""
+    script = """
+        import accelerate, torch
+        torch.amp.is_autocast_available = lambda kind: kind != "mps"
+        accelerator = accelerate.Accelerator(mixed_precision="fp16")
+        model = accelerator.prepare(torch.nn.Linear(1, 1))
+        assert accelerator.native_amp and accelerator.scaler.get_scale() == 2**16
+        assert model.weight.device == torch.ones(1, device=accelerator.device).device == torch.device("cuda", 0)
+        """
+    pytest.importorskip("accelerate")
+    shell.run(script, "--simulate")
+
+
 DEVICE_MAPS = """
     import sys, torch, accelerate, diffusers, transformers
     def is_placed(device):

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchferry import _torch, fixes
+from torchferry import _torch, activate, fixes
 from torchferry._patch.conditions import Releases
+from torchferry._patch.session import SESSION
 from torchferry.errors import StrictError, TorchferryWarning
 from torchferry.fixes import registry
 
@@ -59,11 +60,16 @@ def test_a_reproducer_fails_until_its_fix_is_applied_and_again_after(fix):
 def test_a_reproducer_fails_on_a_model_of_the_reported_fault_until_its_fix_is_applied(fix):
     from upstream_faults import installed, modelled
 
+    for package in fix.when.packages:
+        pytest.importorskip(package)
+    if fix.needs_run and not fix.when.may_hold():
+        pytest.skip("`run` has this fix only in the releases that need it")
     with modelled(fix.name):
         with pytest.raises((RuntimeError, AssertionError)):
             reproduce(fix)
-        with installed(fix.name) as tally:
+        with activate("mps", quiet=True) if fix.needs_run else installed(fix.name) as tally:
             reproduce(fix)
+            tally = SESSION.log.tallies[-1] if fix.needs_run else tally
     assert {finding.rule for finding in tally.findings if finding.problem} == {fix.name}
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from torchferry import activate, fixes
 from torchferry._patch.session import SESSION
+from torchferry.fixes import registry
 
 pytestmark = [pytest.mark.mps, pytest.mark.torch_from(2, 9)]
 
@@ -255,3 +256,35 @@ def test_guards_of_one_operator_come_and_go_in_any_order(faults, order):
     for position in order:
         contexts[position].__exit__(None, None, None)
         assert F.conv2d(x, weight).item() == 9
+
+
+@pytest.mark.simulator
+def test_check_reports_the_faults_of_m1_and_m2_chips_by_name(shell):
+    script = "import torch\nx = torch.ones(1, 16, 40_000, device='mps')\nassert x.bmm(x.mT).eq(40_000).all()"
+    report = shell.ferry("check", shell.write(script), status=1).stdout
+    assert "long-batched-products" in report and "M1 and M2" in report
+
+
+@pytest.mark.parametrize(
+    "download", [lambda x: x.to("cpu", non_blocking=True), lambda x: torch.ones(2).copy_(x, non_blocking=True)]
+)
+def test_a_download_has_landed_when_it_returns(faults, download):
+    def queued(operator, x, *args, **options):
+        is_queued = options.get("non_blocking") or (operator is torch.ops.aten.copy_ and any(args[1:]))
+        return (x if x.is_cpu else torch.empty(2)).zero_() if is_queued else None
+
+    source = torch.ones(2, device="mps")
+    with faults.WithFault(queued):
+        assert download(source).tolist() == [0, 0]
+        with faults.installed("non-blocking"):
+            assert download(source).tolist() == [1, 1]
+
+
+@pytest.mark.skipif(not registry.all_fixes()["cpu-scalars"].when.may_hold(), reason="this torch has no such fault")
+def test_elements_of_a_cpu_table_are_right_in_place_reversed_and_in_gradients(faults):
+    table = torch.tensor([9.0, 2.0, 4.0])
+    with faults.modelled("cpu-scalars"), activate("mps", quiet=True):
+        x = torch.ones(2, device="cuda", requires_grad=True)
+        (y := table[1] * x / table[2]).add_(table[1]).sum().backward()
+        table[2].copy_(y.detach()[0])
+        assert (y.tolist(), x.grad.tolist(), table.tolist()) == ([2.5] * 2, [0.5] * 2, [9, 2, 2.5])

@@ -15,7 +15,9 @@ import pytest
 import torch
 
 import torchferry
+from torchferry._release import VERSION
 from torchferry.launch.parent import processes
+from torchferry.simulator.build import OLDEST_TORCH
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA is not redirected where it works")
 
@@ -111,6 +113,11 @@ def test_installed_apart_it_uses_the_python_on_path(shell, other_environment, ma
     env = {**shell.env, "PATH": f"{other_environment}/bin:{shell.env['PATH']}"}
     done = subprocess.run(command, cwd=shell.folder, env=env, text=True, **PIPES)
     assert done.stdout == f"trained 1.0 {other_environment}\n" and "train.py:2" in done.stderr
+    if sys.platform == "linux" and VERSION >= OLDEST_TORCH:
+        shell.write("import torch\nprint(torch.ones(1, device='mps').is_mps)", "train.py")
+        for name in ("simulate", "check"):
+            done = subprocess.run([*command[:3], name, "train.py"], cwd=shell.folder, env=env, text=True, **PIPES)
+            assert done.stdout.startswith("True") and done.returncode == 0
 
 
 def test_a_python_that_is_not_reached_is_named(shell):

@@ -33,12 +33,12 @@ def test_run_takes_a_notebook_in_its_folder(shell):
 @pytest.mark.simulator
 def test_check_and_simulate_give_cell_and_line(shell):
     name = notebook(shell, *TRAINING)
-    before = (shell.folder / name).read_bytes()
-    done = shell.ferry("check", "--fix", "--format", "json", name, status=1)
+    done = shell.ferry("check", "--format", "json", name, status=1)
     places = [(f["cell"], f["line"], f["rule"], f["source"][:9]) for f in json.loads(done.stdout)["findings"]]
     assert places == [(4, 3, "cuda-device", "x = torch"), (5, 2, "float64", "%time tot")]
-    assert "does not edit notebooks" in done.stderr and (shell.folder / name).read_bytes() == before
     assert 'demo.ipynb:cell 4", line 3' in shell.ferry("simulate", name, status=1).stderr
+    left = json.loads(shell.ferry("check", "--fix", "--format", "json", name, status=1).stdout)["findings"]
+    assert [finding["source"][:9] for finding in left] == ["%time tot"]  # a line with a magic is not edited
 
 
 def test_the_extension_redirects_in_ipython_until_it_is_unloaded(shell):

@@ -51,6 +51,8 @@ def assert_behaves_as(names):
     )
     expected = "fails" if not is_fixed else StrictError if is_strict else torch.float32
     expected = torch.float64 if device == "cpu" else expected  # which then stands in for MPS too
+    if device == "mps":  # which keeps float64 on the CPU
+        expected = StrictError if "strict cpu" in names else torch.float64
     assert outcome(lambda: torch.ones(1, device="mps").double().dtype) == expected
 
 
@@ -161,7 +163,8 @@ def test_an_entry_point_has_one_wrapper_with_everything_on(call):
     with ferry.activate("mps", quiet=True), pytest.raises((RuntimeError, TypeError)) as caught:
         call()
     names = [frame.name for frame in traceback.extract_tb(caught.tb) if frame.filename != __file__]
+    names = [name for name in names if name not in ("make", "take", "_in_turn")]  # only while there are threads
     assert names in (
-        ["create", "call", "__torch_function__", "call", "_follow", "<lambda>", "call"],
+        ["create", "call", "__torch_function__", "_follow_guarded", "call", "_follow", "<lambda>", "call", "call"],
         ["move_tensor", "run_handlers"],
     )

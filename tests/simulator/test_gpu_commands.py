@@ -154,10 +154,6 @@ def test_a_test_that_needs_the_hardware_is_no_finding(shell):
     assert "cannot capture CUDA graphs" in done.stderr
 
 
-def test_check_has_no_edits_for_a_gpu(shell):
-    assert "--device cuda" in shell.ferry("check", "--device=cuda", "--fix", shell.write(""), status=2).stderr
-
-
 @pytest.mark.smoke
 def test_pytest_runs_the_tests_that_need_a_gpu(shell):
     suite = """

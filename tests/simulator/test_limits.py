@@ -62,7 +62,7 @@ def test_a_limit_refuses_its_reproducer(limit):
 
 def test_every_limit_is_repaired_with_a_finding():
     limits = [limit for limit in IN_THIS_PROCESS if has(limit) and not limit.needs and limit.name not in WITHOUT_REPAIR]
-    with torchferry.activate("mps", quiet=True):
+    with torchferry.activate("mps", quiet=True, float64="narrow"):
         for limit in limits:
             before = len(faults())
             reproduce(limit)
@@ -251,3 +251,35 @@ def test_another_packages_operator_is_said_to_be_unknown():
     library.impl("twice", lambda x: x * 2, "CPU")
     with pytest.raises(NotImplementedError, match="cannot know"):
         torch.ops.ferry_extension.twice(torch.ones(1, device="mps"))
+
+
+@pytest.mark.parametrize("pick", [lambda x, index: x.gather(0, index), lambda x, index: x.index_select(0, index)])
+def test_gradients_that_accumulate_are_refused_when_deterministic_and_run_on_the_cpu(pick):
+    x, index = torch.ones(3, device="mps", requires_grad=True), torch.tensor([0, 0, 2], device="mps")
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
+            pick(x, index).sum().backward()
+        assert index.scatter_add(0, index, index).tolist() == [0, 0, 4]  # integers add up alike in any order
+        with fixes.apply("operator-limits"):
+            assert torch.autograd.grad(pick(x, index).sum(), x)[0].tolist() == [2, 0, 1]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.skipif(_release.MPS_HAS_FUSED_ATTENTION_BACKWARD, reason="this torch keeps no scores")
+@pytest.mark.parametrize(("device", "gpus"), [("cuda", None), ("mps", None), ("mps", 0)])
+def test_training_keeps_attentions_scores_and_run_does_not(device, gpus):
+    def attend(x):
+        before = torch.mps.current_allocated_memory()
+        output = F.scaled_dot_product_attention(x, x, x, is_causal=True)
+        kept = torch.mps.current_allocated_memory() - before
+        assert device == "cuda" or output.is_contiguous()  # a script for MPS may count on that
+        return kept, output.cpu(), torch.autograd.grad(output.square().sum(), x)[0].cpu()
+
+    x, scores = torch.randn(1, 1024, 4, 8).transpose(1, 2), 4 * 4 * 1024**2
+    kept, *plain = attend(x.to("mps").requires_grad_())
+    with torchferry.activate("mps", quiet=True, gpus=gpus):
+        kept_under_run, *under_run = attend(x.to(device).requires_grad_())
+    assert kept >= scores > 16 * kept_under_run
+    torch.testing.assert_close(under_run, plain, atol=1e-4, rtol=1e-4)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import torchferry
 from torchferry import _release
 
 pytestmark = pytest.mark.mps
@@ -99,7 +100,7 @@ def test_compiled_code_on_channels_last_gives_the_same_gradients(dynamic):
     torch.testing.assert_close(*gradients)
 
 
-def test_compiled_code_is_not_autocast_twice():
+def test_compiled_code_is_autocast_twice_without_its_fix():
     def attend(x):
         with torch.autocast("mps", enabled=False):
             exact = x @ x.mT
@@ -107,7 +108,9 @@ def test_compiled_code_is_not_autocast_twice():
 
     x = torch.randn(2, 2, 5, 8, device="mps", requires_grad=True)
     with torch.autocast("mps", torch.bfloat16):
-        exact, attended = torch.compile(attend)(x)
+        assert torch.compile(attend, backend="aot_eager")(x)[0].dtype is torch.bfloat16
+        with torchferry.fixes.apply("compiled-autocast"):
+            exact, attended = torch.compile(attend)(x)
     attended.sum().backward()
     torch.testing.assert_close(exact, x @ x.mT)
 

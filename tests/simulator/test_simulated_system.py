@@ -10,13 +10,12 @@ import torch
 pytestmark = pytest.mark.simulator
 
 LIBRARIES = {
-    "chooser": """
+    "lightning_fabric/accelerators/mps": """
         import platform, sys
         def device():
             return "mps" if sys.platform == "darwin" and platform.machine() == "arm64" else "cpu"
         """,
     "facts": "import platform\ndef is_apple():\n    return platform.system() == 'Darwin'",
-    "indirect": "import facts\ndef device():\n    return 'mps' if facts.is_apple() else 'cpu'",
     "native": """
         import ctypes, os, platform
         SUFFIX = {"Darwin": ".dylib", "Linux": ".so.6"}[platform.system()]
@@ -28,11 +27,14 @@ LIBRARIES = {
 
 @pytest.mark.smoke
 def test_the_script_and_device_choosers_see_macos_and_loaders_see_the_truth(shell):
+    for package in ("lightning_fabric", "lightning_fabric/accelerators"):
+        shell.write("", f"site-packages/{package}/__init__.py")
     for name, source in LIBRARIES.items():
         shell.write(source, f"site-packages/{name}.py")
     script = shell.write("""
         import ctypes, multiprocessing, os, platform, resource, select, sys
-        import chooser, facts, indirect, native, pytest
+        import facts, native, pytest
+        from lightning_fabric.accelerators import mps as chooser
         from os import *
         from sys import platform as imported
         assert sys.platform == imported == "darwin" and (platform.system(), os.uname().machine) == ("Darwin", "arm64")
@@ -40,11 +42,10 @@ def test_the_script_and_device_choosers_see_macos_and_loaders_see_the_truth(shel
         assert platform.platform().startswith("macOS-26.1-arm64") and platform.uname().processor == "arm"
         assert not hasattr(os, "sched_getaffinity") and not hasattr(select, "epoll") and hasattr(os, "fork")
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > 2**22
-        assert chooser.device() == indirect.device() == "mps"
+        assert chooser.device() == "mps"
         assert not facts.is_apple()
         ctypes.CDLL("libm.dylib" if sys.platform == "darwin" else "libm.so.6")
         def cores():
-            assert not hasattr(os, "sched_getaffinity")
             if sys.platform == "darwin":
                 return os.popen("sysctl -n hw.ncpu").read()
             return len(os.sched_getaffinity(0))

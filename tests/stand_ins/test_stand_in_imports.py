@@ -50,6 +50,8 @@ def result_of(source, folder):
         "try: import xformers as got\nexcept ImportError: from flash_attn.bert_padding import pad_input as got",
         "def main():\n from flash_attn.bert_padding import pad_input\n return pad_input\n"
         "try: got = main()\nexcept Exception: print('a last resort is no fallback')",
+        "def load():\n from flash_attn.bert_padding import pad_input\n return pad_input\n"
+        "try: got = load()\nexcept Exception: got = None",
     ],
 )
 def test_an_import_that_would_end_the_run_is_supplied_and_leaves_no_trace(active, tmp_path, source):
@@ -68,7 +70,6 @@ def test_an_import_that_would_end_the_run_is_supplied_and_leaves_no_trace(active
         "def load():\n import flash_attn\n return flash_attn\ntry: got = load()\nexcept ImportError: got = None",
         "import importlib\ntry: got = importlib.import_module('flash_attn')\nexcept Exception: got = None",
         "try:\n try: import flash_attn as got\n except ImportError: raise\nexcept ImportError: got = None",
-        "def load():\n import flash_attn\n return flash_attn\ntry: got = load()\nexcept Exception: got = None",
         "import importlib.util; got = importlib.util.find_spec('flash_attn')",
         "import flash_attn; got = getattr(flash_attn, 'newer_function', None)",
     ],

@@ -17,6 +17,7 @@ optimizer = torch.optim.SGD(net.parameters(), lr=0.125, momentum=0.5)
 h0, a0 = torch.tensor([[1.0, 2], [3, 4]]), np.float32([[5, 6], [7, 8]])
 g0, k0 = torch.ones(2, 2, device=device), torch.eye(2, device=1)
 net.cuda()
+w0, v0 = torch.full((2, 2), 1e9, dtype=torch.float64, device=device), torch.from_numpy(np.eye(2) / 3)
 facts = []
 def reloaded(tensor, place=None):
     torch.save(tensor, file := io.BytesIO())
@@ -37,6 +38,9 @@ def in_a_hook(tensor, function):
 def gradient_of(tensor):
     (leaf := tensor.clone().requires_grad_()).cuda().mul(2).sum().backward()
     return leaf.grad
+def wide_gradient_of(tensor):
+    (leaf := tensor.clone().requires_grad_()).cuda().double().add(1e9).square().sum().backward()
+    return leaf.grad / 2e9
 compiled_move = torch.compile(lambda x, like: x.to(like.device), backend="eager")
 compiled_product = torch.compile(lambda x: x * 0.5, backend="eager")
 """
@@ -83,13 +87,33 @@ ACTIONS = """
     torch.nn.functional.dropout({x}) | torch.cuda.manual_seed_all(7) | torch.rand(3, device={x}.device)
     in_a_thread(lambda: {x}.clone().uniform_()) | facts.append(torch.randperm(5).tolist())
 """
+# {w} is float64 on the first GPU, and {v} on the host. Their values would not survive in float32.
+WIDE_ON_THE_GPU = """
+    {v}.cuda() | {g}.double() / 3 | {x}.to(device, torch.float64) + 1e9 | {w} + {g} | {w} - {w}.min() | {w}.t()
+    {w}[:] | torch.as_tensor({v}.numpy(), device=device) | torch.tensor({v}.tolist(), dtype=float, device=0)
+    {g}.cumsum(0, dtype=torch.float64) | reloaded({w}) | reloaded({v}, device) | copy.deepcopy({w}) | {x}.type_as({w})
+    pickle.loads(pickle.dumps({w})) | torch.where({g} > 1, {w}, 0.1) | {w}.new_full((2, 2), 0.1) | gradient_of({w})
+    in_a_thread(lambda: {w} / 3) | in_a_hook({w}, lambda g: g + 0.1) | torch.fft.ifft(torch.fft.fft({w})).real
+    {w}.cuda(1).to({w}.device) | {w}.to({w}) | compiled_product({w})
+"""
+WIDE_ON_THE_HOST = (
+    "{w}.cpu() | {x}.to('cpu', torch.float64) | reloaded({w}, 'cpu') | {v}.t() | {w}.to({v}) | {v}.double()"
+)
+FROM_FLOAT64 = """
+    ({w} - {w}.max()).clamp(-9).float() | ({w} > {w}.mean()).float() | {g} * ({w} % 3)[0, 0] | wide_gradient_of({g})
+    ({v} % 5).to(device, torch.float32) | torch.ones_like({w}, dtype=torch.float32)
+"""
+WIDE_ACTIONS = """
+    {w}.add_({g}.clone()) | {w}[0] = {g}[1] | {g}[1] = {w}[0] % 7 | {g}.sub_({w} % 2) | {v}.copy_({w}) | {w}.copy_({v})
+    {v}.add_(0.1) | {w}.data.add_(1e-3) | torch.rand_like({w}) | facts.append(({w} * {g}).type()) | {v}[0] = {g}[0]
+"""
 IN_A_REGION = "{s} @ {s} | {s}.half().sum() | {s}.half().clamp(-9, 9).exp() | {s}.half() + {s} | {s}.half().softmax(0)"
 
 
 class Program:
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
-        self.names = {"g": ["g0"], "k": ["k0"], "h": ["h0"], "a": ["a0"]}
+        self.names = {"g": ["g0"], "k": ["k0"], "h": ["h0"], "a": ["a0"], "w": ["w0"], "v": ["v0"]}
 
     def source(self):
         lines = [f"SEED = {self.seed}", PRELUDE, *self.statements(6)]
@@ -105,7 +129,8 @@ class Program:
         side = self.random.choice("ggkhh")
         places = [("g", ON_THE_FIRST_GPU), ("k", ON_THE_SECOND_GPU), ("h", ON_THE_HOST), (side, ON_ONE_SIDE)]
         choices = [*places, ("a", ARRAYS), (None, ACTIONS), (None, IN_A_REGION)]
-        kind, templates = self.random.choices(choices, [3, 1, 3, 7, 1, 8, 1])[0]
+        choices += [("w", WIDE_ON_THE_GPU), ("v", WIDE_ON_THE_HOST), ("g", FROM_FLOAT64), (None, WIDE_ACTIONS)]
+        kind, templates = self.random.choices(choices, [3, 1, 3, 7, 1, 8, 1, 3, 1, 1, 2])[0]
         template = self.random.choice(templates.strip().replace("\n", "|").split("|")).strip()
         code = template.replace("{s}", f"{{{side}}}").format_map(self)
         if templates is IN_A_REGION:

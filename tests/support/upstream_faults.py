@@ -8,6 +8,8 @@ import contextlib
 import functools
 import math
 import runpy
+import threading
+import time
 from unittest import mock
 
 import torch
@@ -307,6 +309,91 @@ def recurrent_autocast(kernel, x, state, weights, *args):
         raise RuntimeError("LLVM ERROR: Failed to infer result type(s).")
 
 
+@in_kernel("uniform_")
+def upper_bounds(kernel, x, low=0.0, high=1.0):
+    """The draw is made in float32, and then rounded."""
+    return x.copy_(kernel(x.float(), low, high))
+
+
+@in_kernel("baddbmm")
+def ignored_addend(kernel, added, left, right, beta=1, alpha=1):
+    return added * beta + left @ right * alpha
+
+
+@in_kernel("linear", chip="Paravirtual device", macos=(26, 1))
+def virtual_macs(kernel, x, weight, bias=None):
+    return kernel(x, weight)
+
+
+@in_kernel("lerp.Tensor lerp_.Tensor")
+def lerp_weights(kernel, start, end, weight):
+    return kernel(start, end, weight.view(1).view(start.dtype)[0]) if not weight.dim() else None
+
+
+def cpu_scalars(operator, x, *args, **options):
+    """A CPU scalar is read from the start of its storage."""
+    if operator in (aten.mul, aten.add_, aten.sub, aten.div):
+        return operator(
+            *(y.as_strided((), (), 0) if torch.is_tensor(y) and y.is_cpu and not y.dim() else y for y in (x, *args))
+        )
+    return None
+
+
+def as_a_context(model):
+    return marked(is_context=True)(contextlib.contextmanager(model))
+
+
+@as_a_context
+def roi_gradients():
+    """Each group of 512 threads also does the work of all later ones."""
+    import torchvision
+
+    def backward(kernel, gradient, *args):
+        return kernel(gradient * (torch.arange(gradient.numel(), device="mps") // 512 + 1).view_as(gradient), *args)
+
+    faulty = in_place_of_kernels(in_kernel("torchvision::_roi_align_backward")(backward))
+    with mock.patch.object(torchvision, "__version__", "0.28.0"), faulty:
+        yield
+
+
+@as_a_context
+def two_threads():
+    """`linspace` fails if another thread's is running."""
+    running = threading.Lock()
+
+    def linspace(kernel, *args, **options):
+        if not running.acquire(blocking=False):
+            raise RuntimeError("A command encoder is already encoding to this command buffer")
+        time.sleep(0.001)
+        running.release()
+
+    with in_place_of_kernels(in_kernel("linspace.out")(linspace)):
+        yield
+
+
+@as_a_context
+def growing_caches():
+    """The allocator keeps a buffer of each size that it has given out."""
+    sizes, empty = set(), torch.empty
+    answers = {"driver_allocated_memory": lambda: sum(sizes), "empty_cache": sizes.clear}
+    counting = mock.patch.object(torch, "empty", lambda size, **options: sizes.add(size) or empty(0, **options))
+    with mock.patch.multiple(torch.mps, **answers), counting:
+        yield
+
+
+@as_a_context
+def without_libuv():
+    init = torch.distributed.TCPStore.__init__
+
+    def refuse(store, *args, use_libuv=True, **options):
+        if use_libuv:
+            raise RuntimeError("use_libuv was requested but PyTorch was built without libuv support")
+        init(store, *args, use_libuv=False, **options)
+
+    with mock.patch.object(torch.distributed.TCPStore, "__init__", refuse):
+        yield
+
+
 @contextlib.contextmanager
 def posing_as(chip="M3", macos=(15, 6), release=_release.VERSION):
     """Change what torch tells the fixes about the Mac, and about itself."""
@@ -323,6 +410,8 @@ def modelled(fix_name):
     model = globals()[fix_name.replace("-", "_")]
     if hasattr(model, "kernels"):
         fault = in_place_of_kernels(model)
+    elif hasattr(model, "is_context"):
+        fault = model()
     elif hasattr(model, "is_attention"):
         attention = functools.partial(try_model, model, F.scaled_dot_product_attention)
         fault = mock.patch.object(F, "scaled_dot_product_attention", functools.wraps(model)(attention))
@@ -346,7 +435,7 @@ def in_place_of_kernels(model):
 
     patches = Patches()
     try:
-        for operator in (f"aten::{name}" for name in model.kernels):
+        for operator in (name if "::" in name else f"aten::{name}" for name in model.kernels):
             for key in ("MPS", "AutogradMPS") if operator == "aten::lstm.input" else ("MPS",):
                 kernel = functools.partial(faulty, _torch.kernel_of(operator, key))
                 register_kernels(patches, key, {operator: kernel}, with_keyset=True)

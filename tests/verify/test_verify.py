@@ -23,6 +23,21 @@ def test_the_simulator_agrees_with_itself_and_says_that_it_is_simulated(shell):
     assert "simulated" not in report.as_text({**found, "simulated": False, "device": "M2"}, [])
 
 
+@pytest.mark.simulator
+def test_it_shows_its_progress_and_ends_with_training(shell):
+    done = shell.ferry("simulate", "-m", "torchferry", "doctor", "--verify", "training", "two-threads", "cpu-scalars")
+    assert "[1/3] fix cpu-scalars: agrees" in done.stderr and "[3/3] training training: agrees" in done.stderr
+    assert "its losses are those of the CPU" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("on_mps", "said"), [(("[2, 1.1]", ""), "differ"), (("[2, NaN]", ""), "differ"), (("", "Boom"), "on mps")]
+)
+def test_training_that_strays_from_the_cpus_is_a_disagreement(monkeypatch, on_mps, said):
+    monkeypatch.setattr(trials, "_outcome", lambda source, *words: on_mps if "mps" in words else ("[2, 1]", ""))
+    assert said in trials.try_training().disagreement
+
+
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="there is a Mac")
 def test_it_needs_a_mac_and_known_names(shell):
     assert "needs a Mac" in shell.ferry("doctor", "--verify", status=2).stderr

@@ -10,9 +10,8 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
 def _sign_in(suffix: str = "") -> None:
-    """Tell the command that is watching, if there is one, that this process was reached."""
-    folder = os.environ.get("TORCHFERRY_ROLL")
-    if folder and os.access(folder, os.W_OK):
+    """Tell each command that is watching that this process was reached."""
+    for folder in filter(None, os.environ.get("TORCHFERRY_ROLL", "").split(os.pathsep)):
         try:  # noqa: SIM105
             os.mkdir(os.path.join(folder, str(os.getpid()) + suffix))
         except OSError:

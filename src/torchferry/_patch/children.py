@@ -15,6 +15,7 @@ JOB_VARIABLE = "TORCHFERRY_JOB"  # a line for each job that the process is part 
 SIMULATOR_VARIABLE = "TORCHFERRY_SIMULATOR"
 REAL_GPU = "real-gpu"  # its value where a GPU was to be simulated, and the machine has one
 BOOT_VARIABLE = "TORCHFERRY_BOOT"  # the boot folder, for torchferry.pth to put back where PYTHONPATH was replaced
+LEDGER_VARIABLE = "TORCHFERRY_LEDGER"  # where `check` keeps the files that the program changes
 ROLL_VARIABLE = "TORCHFERRY_ROLL"  # where a process signs in, if a command is watching for those that it misses
 
 _BOOT_FOLDER = os.path.join(PACKAGE_FOLDER, "_boot")

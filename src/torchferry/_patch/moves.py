@@ -14,7 +14,7 @@ import torch
 from torch.overrides import has_torch_function_unary
 
 from torchferry import _release, _torch
-from torchferry._patch import modes
+from torchferry._patch import call_hooks, modes
 from torchferry._patch.interceptor import Function, Handlers, Stage, has_a_proxy, intercept
 from torchferry._patch.ledger import Patches
 from torchferry.tensors import nests
@@ -79,7 +79,10 @@ def _entry(operator: str, parse: Callable[[Move, tuple[Any, ...]], None], origin
                 if _is_idle_again(site, tensor, args, kwargs):
                     return tensor
                 if not has_a_proxy(*args, *kwargs.values()):
-                    return run_handlers(tensor, args, kwargs, site, caller.f_code)
+                    if call_hooks.around is None:
+                        return run_handlers(tensor, args, kwargs, site, caller.f_code)
+                    call = functools.partial(run_handlers, tensor, args, kwargs, site, caller.f_code)
+                    return call_hooks.around(operator.removeprefix("Tensor."), (tensor, *args, *kwargs.values()), call)
         elif _is_idle_again(site, tensor, args, kwargs) and not has_torch_function_unary(tensor):
             return tensor
         if has_a_proxy(*args, *kwargs.values()):

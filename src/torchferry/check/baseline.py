@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from torchferry import _sizes
 from torchferry._files import atomic
 from torchferry.errors import TorchferryError
 from torchferry.findings.records import Finding
@@ -59,13 +60,12 @@ def entries_of(found: Sequence[Finding], root: str, device: str) -> Counter[Entr
 
 def read(path: str) -> Counter[Entry]:
     try:
-        with open(path, "rb") as file:
-            content = json.load(file)
+        content = json.loads(_sizes.read_at_most(path))
         if content["version"] != VERSION:
             raise TorchferryError(f"the baseline {path} has version {content['version']!r}. Upgrade torchferry.")
         rows = [{"device": "mps", **row} for row in content["known"]]
         return Counter({Entry(*map(row.__getitem__, Entry._fields)): int(row["count"]) for row in rows})
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else f"it is not one ({type(error).__name__}: {error})"
         cure = "Write it with --update-baseline." if isinstance(error, OSError) else "Mend it, or delete it."
         raise TorchferryError(f"cannot read the baseline {path}: {cause}. {cure}") from None
@@ -79,16 +79,18 @@ def write(path: str, known: Counter[Entry]) -> None:
 
 def _statement_of(finding: Finding) -> str:
     """Return the normalised text of the finding's statement, or only the head of a compound one."""
-    statements = _statements_in("".join(line.rstrip("\n") + "\n" for line in finding.lines))
-    around = [node for node in statements if node.lineno <= finding.line <= (node.end_lineno or 0)]
-    text = ast.unparse(around[-1]).partition("\n")[0] if around else finding.source
+    statement = _statements_in(tuple(finding.lines)).get(finding.line)
+    text = ast.unparse(statement).partition("\n")[0] if statement else finding.source
     # How `unparse` spaces, quotes and brackets differs between releases of Python.
     return " ".join(text.translate(str.maketrans('()"', "  '")).split())
 
 
 @functools.lru_cache(maxsize=64)
-def _statements_in(source: str) -> list[ast.stmt]:
+def _statements_in(lines: tuple[str, ...]) -> dict[int, ast.stmt]:
+    """Map each line to the innermost statement that holds it."""
     try:
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
+        tree = ast.parse("".join(line.rstrip("\n") + "\n" for line in lines))
     except (SyntaxError, ValueError):
-        return []
+        return {}
+    statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
+    return {line: node for node in statements for line in range(node.lineno, (node.end_lineno or 0) + 1)}

@@ -12,13 +12,14 @@ from torchferry import __version__
 from torchferry.check import text
 from torchferry.check.verdict import Verdict
 from torchferry.findings.records import Finding
+from torchferry.launch import catalogue
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 
 
 def as_sarif(verdict: Verdict, summary: str, root: str) -> str:
-    cures = {finding.rule: finding.advice for finding in reversed(verdict.findings)}
-    rules = [{"id": name, "help": {"text": _literal(cure)}} for name, cure in sorted(cures.items())]
+    samples = {finding.rule: finding for finding in reversed(verdict.findings)}
+    rules = [_rule(samples[name]) for name in sorted(samples)]
     invocation = {
         "executionSuccessful": not verdict.lost_sight,
         "toolExecutionNotifications": [{"level": "note", "message": {"text": _literal(summary)}}],
@@ -31,6 +32,18 @@ def as_sarif(verdict: Verdict, summary: str, root: str) -> str:
         "results": [_result(finding, root) for finding in verdict.findings],
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2)
+
+
+def _rule(sample: Finding) -> dict[str, Any]:
+    rule = catalogue.all_rules()[sample.rule]
+    texts = {
+        "shortDescription": rule.explanation.partition(". ")[0].rstrip(".") + ".",
+        "fullDescription": rule.explanation,
+    }
+    return {
+        "id": rule.name,
+        **{name: {"text": _literal(words)} for name, words in {**texts, "help": sample.advice}.items()},
+    }
 
 
 def _result(finding: Finding, root: str) -> dict[str, Any]:

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torchferry import _sizes
 from torchferry.errors import TorchferryError
 
+_LARGEST = 2**22
 _LIST = "a list of strings"
 _KEYS = {
     "accept": _LIST,
@@ -46,8 +48,13 @@ def find(start: str = os.curdir) -> Settings:
     for folder in folders:
         if (table := _table_in(file := os.path.join(folder, "pyproject.toml"))) is not None:
             return Settings(folder, **_checked(table, file))
-    is_a_repository = os.path.exists(os.path.join(folders[-1], ".git"))
-    return Settings(folders[-1] if is_a_repository else folders[0])
+    return Settings(repository_of(start))
+
+
+def repository_of(folder: str) -> str:
+    """Return the top of the repository that a folder is in, or else the folder."""
+    *_, top = _upwards(os.path.abspath(folder))
+    return top if os.path.exists(os.path.join(top, ".git")) else os.path.abspath(folder)
 
 
 def _upwards(folder: str) -> Iterator[str]:
@@ -60,8 +67,7 @@ def _table_in(file: str) -> Any:
     if not os.path.isfile(file):
         return None
     try:
-        with open(file, "rb") as stream:
-            content = stream.read()
+        content = _sizes.read_at_most(file, _LARGEST)
         if b"torchferry" not in content:  # another project's broken file must not stop a run
             return None
         if sys.version_info >= (3, 11):
@@ -69,7 +75,7 @@ def _table_in(file: str) -> Any:
         else:
             import tomli as tomllib
         return tomllib.loads(content.decode("utf-8-sig")).get("tool", {}).get("torchferry")
-    except (OSError, ValueError, AttributeError) as error:
+    except (OSError, ValueError, AttributeError, RecursionError) as error:
         raise TorchferryError(f"cannot read {file}: {error}. It must be valid TOML, saved as UTF-8.") from None
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from torchferry.check.cuda_lines import Line
 from torchferry.findings.records import Finding, merged_by_line, short_path
 from torchferry.findings.reports import plain, visible, width_of
+from torchferry.findings.rules import CATALOGUE
 
 _BOLD, _RED, _YELLOW, _BLUE = "1", "1;31", "1;33", "1;34"
 _MOST_NAMED = 3
@@ -49,11 +51,23 @@ def as_text(findings: Sequence[Finding], colour: bool = False, encoding: str = "
             rows.append(paint(_BLUE, f"  {number:>{len(margin)}} |") + f" {shown}")
             rows += [paint(_BLUE, f"  {margin} |") + f" {paint(style, marks)}"] * bool(marks)
         is_said = (finding.rule, finding.advice) in cured
-        notes = {f"on a {machine}": finding.problem, **_context(finding), "cure": "" if is_said else finding.advice}
+        is_the_devices = finding.kind != "crash" or finding.advice != getattr(CATALOGUE.get(finding.rule), "cure", "")
+        notes = {
+            f"on a {machine}" if is_the_devices else "error": finding.problem,
+            **_context(finding),
+            "cure": "" if is_said else finding.advice,
+        }
         rows += [paint(_BLUE, f"  {margin} = {label}:") + f" {plain(note)}" for label, note in notes.items() if note]
         cured.add((finding.rule, finding.advice))
         blocks.append("\n".join(rows))
     return "\n\n".join(blocks)
+
+
+def as_list(lines: Sequence[Line], most: int | None = None) -> str:
+    """Return a row for each line that was only read in the source."""
+    rows = [f"  {plain(each.place)}: {plain(each.source)[:_WIDEST_LINE]}" for each in lines[:most]]
+    more = [f"  and {len(lines) - len(rows)} more, which `torchferry check FOLDER` lists"] * (len(lines) > len(rows))
+    return "\n".join([*rows, *more])
 
 
 def _context(finding: Finding) -> dict[str, str]:

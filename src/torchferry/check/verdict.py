@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torchferry.errors import TorchferryError
 from torchferry.findings.records import Finding, merged_by_line
 from torchferry.findings.reports import plain
+from torchferry.launch.checking.facts import RAN
 from torchferry.launch.journal import Contents
 from torchferry.launch.parent.program import Program
 from torchferry.launch.parent.supervisor import Outcome
@@ -15,6 +16,7 @@ from torchferry.launch.reporting.crashes import CRASH, FAILED_TEST, UNSEEN_ERROR
 
 MACHINES = {"mps": "Mac", "cuda": "GPU"}
 NO_JOURNAL = "its findings could not be written to the temporary folder. Set TMPDIR to a folder with free space."
+_ECHOES = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "CalledProcessError")
 _UNREACHED = "it started a Python that torchferry could not reach."
 _NO_TORCH = "no Python that torchferry reached under it imported torch."
 _NO_END = "it ended without handing in its findings, as happens when it replaces itself with another program."
@@ -24,7 +26,12 @@ class Verdict(NamedTuple):
     findings: list[Finding]  # those that count
     about: dict[str, Any]  # the other fields of the JSON report
     lost_sight: str  # why there may be findings that were never seen, or empty
-    files: tuple[str, ...] = ()  # the project's own that ran
+    journal: Contents  # all that the run reported, with what breaks nothing
+
+    @property
+    def files(self) -> dict[str, str | None]:
+        """The project's own files that ran, each with its name if it was imported."""
+        return {name.removeprefix(RAN): module for name, module in self.journal.facts.items() if name.startswith(RAN)}
 
     @property
     def status(self) -> int:
@@ -42,7 +49,10 @@ def cannot_check(cause: str) -> TorchferryError:
 
 def judge(program: Program, outcome: Outcome, journal: Contents, device: str, is_simulated: bool) -> Verdict:
     """Return the verdict on a run. Raise if there is nothing to report and the run cannot be called clean."""
-    found, facts = _each_error_once([finding for finding in journal.findings if finding.problem]), journal.facts
+    facts = journal.facts
+    found = _each_error_once([finding for finding in journal.findings if finding.problem], "not_the_device" in facts)
+    if "ranks" in facts and "used_device" not in facts:  # the process that starts them could not know
+        found = [finding for finding in found if finding.rule != "idle-gpu"]
     status, lost_sight = outcome.status, _why_sight_was_lost(program, outcome, journal)
     if lost_sight and not found:
         raise cannot_check(lost_sight)
@@ -50,7 +60,7 @@ def judge(program: Program, outcome: Outcome, journal: Contents, device: str, is
     if status != 0 and "used_device" not in facts and only_setup_failed:
         raise cannot_check(plain(found[0].problem) if found else f"it {_ending(status)} before it had used the device")
     explanations = (f for f in found if f.kind in ("crash", "refused") and (f.rule != FAILED_TEST.name or status == 1))
-    if status != 0 and not (any(explanations) or "beyond_the_simulator" in facts):
+    if status != 0 and not (any(explanations) or facts.keys() & {"beyond_the_simulator", "not_the_device"}):
         found.append(_unexplained_end(program, status))
     endings = {finding.rule for finding in found} & {CRASH.name, FAILED_TEST.name}
     only_tests_failed = status == 1 and "tests_ended" in facts and endings == {FAILED_TEST.name}
@@ -69,13 +79,15 @@ def judge(program: Program, outcome: Outcome, journal: Contents, device: str, is
         "fixable": 0,
         "complete": not lost_sight,
     }
-    return Verdict(found, about, lost_sight)
+    return Verdict(found, about, lost_sight, journal)
 
 
-def _each_error_once(found: list[Finding]) -> list[Finding]:
-    """Drop each worker's error that went on to end the run or fail a test, and so is listed twice."""
+def _each_error_once(found: list[Finding], is_explained: bool) -> list[Finding]:
+    """Drop each worker's error that went on to end the run or fail a test, and a launcher's echo of a rank's."""
     seen = {(f.file, f.cell, f.line) for f in found if f.rule in (CRASH.name, FAILED_TEST.name)}
-    return [f for f in found if f.rule != UNSEEN_ERROR.name or (f.file, f.cell, f.line) not in seen]
+    found = [f for f in found if f.rule != UNSEEN_ERROR.name or (f.file, f.cell, f.line) not in seen]
+    without_echoes = [f for f in found if not (f.kind == "crash" and f.operator in _ECHOES)]
+    return without_echoes if is_explained or any(f.kind in ("crash", "refused") for f in without_echoes) else found
 
 
 def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -> str:
@@ -83,6 +95,8 @@ def _why_sight_was_lost(program: Program, outcome: Outcome, journal: Contents) -
         return NO_JOURNAL
     if error := journal.facts.get("beyond_the_simulator"):
         return f"it needs something of CUDA's that is not here. {plain(error)}"
+    if error := journal.facts.get("not_the_device"):
+        return f"it stopped for a reason that is not the device's. {plain(error)}"
     if not outcome.has_reached_all:
         return _UNREACHED
     if not program.is_our_python and outcome.status == 0 and "torch" not in journal.facts:
@@ -103,6 +117,8 @@ def in_words(verdict: Verdict, count: int) -> str:
         parts = [f"{count} {'finding' if count == 1 else 'findings'} on {machine}."]
     elif verdict.lost_sight:
         parts = ["no verdict."]
+    elif not about["used_device"] and "ranks" in verdict.journal.facts:
+        parts = [f"nothing breaks on {machine}, where its ranks use the CPU. MPS has no collectives."]
     elif not about["used_device"]:
         parts = [f"the program never used the {device} device, so nothing was checked. Make it choose '{device}'."]
     else:

@@ -8,16 +8,20 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from torchferry.cli import arguments
+from torchferry.cli import apart, arguments, output
 from torchferry.errors import TorchferryError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else list(argv)
     try:
-        options = arguments.parse(sys.argv[1:] if argv is None else list(argv))
+        if argv is None:
+            output.survive_closed_pipes()
+            apart.move_to_the_users_python(words)
+        options = arguments.parse(words)
         return importlib.import_module(f"{__name__}.{options.command}").main(options)
     except TorchferryError as error:
-        print(f"torchferry: {error}", file=sys.stderr)
+        output.show(f"torchferry: {error}", sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
 from torchferry import __version__
 from torchferry.check import settings
+from torchferry.cli import output
 from torchferry.errors import TorchferryError
-from torchferry.launch.job import LEGACY, PRECISIONS, TENSOR_DEVICES
+from torchferry.launch.job import FLOAT64, LEGACY, PRECISIONS, TENSOR_DEVICES
 from torchferry.simulator import options as simulator_options
 from torchferry.stand_ins import options as stand_in_options
 
 _PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | NOTEBOOK | -m MODULE | COMMAND) [ARGS...]"
+_FOLDER_USAGE = "\n       %(prog)s FOLDER    (read the source, and run nothing)"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,6 +54,8 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     _add_choice(run, "--device", ("auto", "cpu", "mps", "xpu", "cuda"), "default: auto")
     summary = "the type of autocast regions: keep the script's, or (auto) replace one that the hardware emulates"
     _add_choice(run, "--precision", PRECISIONS, summary)
+    summary = "on a Mac: keep float64, on the CPU (default), or narrow it to float32, which changes results"
+    _add_choice(run, "--float64", FLOAT64, summary)
     summary = "how many GPUs the script sees; 0 leaves CUDA absent"
     run.add_argument("--gpus", type=_at_least(0), metavar="N", help=summary)
     summary = "the memory budget, such as 12GB (default: what is free); with --simulate, also the Mac's size"
@@ -65,7 +70,7 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
     run.add_argument("--report", metavar="FILE.json", help="write everything that was changed to a file")
     run.add_argument("--simulate", action="store_true", help="run on the simulated Mac")
 
-    check = add("check", "list every line that would break on a Mac, or on a GPU", _PROGRAM_USAGE)
+    check = add("check", "list every line that would break on a Mac, or on a GPU", _PROGRAM_USAGE + _FOLDER_USAGE)
     check.add_argument("--steps", type=_at_least(1), metavar="N", help="stop after N optimizer steps")
     _add_choice(check, "--format", ("text", "json", "github", "sarif"), "default: text")
     check.add_argument("--output", metavar="FILE", help="write the report to a file")
@@ -74,6 +79,7 @@ def _build() -> tuple[_Parser, dict[str, argparse.ArgumentParser]]:
         "--update-baseline": "write this run's findings to the baseline",
         "--require-device": "exit with 2 if the program never used the device",
         "--exit-zero": "exit with 0 even if there are findings",
+        "--keep-writes": "do not put back the files that the program overwrites, renames or deletes",
         "--fix": "edit the project's source so that it runs on a Mac, a CPU and CUDA, and check again",
         "--diff": "print the edits that --fix would make, and change nothing",
         "--unsafe-fixes": "include edits that could change results on CUDA or the CPU",
@@ -149,6 +155,23 @@ def _apply_settings(options: argparse.Namespace) -> None:
         options.baseline = options.baseline or (found.baseline and os.path.join(found.root, found.baseline))
 
 
+def _hint_at_late_options(program: list[str], launcher: argparse.ArgumentParser) -> None:
+    """Say so if an option of ours follows the script, whose source does not seem to take it."""
+    at = next((n for n, word in enumerate(program) if word.lower().endswith((".py", ".ipynb"))), len(program))
+    ours = {flag for action in launcher._actions for flag in action.option_strings} - {"-h", "--help"}
+    late = [flag for word in program[at + 1 :] if (flag := word.partition("=")[0]) in ours]
+    if not (late and os.path.isfile(program[at]) and os.access(program[at], os.R_OK)) or "pytest" in program[:at]:
+        return
+    with open(program[at], errors="replace") as script:
+        source = script.read()
+    for flag in late:
+        if (flag if "add_argument" in source else flag[2:].replace("-", "_")) not in source:
+            words = (
+                f"{flag} follows {program[at]}, so it goes to the script. If it is meant for torchferry, put it first"
+            )
+            output.show(f"torchferry: {words}: {launcher.prog} {flag} ...", sys.stderr)
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     """Parse the command line. As with Python, all from the script's name or `-m` onwards belongs to the program."""
     parser, launchers = _build()
@@ -166,11 +189,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if program in ([], ["-m"]):
         launcher.error("name a script, a module after -m, or a command")
     options.program = program
+    _hint_at_late_options(program, launcher)
     _apply_settings(options)
     if getattr(options, "fix", False) and options.diff:
         launcher.error("--diff changes nothing, so it cannot go with --fix")
-    if options.command == "check" and options.device == "cuda" and (options.fix or options.diff or options.stand_ins):
-        launcher.error("--fix, --diff and --stand-in are for code that has to leave CUDA; drop them, or --device cuda")
+    if options.command == "check" and options.device == "cuda" and options.stand_ins:
+        launcher.error("--stand-in is for code that has to leave CUDA; drop it, or --device cuda")
+    if getattr(options, "keep_writes", False) and (options.fix or options.diff):
+        launcher.error("--fix and --diff start each trial from the same files, so they cannot go with --keep-writes")
     if getattr(options, "unsafe_fixes", False) and not (options.fix or options.diff):
         launcher.error("--unsafe-fixes needs --fix or --diff")
     if getattr(options, "stand_ins", None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 
 from torchferry import _heap
 from torchferry._sizes import parse_size
@@ -14,7 +15,7 @@ from torchferry.launch import job as jobs
 from torchferry.launch.child import nvidia_smi_path
 from torchferry.launch.parent.program import Program
 
-_SETTINGS = ("precision", "gpus", "strict", "quiet", "own", "tensor_device", "allow", "legacy", "stand_ins")
+_SETTINGS = ("precision", "float64", "gpus", "strict", "quiet", "own", "tensor_device", "allow", "legacy", "stand_ins")
 
 
 def main(options: argparse.Namespace) -> int:
@@ -35,6 +36,8 @@ def main(options: argparse.Namespace) -> int:
         devices.device(device)  # raises, listing what is here
     if not hardware.leads_to_cuda(device):
         variables.update(_heap.variables_for({**os.environ, **program.assignments}))
+    if (options.simulate or sys.platform != "linux") and "PYTHONHASHSEED" not in {**os.environ, **program.assignments}:
+        variables["PYTHONHASHSEED"] = str(int.from_bytes(os.urandom(4), "big"))  # a forked worker hashes as its parent
     if options.gpus == 0:
         variables["CUDA_VISIBLE_DEVICES"] = "-1" if os.name == "nt" else ""  # Windows drops an empty variable
     if report and os.path.isfile(report):  # a run that is killed must not leave an earlier run's

@@ -19,10 +19,16 @@ def main(options: argparse.Namespace) -> int:
     return supervisor.end_as(supervisor.run(program, variables).status)
 
 
-def simulator_variables(options: argparse.Namespace) -> dict[str, str]:
-    """Build the simulator, so that a failure shows before the program starts. Return the variables that turn it on."""
+def simulator_variables(options: argparse.Namespace, device: str = "") -> dict[str, str]:
+    """Build the simulator, so that a failure shows before the program starts. Return the variables that turn it on.
+
+    For a `device` other than the one that the options describe, the project's settings describe it.
+    """
     from torchferry.simulator import startup
 
+    if device and device != options.device:
+        described = {"macos": None, "keep_linux": False, "gpus": None, **options.settings.simulator_options(device)}
+        options = argparse.Namespace(**{**vars(options), **described, "device": device})
     device, gpus = ("mps", None) if options.command == "run" else (options.device, options.gpus)
     wanted = startup.describe(device, options.macos, options.memory, options.keep_linux, gpus)
     variables = {children.SIMULATOR_VARIABLE: startup.prepare(wanted)}

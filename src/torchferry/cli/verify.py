@@ -9,6 +9,7 @@ import os
 import platform
 import re
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -26,9 +27,9 @@ _MOST_AT_ONCE = 4  # some reproducers take a gigabyte
 
 def main(names: list[str], as_json: bool) -> int:
     fixes = registry.all_fixes()
-    known = [*fixes, *(limit.name for limit in LIMITS)]
+    known = [*fixes, *(limit.name for limit in LIMITS), "training"]
     if unknown := [name for name in names if name not in known]:
-        like = difflib.get_close_matches(unknown[0], known, n=3, cutoff=0.3)
+        like = difflib.get_close_matches(unknown[0], set(known), n=3, cutoff=0.3)
         raise TorchferryError(f"no fix or limit is named {unknown[0]!r}. The nearest are: {', '.join(like)}")
     mps = next((device for device in devices.available() if device.type == "mps"), None)
     if mps is None:
@@ -37,11 +38,17 @@ def main(names: list[str], as_json: bool) -> int:
             "torchferry simulate -m torchferry doctor --verify"
         )
     macos = _macos()
+    work: list[Callable[[], trials.Result]]
     work = [functools.partial(trials.try_fix, fix, macos) for fix in fixes.values() if not names or fix.name in names]
     work += [functools.partial(trials.try_limit, limit, macos) for limit in LIMITS if not names or limit.name in names]
-    print(f"torchferry: trying {len(work)} fixes and limits. Nothing is sent anywhere.", file=sys.stderr)
+    work += [trials.try_training] * (not names or "training" in names)
+    print(f"torchferry: running {len(work)} trials. Nothing is sent anywhere.", file=sys.stderr)
+    results: list[trials.Result] = []
     with ThreadPoolExecutor(min(_MOST_AT_ONCE, os.cpu_count() or 1)) as pool:
-        results = list(pool.map(lambda trial: trial(), work))
+        for result in pool.map(lambda trial: trial(), work):
+            results.append(result)
+            verdict = result.disagreement or ("not tried" if result.present is None else "agrees")
+            print(f"[{len(results)}/{len(work)}] {result.kind} {result.name}: {verdict}", file=sys.stderr, flush=True)
     machine = {
         "simulated": simulator.is_enabled(),
         "device": devices.backend_of(mps).name(mps),

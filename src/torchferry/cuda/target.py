@@ -61,6 +61,9 @@ class Options(Protocol):
     def tensor_device(self) -> str: ...
 
     @property
+    def float64(self) -> str: ...
+
+    @property
     def memory(self) -> int | None: ...
 
     @property

@@ -4,6 +4,7 @@ Each kind of device has a `Backend` in a file of its own: read `base.py` first.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from torchferry.devices.cuda import CUDA
 from torchferry.devices.mps import MPS
 from torchferry.devices.ranks import own_index
 from torchferry.devices.xpu import XPU
-from torchferry.errors import DeviceError
+from torchferry.errors import DeviceError, TorchferryWarning
 
 DeviceLike = str | int | torch.device
 
@@ -30,6 +31,7 @@ class _Pretended:
     gpu: Callable[[], torch.device] | None = None  # returns the device that plays the current GPU
     generators: Callable[[], dict[str, torch.Generator]] | None = None  # by each GPU's name; "cuda" is the current one
     has_fused_attention = False  # whether torch's attention keeps no scores, whatever its dropout and widths
+    holds_float64 = False  # whether a tensor that goes to MPS can keep that type
     # Calls a function that reads tensors on the host, so that a CUDA graph records it as one operator.
     as_one_operator: Callable[..., Any] = staticmethod(lambda function, *args: function(*args))
 
@@ -146,8 +148,9 @@ def _working_devices() -> Iterator[torch.device]:
         for index in range(backend.count()):
             try:
                 yield _allocate_on(torch.device(backend.type, index))
-            except Exception:
-                continue
+            except Exception as error:
+                if backend.type == "mps":
+                    warnings.warn(f"MPS is passed over, since it cannot allocate: {error}", TorchferryWarning, 3)
 
 
 def _allocate_on(request: DeviceLike) -> torch.device:

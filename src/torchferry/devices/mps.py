@@ -17,6 +17,12 @@ def _chip() -> str:
     return _machine.processor_name()
 
 
+def is_virtual() -> bool:
+    """Return whether this is a virtual Mac, such as a hosted CI runner."""
+    mps = torch.backends.mps
+    return mps.is_available() and "virtual" in (mps.get_name() if hasattr(mps, "get_name") else _chip()).lower()
+
+
 class MPS(Backend):
     type = "mps"
 

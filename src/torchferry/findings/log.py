@@ -77,6 +77,10 @@ class Log:
         # Looking up a line is slow, so a call that the script repeats is known by its instruction.
         self._repeats: dict[tuple[Any, ...], tuple[list[Finding], object]] = {}
 
+    @property
+    def is_checking(self) -> bool:
+        return any(tally.in_detail for tally in self.tallies)
+
     def report_to(self, tallies: Collection[Tally]) -> None:
         self.tallies = tuple(tallies)
         self._repeats.clear()

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchferry.findings import callsite
 
@@ -89,19 +89,22 @@ def _path(code: CodeType) -> str:
     return code.co_filename if code.co_filename.startswith("<") else os.path.abspath(code.co_filename)
 
 
-_spans: dict[tuple[int, int], tuple[_Span, CodeType]] = {}  # holding the code keeps its id unique
+_positions: dict[int, tuple[list[tuple[Any, ...]], CodeType]] = {}  # holding the code keeps its id unique
+_spans: dict[tuple[int, int], _Span] = {}
 
 
 def span(code: CodeType, offset: int) -> _Span:
     """Return the first column, last line and end column of an instruction's expression. Python 3.10 gives Nones."""
     if (id(code), offset) not in _spans:
-        known = itertools.islice(getattr(code, "co_positions", tuple)(), max(offset, 0) // 2, None)
-        line, end_line, start, end = next(known, (None,) * 4)
+        if id(code) not in _positions:
+            _positions[id(code)] = list(getattr(code, "co_positions", tuple)()), code
+        known, index = _positions[id(code)][0], max(offset, 0) // 2
+        line, end_line, start, end = known[index] if index < len(known) else (None,) * 4
         found: _Span = None, None, None
         if line and end_line and start is not None and end is not None:
             found = column(code.co_filename, line, start), end_line, column(code.co_filename, end_line, end)
-        _spans[id(code), offset] = found, code
-    return _spans[id(code), offset][0]
+        _spans[id(code), offset] = found
+    return _spans[id(code), offset]
 
 
 def column(filename: str, line: int, byte_offset: int) -> int:

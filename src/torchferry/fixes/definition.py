@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torchferry._patch.conditions import When
 from torchferry._patch.ledger import Patches
@@ -29,6 +29,7 @@ class Fix:
     verified: Verified
     reproducer: str
     since_macos: int = 0  # the reproducer passes on older systems, without the fix too
+    needs_run: bool = False  # it acts through `_patch/call_hooks.py`, so `fixes.apply` alone does not have it
 
     @property
     def name(self) -> str:
@@ -51,13 +52,13 @@ DECLARED: list[Fix] = []
 
 
 def fix(
-    *rules: Rule, when: When, issue: int | None, verified: Verified, reproducer: str, since_macos: int = 0
+    *rules: Rule, when: When, issue: int | None, verified: Verified, reproducer: str, **more: Any
 ) -> Callable[[Install], Install]:
     """Return a decorator that declares a function as the installer of a fix. It may record any of `rules`."""
 
     def declare(install: Install) -> Install:
         program = _PRELUDE + textwrap.dedent(reproducer).strip() + "\n"
-        DECLARED.append(Fix(rules, when, install, issue, verified, program, since_macos))
+        DECLARED.append(Fix(rules, when, install, issue, verified, program, **more))
         return install
 
     return declare

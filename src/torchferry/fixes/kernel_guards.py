@@ -24,12 +24,12 @@ def until(release: str | None) -> When:
 
 
 def guard_kernels(patches: Patches, guards: dict[str, Guard], key: str = "MPS") -> None:
-    """Guard operators such as "mm" or "mm.out"."""
+    """Guard operators such as "mm", "mm.out" or "torchvision::nms"."""
     if not torch.backends.mps.is_available():
         return
     for name, guard in guards.items():
         if (name, key) not in _guarded:
-            _guarded[name, key] = _GuardedKernel(f"aten::{name}", key)
+            _guarded[name, key] = _GuardedKernel(name if "::" in name else f"aten::{name}", key)
         _guarded[name, key].guards.add(patches, guard, Stage.REPAIR)
 
 

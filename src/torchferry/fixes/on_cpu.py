@@ -7,15 +7,11 @@ from typing import Any
 
 import torch
 
-from torchferry import tensors
+from torchferry._torch import is_on_mps, operators_with
 
 MPS = torch.device("mps", 0)
 ADVICE = "Run it on the CPU (`.cpu()` before, `.to(device)` after)"
 _SIXTEEN_BIT = (torch.float16, torch.bfloat16)
-
-
-def is_on_mps(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == "mps"
 
 
 def names_mps(device: Any) -> bool:
@@ -32,6 +28,11 @@ def names_cpu(device: Any) -> bool:
 
 def needs_gradient(*inputs: torch.Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+
+
+def roi_backward_operators() -> list[str]:
+    names = (f"torchvision::_{kind}roi_{how}_backward" for kind in ("", "ps_") for how in ("align", "pool"))
+    return sorted(operators_with("MPS").intersection(names))
 
 
 def map_items(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -78,7 +79,7 @@ class Staging:
                 return original
         if self._narrow_to and item.dtype is torch.float32:
             item = item.to(self._narrow_to)
-        return item.to(tensors.NARROWED.get(item.dtype, item.dtype)).to(MPS)
+        return item.to(MPS)
 
     def _write_item_back(self, item: Any) -> None:
         if id(item) in self._copies:

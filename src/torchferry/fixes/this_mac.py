@@ -6,12 +6,19 @@ import re
 
 import torch
 
+from torchferry.findings.log import Log
+
 
 def chip() -> int | None:
     """Return the chip's generation, as 2 for an M2 Max, or None if its name does not say: then no fault is assumed."""
     mps = torch.backends.mps
     name = mps.get_name() if mps.is_available() and hasattr(mps, "get_name") else ""
     return int(match[1]) if (match := re.search(r"\bM(\d+)\b", name)) else None
+
+
+def may_be_m1_or_m2(log: Log) -> bool:
+    """Return whether to guard against their faults. A check speaks for every Mac, and many have one of these."""
+    return log.is_checking or chip() in (1, 2)
 
 
 def has_macos_15() -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torchferry._patch.session import SESSION
 from torchferry._sizes import parse_size
 from torchferry.launch.child.process import JobScope
-from torchferry.launch.job import LEGACY, PRECISIONS, TENSOR_DEVICES, Job
+from torchferry.launch.job import FLOAT64, LEGACY, PRECISIONS, TENSOR_DEVICES, Job
 from torchferry.stand_ins import options
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def activate(
     device: str | torch.device = "auto",
     *,
     precision: str = "auto",
+    float64: str = "keep",
     gpus: int | None = None,
     memory: str | int | None = None,
     strict: bool = False,
@@ -73,6 +74,7 @@ def activate(
         device: The device that stands in for CUDA. "auto" takes `TORCHFERRY_DEVICE`, or else the best one here.
         precision: The type of autocast regions. "auto" uses the script's type unless this torch would be far too slow
             in it, "keep" uses it regardless, and "fp32", "bf16" and "fp16" name one.
+        float64: On a Mac, "keep" computes float64 on the CPU. "narrow" makes it float32, which changes results.
         gpus: How many GPUs the script sees; by default 1, or the local world size. With 0, CUDA stays absent.
         memory: The memory budget, such as "12GB", or in bytes. By default it is what is free now, less a margin.
         strict: Raise `StrictError` rather than change results or fall back to the CPU.
@@ -91,17 +93,20 @@ def activate(
         DeviceError: The device is absent or does not work.
         ValueError: An option has a value that is not listed here.
     """
-    if precision not in PRECISIONS:
-        raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
-    if tensor_device not in TENSOR_DEVICES:
-        raise ValueError(f"tensor_device must be one of {', '.join(TENSOR_DEVICES)}, not {tensor_device!r}")
-    if legacy not in LEGACY:
-        raise ValueError(f"legacy must be one of {', '.join(LEGACY)}, not {legacy!r}")
+    for name, value, choices in (
+        ("precision", precision, PRECISIONS),
+        ("float64", float64, FLOAT64),
+        ("tensor_device", tensor_device, TENSOR_DEVICES),
+        ("legacy", legacy, LEGACY),
+    ):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     if gpus is not None and (not isinstance(gpus, int) or gpus < 0):
         raise ValueError(f"gpus must be a whole number, 0 or more, not {gpus!r}")
     job = Job.create(
         device=str(device),
         precision=precision,
+        float64=float64,
         gpus=gpus,
         memory=None if memory is None else parse_size(memory),
         strict=strict,

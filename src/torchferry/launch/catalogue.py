@@ -11,7 +11,10 @@ from torchferry.fixes.definition import Fix
 
 def all_rules() -> dict[str, Rule]:
     registry.all_fixes()
-    checking = ("launch.reporting.crashes", "launch.checking.idle_gpu", "launch.checking.mixing")
+    checking = (
+        "launch.reporting.crashes",
+        *(f"launch.checking.{each}" for each in ("idle_gpu", "mixing", "questions")),
+    )
     for module in ("cuda", *checking, "legacy.loading", "stand_ins.installing"):
         importlib.import_module(f"torchferry.{module}")
     return dict(sorted(CATALOGUE.items()))

@@ -12,6 +12,7 @@ from torchferry.launch.journal import Journal
 
 PRECISIONS = ("auto", "keep", "fp32", "bf16", "fp16")
 LEGACY = ("auto", "on", "off")
+FLOAT64 = ("keep", "narrow")
 TENSOR_DEVICES = ("cuda", "real")
 
 
@@ -25,6 +26,7 @@ class Job(NamedTuple):
     gpus: int | None = None
     memory: int | None = None  # in bytes
     tensor_device: str = "cuda"
+    float64: str = "keep"
     strict: bool = False
     quiet: bool = False
     own: Sequence[str] = ()
@@ -34,6 +36,8 @@ class Job(NamedTuple):
     report: str | None = None
     checking: bool = False
     steps: int | None = None
+    is_fixing: bool = False  # the check is one of `--fix`'s, which need to know more
+    is_rehearsal: bool = False  # it only watches, and repairs nothing
     announced: bool = False
     drafts: Sequence[Sequence[str]] = ()  # each file that `check --fix` would edit, with its draft
 

@@ -13,7 +13,7 @@ from torchferry import _torch
 from torchferry._patch import factories
 from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
-from torchferry.findings import callsite, catching
+from torchferry.findings import callsite, enclosure
 from torchferry.findings.log import Log
 from torchferry.legacy import functions
 from torchferry.legacy.removals import Removal
@@ -55,7 +55,7 @@ def _data_loading(patches: Patches, log: Log) -> None:
             following(*args, **kwargs)
 
     def get_attribute(iterator: Any, name: str) -> Any:
-        if name != "next" or not catching.is_needed_by(sys._getframe()):
+        if name != "next" or not enclosure.is_needed_by(sys._getframe()):
             raise AttributeError(f"{type(iterator).__name__!r} object has no attribute {name!r}")
         _NEXT.record(log)
         return iterator.__next__
@@ -151,7 +151,7 @@ def _masks(patches: Patches, log: Log) -> None:
             try:
                 return original(*args, **kwargs)
             except RuntimeError as error:
-                if refusal not in str(error) or kwargs or catching.is_probing(error, callsite.caller()):
+                if refusal not in str(error) or kwargs or enclosure.is_probing(type(error), callsite.caller()):
                     raise
                 if (result := repair(original, *args)) is None:
                     raise
@@ -185,7 +185,7 @@ def _masks(patches: Patches, log: Log) -> None:
 def _linear_algebra(patches: Patches, log: Log) -> None:
     def make(removal: Removal, original: Function) -> Function:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if catching.is_probing(RuntimeError(), callsite.caller()):
+            if enclosure.is_probing(RuntimeError, callsite.caller()):
                 return original(*args, **kwargs)
             removal._replace(what=f"torch.{removal.what}").record(log)
             return getattr(functions, removal.what)(*args, **kwargs)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from torchferry._patch.ledger import Patches
-from torchferry.findings.catching import is_needed_by
+from torchferry.findings.enclosure import is_needed_by
 from torchferry.findings.log import Log
 from torchferry.legacy.names import MODULES, NAMES, Name
 from torchferry.legacy.removals import Removal

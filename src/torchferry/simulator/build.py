@@ -34,11 +34,6 @@ def has_real_gpu(folder: Path) -> bool:
     return bool(is_built_for_one) and _machine.has_gpu_driver()
 
 
-def cache_folder() -> Path:
-    shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("TORCHFERRY_CACHE") or Path(shared, "torchferry")).absolute()
-
-
 def built_core(folder: Path) -> Path:
     """Return the path of the compiled core, building it now if need be."""
     if (version := torch_version(folder)) < OLDEST_TORCH:
@@ -49,7 +44,7 @@ def built_core(folder: Path) -> Path:
     identity = [file.read_bytes() for file in (*_SOURCES, folder / "version.py")]
     identity.append(os.uname().machine.encode())
     identity.append(str((folder / "lib" / "libtorch_cpu.so").stat().st_size).encode())
-    cache = cache_folder()
+    cache = _machine.cache_folder()
     library = cache / f"simulator-{hashlib.sha256(b'|'.join(identity)).hexdigest()[:20]}.so"
     if not _is_whole(library):
         try:

@@ -71,9 +71,7 @@ def _laid_out_as(result: Any, traced: Any) -> Any:
 
 def _as_traced(graph: torch.fx.GraphModule, inputs: Any) -> Any:
     def run(arguments: list[Any]) -> Any:
-        # The graph holds autocast's casts already. torch switches it off for other devices, and overlooks MPS.
-        with torch.autocast("mps", enabled=False):
-            return _AsTraced(graph).boxed_run(arguments)
+        return _AsTraced(graph).boxed_run(arguments)
 
     vars(run)["_boxed_call"] = True
     return run

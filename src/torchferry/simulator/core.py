@@ -27,7 +27,7 @@ class State(ctypes.Structure):
     _fields_ = (
         ("memory", Memory * MOST_GPUS),
         *_integers("block_size largest_buffer largest_workspace most_dimensions missing_types macos"),
-        *_integers("available started pinned_is_device_memory"),
+        *_integers("available forked started pinned_is_device_memory"),
         ("count_devices", CountDevices),
     )
 

@@ -108,6 +108,11 @@ def prepare(wanted: Mac | Gpus, in_this_process: bool = False) -> str:
 
     name = "Mac" if isinstance(wanted, Mac) else "GPU"
     if isinstance(wanted, Mac) and sys.platform == "darwin":
+        if wanted != Mac():
+            print(
+                "torchferry: this Mac itself is used, so --macos, --keep-linux and a simulated size do not apply",
+                file=sys.stderr,
+            )
         return wanted.to_text()
     if isinstance(wanted, Gpus) and build.has_real_gpu(build.torch_folder()):
         ignored = "; the simulated ones' number and memory do not apply" * (wanted != Gpus())

@@ -18,7 +18,7 @@ from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
 from torchferry.stand_ins import PACKAGES, definition, libraries, options, style_gan
 from torchferry.stand_ins.definition import CUDA_PACKAGE, Package
-from torchferry.stand_ins.importing import finder, guards
+from torchferry.stand_ins.importing import finder
 from torchferry.stand_ins.importing.supplying import Tree
 from torchferry.stand_ins.kernels import flex_attention, scaled_mm
 from torchferry.stand_ins.triton import imports, launches
@@ -62,7 +62,7 @@ class _Supplier:
         self._given_to_the_script: set[str] = set()
 
     def supply(self, dotted: str, error: BaseException) -> ModuleType:
-        site = sites.of_frame(importer := guards.importer(sys._getframe()))
+        site = sites.of_frame(importer := finder.importer_of(sys._getframe()))
         if "." not in dotted and (dotted, site) not in self._recorded:  # `import a.b` asks for `a` twice
             self._recorded.add((dotted, site))
             self._log.record(CUDA_PACKAGE, f"import {dotted}", problem=f"{type(error).__name__}: {error}", site=site)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchferry._patch.interceptor import Function, Stage, wrap_function
 from torchferry._patch.ledger import Patches
-from torchferry.findings import callsite, catching
+from torchferry.findings import callsite, enclosure
 from torchferry.findings.log import Log
 from torchferry.stand_ins.attention.dense import without_autocast
 from torchferry.stand_ins.definition import CUDA_PACKAGE, refuse_arguments
@@ -50,7 +50,7 @@ def install(patches: Patches, log: Log) -> None:
         def load(name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
             files = [os.path.basename(file) for file in sources] if isinstance(sources, list | tuple) else []
             kernels = [KERNELS.get(file) for file in files if file.endswith(".cu")]
-            if not kernels or not all(kernels) or catching.is_caught_nearby(OSError(), callsite.caller()):
+            if not kernels or not all(kernels) or enclosure.is_caught_nearby(OSError, callsite.caller()):
                 return original(name, sources, *args, **kwargs)
             problem = "OSError: CUDA_HOME environment variable is not set."
             cure = "Build it only `if torch.cuda.is_available()`, and take the plain path on other devices."

@@ -201,6 +201,8 @@ def copy_group(
         else:
             new = retype[old]
         data = reinterpret(data, old).to(new, copy=True).view(torch.uint8).to(device)
+    elif all(view.dtype in _torch.WIDE_TYPES for view in views):  # `run` tells by the type where such memory goes
+        data = reinterpret(data, torch.float64).to(device, copy=True).view(torch.uint8)
     else:
         data = data.to(device, copy=True)
     return [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -88,14 +87,14 @@ def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
     return nests.children(node)
 
 
-@functools.cache
 def retype_for(device: torch.device) -> Retype:
     """Map each type that a device lacks to the one that stands in for it."""
     if device.type in ("cpu", "cuda") or device.type not in devices.BACKENDS:
         return {}
     held = devices.backend_of(device).float8_types()
     widened = {old: new for old, new in WIDENED.items() if old not in held}
-    return widened if devices.capabilities(device).float64 else NARROWED | widened
+    has_float64 = devices.pretended.holds_float64 or devices.backend_of(device).capabilities(device).float64
+    return widened if has_float64 else NARROWED | widened
 
 
 def warn_of_retyping(named: Iterable[tuple[nests.Path, torch.dtype, bool]], device: torch.device) -> None:

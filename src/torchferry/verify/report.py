@@ -23,6 +23,8 @@ def as_text(machine: dict[str, Any], results: Sequence[Result]) -> str:
     for title, present in (("Limits that it has", True), ("Limits that it lacks", False), ("Not tried", None)):
         if names := [limit.name for limit in limits if limit.present is present]:
             lines += ["", f"{title} ({len(names)}): {', '.join(names)}"]
+    for result in (result for result in results if result.kind == "training"):
+        lines += ["", f"A short training run under `run`: {result.disagreement or 'its losses are those of the CPU'}."]
     disagreeing = [result for result in results if result.disagreement]
     lines += ["", f"Disagreements: {len(disagreeing)} of {sum(result.present is not None for result in results)}."]
     for result in disagreeing:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import json
+import math
 import os
 import re
 import signal
@@ -19,6 +21,7 @@ from torchferry.fixes.definition import Fix
 from torchferry.simulator.limit import Limit
 
 SECONDS = 120
+LOSS_TOLERANCE = 0.002
 # Either would hide the faults.
 _NOT_PASSED_ON = (children.JOB_VARIABLE, "PYTORCH_ENABLE_MPS_FALLBACK")
 _IMPORTS = "import torch\nimport torch.nn.functional as F\n"
@@ -27,7 +30,7 @@ _ERROR = re.compile(r"(?ms)^Traceback \(most recent call last\):\n(?: [^\n]*\n)*
 
 class Result(NamedTuple):
     name: str
-    kind: str  # "fix" or "limit"
+    kind: str  # "fix", "limit" or "training"
     expected: bool  # whether torchferry holds that this Mac has the fault
     present: bool | None  # None if it was not tried
     cured: bool | None  # None where there was nothing to cure
@@ -43,6 +46,8 @@ def try_fix(fix: Fix, macos: Version) -> Result:
     without = _error_of(fix.reproducer)
     # Outside its releases, another fix may be the one that the reproducer needs.
     apply = f"import torch\nfrom torchferry import fixes\nfixes.apply({repr(fix.name) * applies})\n"
+    if fix.needs_run:
+        apply = "import torchferry\ntorchferry.activate('mps', quiet=True)\n"
     with_fix = _error_of(apply + fix.reproducer) if applies or without else ""
     if with_fix:
         disagreement = "not cured" if without else "the fix breaks a program that works without it"
@@ -69,24 +74,41 @@ def try_limit(limit: Limit, macos: Version) -> Result:
     return Result(limit.name, "limit", expected, present, None, disagreement, error)
 
 
+def try_training() -> Result:
+    """Train under `run` on MPS and on the CPU, and compare the losses."""
+    program = Path(__file__).with_name("training.py").read_text(encoding="utf-8")
+    runs = [_outcome(program, "-m", "torchferry", "run", "--quiet", "--device", device) for device in ("mps", "cpu")]
+    if error := runs[0][1] or runs[1][1]:
+        return Result(
+            "training", "training", False, True, None, f"it fails on {'mps' if runs[0][1] else 'the CPU'}", error
+        )
+    on_mps, on_cpu = (json.loads(printed.splitlines()[-1]) for printed, _ in runs)
+    differs = not all(math.isclose(*pair, rel_tol=LOSS_TOLERANCE) for pair in zip(on_mps, on_cpu, strict=True))
+    losses = f"the last is {on_mps[-1]:.5f} on mps, and {on_cpu[-1]:.5f} on the CPU" * differs
+    return Result("training", "training", False, differs, None, "its losses differ from the CPU's" * differs, losses)
+
+
 def _error_of(program: str) -> str:
-    """Run a program and return its error, or "" if it succeeds. The user's folders are cut out, for publishing."""
+    # A spawned worker imports the file again, and must not repeat the program.
+    return _outcome(f"if __name__ == '__main__':\n    exec({program!r})\n")[1]
+
+
+def _outcome(source: str, *launcher: str) -> tuple[str, str]:
+    """Run a program, and return its output and its error, or "". The user's folders are cut out, for publishing."""
     environment = {name: value for name, value in os.environ.items() if name not in _NOT_PASSED_ON}
     with tempfile.TemporaryDirectory(prefix="torchferry-") as folder:
-        # A spawned worker imports the file again, and must not repeat the program.
-        Path(folder, "main.py").write_text(f"if __name__ == '__main__':\n    exec({program!r})\n", encoding="utf-8")
-        with open(os.path.join(folder, "stderr"), "w+", errors="replace") as stderr:  # a stuck worker would hold a pipe
-            command = [sys.executable, "-W", "ignore", "main.py"]
+        Path(folder, "main.py").write_text(source, encoding="utf-8")
+        stdout, stderr = Path(folder, "stdout"), Path(folder, "stderr")  # a stuck worker would hold a pipe
+        with stdout.open("w") as out, stderr.open("w") as err:
+            command = [sys.executable, "-W", "ignore", *launcher, "main.py"]
             try:
-                status = subprocess.call(
-                    command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=stderr, timeout=SECONDS
-                )
+                status = subprocess.call(command, cwd=folder, env=environment, stdout=out, stderr=err, timeout=SECONDS)
             except subprocess.TimeoutExpired:
-                return f"no end after {SECONDS} s"
-            stderr.seek(0)
-            said = stderr.read().strip().replace(folder, ".").replace(os.path.expanduser("~") + os.sep, "~/")
+                return "", f"no end after {SECONDS} s"
+        printed, said = (file.read_text(errors="replace").strip() for file in (stdout, stderr))
+        said = said.replace(folder, ".").replace(os.path.expanduser("~") + os.sep, "~/")
     last_line = said.rpartition("\n")[2]
     if status < 0:
-        return f"killed by {signal.Signals(-status).name}. {last_line}".strip()
+        return printed, f"killed by {signal.Signals(-status).name}. {last_line}".strip()
     traceback = _ERROR.search(said)
-    return "" if status == 0 else traceback[1] if traceback else last_line or f"exit status {status}"
+    return printed, "" if status == 0 else traceback[1] if traceback else last_line or f"exit status {status}"

@@ -17,9 +17,20 @@ _BINDS_TIGHTLY = ast.Name | ast.Attribute | ast.Call | ast.Subscript
 
 class Stage(enum.IntEnum):
     DEMAND = enum.auto()  # for CUDA, behind which nothing has run yet
+    FLAG = enum.auto()  # that guards moves, which then all happen
     CHOICE = enum.auto()  # of the device, after which the script may pass by other findings' lines
     CALL = enum.auto()
+    STRAY = enum.auto()  # a move that is missing
     IDLE = enum.auto()  # the script is given MPS only once the rest works there
+    COPY = enum.auto()  # which moves are written to shows only once they are all edited
+
+
+class Need(enum.Enum):
+    """What must hold once all edits are made, or else the edits that need it are dropped."""
+
+    SCALER = "autocast is left off without CUDA, since float16 needs a scaler and that could not be mended"
+    DEVICE = "the scaler and autocast are left as they are, since the model stays on a Mac's CPU"
+    WHOLE = "the script's own test for CUDA is left as it is, since what it guards still fails on a Mac"
 
 
 class Mend(Names):
@@ -29,6 +40,8 @@ class Mend(Names):
         super().__init__(project, source, node)
         self.stage = stage
         self.changes: list[Change] = []
+        self.new_files: list[Source] = []
+        self.needs: set[Need] = set()
         self.must_reduce = ""  # a rule that must have fewer findings afterwards
 
     @property
@@ -36,7 +49,7 @@ class Mend(Names):
         """A key for this mend, which stays the same while other statements are edited."""
         statement = self.source.statement_of(self.node)
         scope, text = getattr(self.source.scope_of(statement), "name", ""), self.source.text_of(self.node)
-        head = self.source.text_of(statement).splitlines()[0]
+        head = self.source.lines[statement.lineno - 1].strip()
         return self.source.path, scope, head, text, *(change.text for change in self.changes)
 
     def unsafe(self) -> Mend:
@@ -74,7 +87,10 @@ class Mend(Names):
     def guard(self, call: ast.Call, test: str) -> Mend:
         """Make a call whose result is not used depend on a test."""
         statement = self.source.statement_of(call)
-        indent, rest = self.source.indent_of(statement), self.source.text[self.source.end(statement) :]
+        indent, rest = (
+            self.source.indent_of(statement),
+            self.source.text[self.source.end(statement) : self.source.end(statement) + 80],
+        )
         if indent is None or rest.lstrip(" \t").startswith(";") or self.source.parent(call) is not statement:
             return self.only_if(call, test, "None")
         start = self.source.start(statement)

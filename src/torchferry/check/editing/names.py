@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 import re
 
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Node, Source
 
-_A_CHOICE = re.compile(
-    r"(\w+\.device\()?'cuda(:0)?' if \w+\.cuda\.(?:is_available\(\)|device_count\(\) > 0) else "
-    r"(?:'mps' if \w+\.backends\.mps\.is_available\(\) else )?'cpu'\)?"
-)
+DEVICE_NAME = re.compile(r"(RUN_)?DEVICE(_\d+)?")
+_HAS_CUDA = r"\w+\.cuda\.(?:is_available\(\)|device_count\(\) > 0)"
+_OR_MPS = r"'mps' if \w+\.backends\.mps\.is_available\(\)(?: and 'RANK' not in \w+\.environ)? else "
+_A_CHOICE = re.compile(rf"(\w+\.device\()?'cuda(:0)?' if {_HAS_CUDA} else (?:{_OR_MPS})?'cpu'\)?")
+
+
+def is_the_choice(node: ast.expr) -> bool:
+    """Return whether an expression chooses the best device's type, as an edit writes it."""
+    found = isinstance(node, ast.IfExp) and _A_CHOICE.fullmatch(ast.unparse(node))
+    return bool(found and not found[2])
 
 
 class Names:
@@ -25,8 +32,8 @@ class Names:
 
     def module(self, dotted: str) -> str:
         """Return the file's name for a module, which is imported if the file lacks it."""
-        for statement in self.source.tree.body:
-            for alias in statement.names if isinstance(statement, ast.Import) else ():
+        for statement in self.source.all(ast.Import):
+            for alias in statement.names if self.source.parent(statement) is self.source.tree else ():
                 is_it = alias.name == dotted or (not alias.asname and alias.name.startswith(f"{dotted}."))
                 if is_it and (statement.end_lineno or 0) < self.node.lineno:
                     return alias.asname or dotted
@@ -39,16 +46,25 @@ class Names:
 
     @property
     def has_cuda(self) -> str:
+        return f'{self.device_type} == "cuda"' if self.project.must_not_start_cuda else self.asks_for_cuda
+
+    @property
+    def asks_for_cuda(self) -> str:
         self.is_unsafe |= self._may_be_scripted
         return f"{self.torch}.cuda.{'device_count() > 0' if self.project.must_not_start_cuda else 'is_available()'}"
 
     @property
     def other_device(self) -> str:
-        return f'"mps" if {self.torch}.backends.mps.is_available() else "cpu"'
+        """The device where there is no CUDA."""
+        ranks = self.project.facts.ranks if self.project.facts.ranks_keep_the_cpu else ""
+        if ranks == "spawned":
+            return '"cpu"'
+        is_alone = f' and "RANK" not in {self.module("os")}.environ' if ranks else ""
+        return f'"mps" if {self.torch}.backends.mps.is_available(){is_alone} else "cpu"'
 
     @property
     def choice(self) -> str:
-        return f'"cuda" if {self.has_cuda} else {self.other_device}'
+        return f'"cuda" if {self.asks_for_cuda} else {self.other_device}'
 
     @property
     def device(self) -> str:
@@ -72,20 +88,23 @@ class Names:
         self.is_unsafe |= self._may_be_scripted
         if chosen := self._existing_choice():
             return chosen
+        return (name := self.own_definition()), name
+
+    def own_definition(self) -> str:
+        """Return the name of the device that an edit defines at the file's top."""
+        for statement, name, _ in _choices_in(self.source):
+            if DEVICE_NAME.fullmatch(name) and is_the_choice(statement.value) and statement.lineno < self.node.lineno:
+                return name
         name = self._free("DEVICE", "RUN_DEVICE")
         self.definitions.append(f"{name} = {self.choice}\n")
-        return name, name
+        return name
 
     def _existing_choice(self) -> tuple[str, str] | None:
-        for statement in self.source.tree.body:
-            match statement:
-                case ast.Assign(targets=[ast.Name(id=name)], value=value) if statement.lineno < self.node.lineno:
-                    found = _A_CHOICE.fullmatch(ast.unparse(value))
-                    if not found or _bindings(self.source, name) != 1:
-                        continue
-                    if not (found[2] and self.project.mentions(r"set_device|cuda\.device\(")):
-                        as_device = name if found[1] else f"{self.torch}.device({name})"
-                        return name, f"{as_device}.type" if found[1] or found[2] else name
+        for statement, name, found in _choices_in(self.source):
+            names_the_first = found[2] and self.project.mentions(r"set_device|cuda\.device\(")
+            if statement.lineno < self.node.lineno and not names_the_first:
+                as_device = name if found[1] else f"{self.torch}.device({name})"
+                return name, f"{as_device}.type" if found[1] or found[2] else name
         return None
 
     def helper(self, name: str, code: str) -> str:
@@ -109,6 +128,18 @@ class Names:
             return name in self.source.words
         bound = (node for each in self.project for node in each.tree.body if _binds(node, name))
         return any(ast.unparse(getattr(node, "value", node)) != self.choice.replace('"', "'") for node in bound)
+
+
+@functools.lru_cache(maxsize=64)
+def _choices_in(source: Source) -> list[tuple[ast.Assign, str, re.Match[str]]]:
+    """Return the variables at a file's top that hold a choice of device, and never anything else."""
+    found = []
+    for statement in source.tree.body:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                if (choice := _A_CHOICE.fullmatch(ast.unparse(value))) and _bindings(source, name) == 1:
+                    found.append((statement, name, choice))
+    return found
 
 
 def _binds(statement: ast.stmt, name: str) -> bool:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import collections
 import functools
 import io
 import itertools
+import linecache
 import re
 import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torchferry.findings.records import Finding
 
@@ -33,23 +36,56 @@ def parse(text: str) -> ast.Module:
 
 def changed(text: str, changes: Iterable[Change]) -> str:
     """Return text with the changes made. Insertions at one place keep their order."""
-    for start, end, new in sorted(changes, key=lambda change: change[:2])[::-1]:
-        text = text[:start] + new + text[end:]
-    return text
+    pieces, done = [], 0
+    for start, end, new in sorted(changes, key=lambda change: change[:2]):
+        pieces += [text[done:start], new]
+        done = max(done, end)
+    return "".join(pieces) + text[done:]
 
 
 class Source:
     def __init__(self, path: str, content: bytes) -> None:
         """Parse a file. Raise SyntaxError or ValueError if it cannot be edited without loss."""
         self.path, self.content = path, content
-        self.encoding = tokenize.detect_encoding(io.BytesIO(content.replace(b"\r", b"\n")).readline)[0]
-        self.text = content.decode(self.encoding)
-        if self.text.encode(self.encoding) != content:
-            raise ValueError(f"its bytes would not survive being read and written as {self.encoding}")
+        self.text = self.decode()
         self.tree = parse(self.text)
         self.lines = io.StringIO(self.text, newline="").readlines()
         self._line_starts = [0, *itertools.accumulate(map(len, self.lines))]
-        self._parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+        self._of_kind: dict[type, list[Any]] = {}
+
+    def decode(self) -> str:
+        self.encoding = tokenize.detect_encoding(io.BytesIO(self.content.replace(b"\r", b"\n")).readline)[0]
+        if (text := self.content.decode(self.encoding)).encode(self.encoding) != self.content:
+            raise ValueError(f"its bytes would not survive being read and written as {self.encoding}")
+        return text
+
+    @property
+    def as_typed(self) -> str:
+        return self.text
+
+    def with_text(self, text: str) -> Source:
+        return Source(self.path, text.encode(self.encoding))
+
+    def located(self, finding: Finding) -> Finding:
+        """Return a finding with its lines counted in this text."""
+        return finding
+
+    def show_as(self, file: str) -> None:
+        """Make findings in a file read their lines, and their accepting comments, from this text."""
+        linecache.cache[file] = (len(self.text), None, [line.rstrip("\r\n") + "\n" for line in self.lines], file)
+
+    @functools.cached_property
+    def _parents(self) -> dict[ast.AST, ast.AST]:
+        return {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
+
+    @functools.cached_property
+    def _by_line(self) -> dict[int, list[ast.expr | ast.stmt]]:
+        found = collections.defaultdict(list)
+        for node in self._parents:
+            if isinstance(node, ast.expr | ast.stmt):
+                for line in range(node.lineno, (node.end_lineno or 0) + 1):
+                    found[line].append(node)
+        return found
 
     @functools.cached_property
     def newline(self) -> str:
@@ -62,7 +98,7 @@ class Source:
 
     @functools.cached_property
     def quote(self) -> str:
-        plain = self.text.replace('"""', "").replace("'''", "")
+        plain = self.as_typed.replace('"""', "").replace("'''", "")
         return "'" if plain.count("'") > plain.count('"') else '"'
 
     @functools.cached_property
@@ -84,8 +120,10 @@ class Source:
         kinds = {ast.Name: "id", ast.arg: "arg", ast.FunctionDef: "name", ast.ClassDef: "name"}
         return frozenset([*self.imports, *(getattr(n, kinds[type(n)]) for n in self._parents if type(n) in kinds)])
 
-    def all(self, kind: type[N]) -> Iterator[N]:
-        return (node for node in self._parents if isinstance(node, kind))
+    def all(self, kind: type[N]) -> list[N]:
+        if kind not in self._of_kind:
+            self._of_kind[kind] = [node for node in self._parents if isinstance(node, kind)]
+        return self._of_kind[kind]
 
     def parent(self, node: ast.AST) -> ast.AST | None:
         return self._parents.get(node)
@@ -112,7 +150,7 @@ class Source:
         return self._line_starts[min(line - 1, len(self.lines))]
 
     def line_at(self, offset: int) -> int:
-        return sum(start <= offset for start in self._line_starts)
+        return bisect.bisect_right(self._line_starts, offset)
 
     def start(self, node: Node) -> int:
         return self._offset(node.lineno, node.col_offset)
@@ -136,11 +174,8 @@ class Source:
         end = finding.end_column and finding.end_line and self.line_start(finding.end_line) + finding.end_column - 1
         return [
             node
-            for node in self.all(kind)
-            if isinstance(node, ast.expr | ast.stmt)
-            and node.lineno <= finding.line <= (node.end_lineno or 0)
-            and (not end or self.end(node) == end)
-            and self.is_where_it_says(node)
+            for node in self._by_line.get(finding.line, ())
+            if isinstance(node, kind) and (not end or self.end(node) == end) and self.is_where_it_says(node)
         ]
 
     def calls_of_blamed_names(self, finding: Finding) -> list[ast.Call]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry import _release, _torch, tensors
+from torchferry import _release, _torch, devices, tensors
 from torchferry._files.explaining import left_to_torch
 from torchferry.checkpoint.disk import raw
 from torchferry.errors import DamagedCheckpointError, UnsupportedCheckpointError
@@ -204,7 +204,8 @@ class Builder:
     def _storage(self, stored: Stored, dtype: torch.dtype) -> Any:
         """Return the storage for a run of bytes, on the device and in a type that it has. Each is read once."""
         # Each goes to the device as soon as it is read, so the host holds only one at a time.
-        real = _real_part(dtype) if dtype in self.retype else None
+        is_held = dtype in tensors.NARROWED and devices.pretended.holds_float64  # which its type has to show
+        real = _real_part(dtype) if dtype in self.retype or is_held else None
         if real not in stored.placed:
             data = torch.empty(stored.nbytes, dtype=torch.uint8, device=CPU)
             may_wait = stored.nbytes >= _THREADED_BYTES and real is None and self.device == CPU
@@ -215,9 +216,9 @@ class Builder:
                 self._read(stored, data)
             if real is not None:
                 values = aliasing.reinterpret(data, real)
-                if tensors.overflows(values):
+                if not is_held and tensors.overflows(values):
                     self._overflowed.add(stored)
-                data = values.to(self.retype[real])
+                data = values.to(self.retype.get(real, real))
             stored.placed[real] = _torch.untyped_storage(data.to(self.device))
         return stored.placed[real]
 

@@ -10,7 +10,7 @@ from typing import Any
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
 from torchferry.cuda.target import Target
-from torchferry.findings import callsite, catching
+from torchferry.findings import callsite, enclosure
 from torchferry.findings.rules import Rule
 
 UNBUILT_EXTENSION = Rule(
@@ -38,7 +38,7 @@ def install(patches: Patches, target: Target) -> None:
                 return _followed(target, original(*args, **kwargs))
             # A script that catches the failure chooses its plain path by it, and `check` must report the build.
             is_loaded = original.__name__ != "CUDAExtension" and given.get("is_python_module", True)
-            if not (is_loaded and target.pretend) or catching.is_caught_nearby(OSError(), callsite.caller()):
+            if not (is_loaded and target.pretend) or enclosure.is_caught_nearby(OSError, callsite.caller()):
                 raise target.refuse(_OPERATOR, f"The CUDA extension {given['name']!r}", _PLAIN_PATH)
             target.log.record(UNBUILT_EXTENSION, f"The CUDA extension {given['name']!r}")
             module = _unbuilt(target, name := given["name"])

@@ -19,7 +19,7 @@ from torchferry.cuda import sides
 from torchferry.cuda.api import name_table
 from torchferry.cuda.api.answers import CUDA_VERSION, CUDNN_VERSION, Answers
 from torchferry.cuda.target import GUARD_THE_CALL, Target
-from torchferry.findings import callsite, catching
+from torchferry.findings import callsite, enclosure
 from torchferry.findings.rules import Rule
 
 CUDA_CALL = Rule(
@@ -96,7 +96,7 @@ def _behaviour(answers: Answers, group: name_table.Group, name: str) -> tuple[Fu
         try:
             return attempt(original, is_own, args, kwargs)
         except Exception as error:
-            if (group.how == "own" and not is_own) or catching.is_probing(error, frame):
+            if (group.how == "own" and not is_own) or enclosure.is_probing(type(error), frame):
                 raise
             problem = f"{type(error).__name__}: {error}"
         if group.how != "refuse":
@@ -126,6 +126,11 @@ def _patch_accelerator(patches: Patches, answers: Answers) -> None:
         return getattr(torch, target.view.settle_on("cuda") if is_the_gpu else torch.device(device).type)
 
     answer_own_code(patches, target, torch, "get_device_module", get_device_module)
+    answer_own_code(
+        patches, target, _torch.TORCH._utils, "_get_available_device_type", lambda: target.view.settle_on("cuda")
+    )
+    if target.kind == "mps" and hasattr(torch, "mps"):
+        patches.set(torch.mps, "__getattr__", functools.partial(_as_in_torch_cuda, answers))
 
     def current_accelerator(check_available: bool = False) -> torch.device:
         return torch.device(target.view.settle_on("cuda"))
@@ -142,6 +147,19 @@ def _patch_accelerator(patches: Patches, answers: Answers) -> None:
             return (stand_in if target.caller_sees_cuda() else original)(*args, **kwargs)
 
         patch_construction(patches, module.device_index, answers.device, choose)
+
+
+def _as_in_torch_cuda(answers: Answers, name: str) -> Any:
+    """Supply what `torch.mps` lacks to code that takes it for any accelerator's module. torch knows what it has."""
+    is_answered = any(name in g.names.split() and g.verdict != "refused" for g in name_table.GROUPS) and hasattr(
+        answers, name
+    )
+    if not is_answered or callsite.author_of(sys._getframe(1).f_code.co_filename) not in (
+        callsite.OWN,
+        callsite.LIBRARY,
+    ):
+        raise AttributeError(f"module 'torch.mps' has no attribute {name!r}")
+    return getattr(answers, name)
 
 
 def _patch_events_and_streams(patches: Patches, answers: Answers) -> None:

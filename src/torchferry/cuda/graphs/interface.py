@@ -9,7 +9,7 @@ from torchferry import _release
 from torchferry.cuda.api.answers import Answers
 from torchferry.cuda.graphs.rules import CUDA_GRAPH, GRAPH_CAPTURE
 from torchferry.errors import UnsupportedError
-from torchferry.findings import callsite, catching
+from torchferry.findings import callsite, enclosure
 
 if TYPE_CHECKING:
     from torchferry.cuda.graphs.capture import Capture
@@ -28,7 +28,7 @@ class Graphs:
 
     def admit(self, operator: str) -> None:
         """Record an entry point's use of graphs, or refuse it. Code that only probes, and sees no CUDA, finds none."""
-        if not self.target.caller_sees_cuda() and catching.is_probing(RuntimeError(), callsite.caller()):
+        if not self.target.caller_sees_cuda() and enclosure.is_probing(RuntimeError, callsite.caller()):
             raise RuntimeError(f"{operator} needs a CUDA device")
         if not _release.CAN_PAUSE_COMPILED_CODE:
             feature = "CUDA graph capture before torch 2.6"

@@ -19,6 +19,7 @@ from torchferry.cuda.integrations import hooks
 from torchferry.cuda.target import Target
 
 _MIXED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_BEING_MADE = "_torchferry_is_being_made"
 _GROUP_OPTIONS = ("init_method", "timeout")
 
 
@@ -28,8 +29,8 @@ def install(patches: Patches, target: Target) -> None:
     hooks.wrap(patches, "accelerate.utils.modeling:get_mixed_precision_context_manager", region)
     # The region chooses a type that the device has.
     hooks.replace(patches, "accelerate.utils.imports:is_bf16_available", lambda ignore_tpu=False: True)
-    if target.device.type == "cpu":
-        hooks.wrap(patches, "accelerate.accelerator:Accelerator.__init__", functools.partial(_make_scaling, target))
+    hooks.wrap(patches, "accelerate.accelerator:Accelerator.__init__", _make_scaling)
+    hooks.wrap(patches, "accelerate.accelerator:Accelerator.device", _make_device)
     _show_the_fsdp_plugin_a_gpu(patches)
     hooks.wrap(patches, "accelerate.accelerator:Accelerator._prepare_fsdp", _make_rebuilding)
 
@@ -76,11 +77,24 @@ def _make_region(target: Target, original: Function) -> Function:
     return region
 
 
-def _make_scaling(target: Target, original: Function) -> Function:
+def _make_device(original: Function) -> Function:
+    """Show an Accelerator the CPU while it sets up mixed precision, since early releases refuse "fp16" on MPS."""
+
+    def device(accelerator: Any) -> Any:
+        is_choosing_precision = vars(accelerator).keys() >= {_BEING_MADE, "native_amp"}
+        real = original(accelerator)
+        return torch.device("cpu") if is_choosing_precision and sides.is_gpu(real) else real
+
+    return device
+
+
+def _make_scaling(original: Function) -> Function:
     """Give an Accelerator the autocast region and scaler for "fp16", which it ignores on a CPU."""
 
     def init(accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        vars(accelerator)[_BEING_MADE] = True
         original(accelerator, *args, **kwargs)
+        del vars(accelerator)[_BEING_MADE]
         kind = accelerator.distributed_type
         is_ignored = accelerator.mixed_precision == "fp16" and not accelerator.native_amp
         if is_ignored and sides.is_gpu(accelerator.device) and kind not in ("DEEPSPEED", "MEGATRON_LM"):

@@ -1,4 +1,4 @@
-"""Giving attention a kernel that keeps no scores, wherever a GPU has one.
+"""Giving attention a kernel that keeps no scores, wherever a GPU has one, and for large calls on MPS.
 
 The CPU's own has no dropout, no gradient for its mask, and one width for keys and values. MPS has none for training.
 `attention_blocks.py` computes these, as the operator that CUDA calls its efficient attention.
@@ -22,6 +22,7 @@ from torchferry.cuda.target import Target
 
 _ATTENTION, _EFFICIENT = "aten::scaled_dot_product_attention", "aten::_scaled_dot_product_efficient_attention"
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_FEW_SCORES = 2**20
 _aten: Any = torch.ops.aten
 
 
@@ -30,6 +31,12 @@ def install(patches: Patches, target: Target) -> None:
         with _torch.C.DisableTorchFunction():
             return target.is_on_a_gpu() and _can_be_fused(*args, **kwargs)
 
+    def would_keep_many_scores(query: Any, key: Any, *args: Any, **kwargs: Any) -> bool:
+        """Return whether a script that is written for MPS gains by blocks. A small call stays MPS's own."""
+        with _torch.C.DisableTorchFunction():
+            is_valid = _can_be_fused(query, key, *args, **kwargs)
+            return is_valid and query.shape[:3].numel() * key.shape[2] > _FEW_SCORES
+
     def on_the_cpu(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
         if args[0].dtype is args[1].dtype is args[2].dtype and is_fused(*args, **kwargs):
             return _attend_unfollowed(functools.partial(native, keys), *args, **kwargs)
@@ -37,13 +44,18 @@ def install(patches: Patches, target: Target) -> None:
 
     def on_mps(rest_of_the_call: Function, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Go ahead of MPS's fixes, since checkpointing needs the same dropout with a gradient and without."""
-        if not (is_fused(query, key, value, *args, **kwargs) and query.is_mps):
+        is_cudas = target.pretend and target.is_on_a_gpu()
+        if not (
+            _torch.is_on_mps(query)
+            and (is_fused if is_cudas else would_keep_many_scores)(query, key, value, *args, **kwargs)
+        ):
             return rest_of_the_call(query, key, value, *args, **kwargs)
         if dtype := _torch.autocast_type("mps"):
             query, key, value = (pieces.cast(each, dtype) for each in (query, key, value))
         if not query.dtype is key.dtype is value.dtype:
             return rest_of_the_call(query, key, value, *args, **kwargs)
-        return _attend(rest_of_the_call, query, key, value, *args, **kwargs)
+        result = _attend(rest_of_the_call, query, key, value, *args, **kwargs)
+        return result if is_cudas else result.contiguous()
 
     def backward(native: Function, keys: Any, *args: Any, **kwargs: Any) -> Any:
         """Let autograd follow the blocks for a second derivative, which the CPU's and MPS's attention allow."""

@@ -30,6 +30,8 @@ class Kernels:
         self._waits_for_size = self._is_possible and target.kind == "cpu"
         self._for_size = Patches()
         patches.on_undo(self._for_size.undo)
+        if _release.CAN_WRAP_KERNELS and target.kind == "mps" and not target.redirects:
+            attention.install(patches, target)
         if not target.pretend:
             return
         moves.add_handler(patches, self._on_move, Stage.OBSERVE, ["half", "bfloat16", "type"])

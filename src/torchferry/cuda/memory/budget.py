@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from torchferry import _container, _machine, _torch, devices
+from torchferry._patch import children
 from torchferry.cuda.memory import data_limit
 
 _USERS_RATIO = "PYTORCH_MPS_HIGH_WATERMARK_RATIO"
@@ -21,7 +22,7 @@ class Budget:
     """It counts what the process takes after this is made. `requested` gives the size that the user named, if any."""
 
     def __init__(self, device: torch.device, requested: Callable[[], int | None]) -> None:
-        self.device, self.backend, self.requested = device, devices.backend_of(device), requested
+        self.device, self.backend, self._named = device, devices.backend_of(device), requested
         self.is_device_started = False  # asking MPS for a figure would start it before the script has set it up
         self.scripts_cap: int | None = None  # from `torch.cuda.set_per_process_memory_fraction`
         self._start = _machine.private_memory()[0]
@@ -29,6 +30,10 @@ class Budget:
         self._limit, self._next_survey = 0, 0.0
         self._device_limit: int | None = None
         self._surveyed_for: object = None
+
+    def requested(self) -> int | None:
+        """Return the size that the user named. A simulated Mac's gives way to the user's ratio, as a real one's."""
+        return None if _USERS_RATIO in os.environ and children.simulated_type() == "mps" else self._named()
 
     def used(self, private: int | None = None) -> int:
         """Return the bytes taken. `private` is the process's private memory, if the caller has just read it."""

@@ -8,6 +8,7 @@ One real device plays every GPU, and the CPU may play the host too. The design m
   told from the others by identity alone. `y.to(x.device)` then knows x's side, whoever wrote it.
 - They also pass on `x.device.type` and `str(x.device)`. Those strings too are told apart by identity, so every other
   "cpu" is the host. They stay plain strings, since a file with a subclass of `str` fails `weights_only=True`.
+- MPS has no float64, so the CPU holds such memory for a GPU, under a mark of its own: see `float64.py`.
 - No call escapes. `following.py` sees operators, `transfers.py` moves and factories, `gradients.py` the backward pass,
   and `saved_sides.py` files and other processes. `optimizer_steps.py` and `scripted_calls.py` follow calls as a whole.
 
@@ -27,7 +28,7 @@ import torch
 
 from torchferry import _release, _torch
 from torchferry._patch.moves import is_on_cpu
-from torchferry._torch import PLAIN_TENSORS
+from torchferry._torch import PLAIN_TENSORS, WIDE_TYPES
 
 HOST = torch.device("cpu")
 
@@ -50,8 +51,14 @@ class _Current(threading.local):
 class _Running(threading.local):
     side: torch.device | None = None
     args: Sequence[Any] = ()
+    is_staged = False  # the call computes float64 on the CPU, and so sees held memory as the host's
 
 
+class _Held:
+    is_used = False  # whether the CPU has ever held memory for a GPU
+
+
+held = _Held()
 current = _Current()  # this thread's GPU, as `torch.cuda.set_device` chooses it
 running = _Running()  # the call that this thread's follower is handling; what it computes on the way has no mark
 
@@ -124,7 +131,7 @@ def of(tensor: torch.Tensor) -> torch.device:
         with _WithoutModes():
             try:  # the usual case, spelled out for speed
                 side = tensor.untyped_storage()._torchferry_side  # type: ignore[attr-defined]
-                if is_on_cpu(tensor) and (side is None or real_type(side) == "cpu"):
+                if is_on_cpu(tensor) and (side is None or real_type(side) == "cpu") and not held.is_used:
                     return side or HOST
             except (AttributeError, RuntimeError):
                 pass
@@ -142,19 +149,37 @@ def _side_on(real: torch.device, holders: list[Any]) -> torch.device:
     kind = real_type(real)
     if holders and (side := getattr(holders[0], "_torchferry_side", None)) is not None and real_type(side) == kind:
         return side
+    if holders and kind == "cpu" and (side := getattr(holders[0], "_torchferry_held", None)) and not running.is_staged:
+        return side
     return HOST if kind == "cpu" else gpu(kind, current.index) if (kind, None) in _gpus else real
 
 
 def is_marked(tensor: torch.Tensor) -> bool:
     with _WithoutModes():
-        return any(getattr(holder, "_torchferry_side", None) is not None for holder in _holders_of(tensor))
+        return any(map(_has_a_mark, _holders_of(tensor)))
+
+
+def is_held(tensor: torch.Tensor) -> bool:
+    """Return whether the CPU holds a tensor's memory for a GPU that MPS plays."""
+    return getattr(holder_of(tensor), "_torchferry_held", None) is not None
+
+
+def holder_of(tensor: torch.Tensor) -> Any:
+    """Return the object that holds a tensor's mark, or None."""
+    with _WithoutModes():
+        return next(iter(_holders_of(tensor)), None)
+
+
+def shares_memory(tensor: torch.Tensor, others: Sequence[torch.Tensor]) -> bool:
+    with _WithoutModes():
+        return any(holder is old for holder in _holders_of(tensor) for other in others for old in _holders_of(other))
 
 
 def mark(side: torch.device, tensor: Any) -> Any:
     """Put a tensor's memory on a side, and return the tensor."""
     with _WithoutModes():
         for holder in _holders_of(tensor):
-            holder._torchferry_side = side
+            _put(side, holder, real_type(side) == "mps" and is_on_cpu(tensor))
     return tensor
 
 
@@ -162,14 +187,23 @@ def mark_if_new(side: torch.device, tensor: Any, old: list[torch.Tensor] | tuple
     """Put a tensor's memory on a side, unless it has a mark, or is that of a tensor in `old`."""
     with _WithoutModes():
         for holder in _holders_of(tensor):
-            is_marked = getattr(holder, "_torchferry_side", None) is not None
-            if not (is_marked or any(holder is other for operand in old for other in _holders_of(operand))):
-                holder._torchferry_side = side
+            if not (_has_a_mark(holder) or any(holder is other for operand in old for other in _holders_of(operand))):
+                _put(side, holder, real_type(side) == "mps" and tensor.dtype in WIDE_TYPES and is_on_cpu(tensor))
 
 
 def mark_storage(side: torch.device, storage: Any) -> Any:
-    _holder_of(storage)._torchferry_side = side
+    _put(side, _holder_of(storage), real_type(side) == "mps" and real_type(storage.device) == "cpu")
     return storage
+
+
+def _has_a_mark(holder: Any) -> bool:
+    return (getattr(holder, "_torchferry_side", None) or getattr(holder, "_torchferry_held", None)) is not None
+
+
+def _put(side: torch.device, holder: Any, is_held: bool) -> None:
+    holder._torchferry_side = None if is_held else side
+    if is_held or held.is_used:
+        holder._torchferry_held, held.is_used = side if is_held else None, True
 
 
 def _holders_of(tensor: Any) -> list[Any]:

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from torchferry import _release, _torch
-from torchferry._patch import c_types, factories, modes
+from torchferry._patch import c_types, call_hooks, factories, modes
 from torchferry._patch.interceptor import Function, StandIn, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
 from torchferry.cuda.memory.guard import Guard
-from torchferry.cuda.sides import HOST, running
+from torchferry.cuda.sides import HOST, float64, running
 from torchferry.tensors import nests
 
 Arguments = Sequence[Any]
@@ -45,7 +45,7 @@ _PASSED_OVER = frozenset(
     is_floating_point is_complex untyped_storage _set_grad_enabled _shape_as_tensor""".split()  # noqa: SIM905
 )
 _SECOND_RESULT_IS_THE_HOSTS = ("_pack_padded_sequence", "_pad_packed_sequence")
-_PLAIN_VALUES = frozenset({*nests.ATOMS, slice, type(...), torch.dtype, torch.Size, torch.device})
+_PLAIN_VALUES = frozenset({*nests.ATOMS, slice, type(...), torch.Size, torch.device})
 _FROM_OPERANDS = ("_like", "normal", "nested_tensor", "_tensor")  # endings of the factories that take tensors
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
@@ -84,6 +84,7 @@ class Follower:
         self.draw, self.guard = draw, guard
         self.handlers: dict[Any, Handler | None] = {}
         self.cast: Lender | None = None
+        self.keeper: float64.Keeper | None = None  # on MPS
         self.is_on = True
         self._older_threads = {thread.ident for thread in threading.enumerate()} | {threading.get_ident()}
         # The side of memory without a mark, where that can be told without asking for its device.
@@ -98,9 +99,11 @@ class Follower:
             handler = self.handlers[func] = self._handler_for(func)
         if handler is _pass_over or not self.is_on:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if self.guard.must_watch(func, args, kwargs):
-            return self.guard.call(func, args, kwargs or {}, self._follow)
-        return self._follow(func, args, kwargs)
+        run = self._follow_guarded if self.guard.must_watch(func, args, kwargs) else self._follow
+        return run(func, args, kwargs) if call_hooks.around is None else call_hooks.make(func, args, kwargs, run)
+
+    def _follow_guarded(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return self.guard.call(func, args, kwargs or {}, self._follow)
 
     def _follow(self, func: Any, args: Any, kwargs: Any) -> Any:
         if (handler := self.handlers[func]) is not None:
@@ -118,17 +121,23 @@ class Follower:
                 if place is None or (side is not None and place is not side):
                     break
                 side = place
-            elif kind not in _PLAIN_VALUES:
+            elif kind not in _PLAIN_VALUES and (kind is not torch.dtype or value in _torch.WIDE_TYPES):
                 break
         else:
             if side is not None and not (_is_autocast_on() or (kwargs and "device" in kwargs)):
                 outer, running.side = running.side, side
                 try:
                     result = func(*args, **kwargs) if kwargs else func(*args)
+                except TypeError as error:
+                    if not (self.keeper and float64.is_refusal(error)):
+                        raise
+                    return self.call(func, args, kwargs or {})
                 finally:
                     running.side = outer
                 if side is not HOST and result is not None:
                     if type(result) is not _Tensor or not _has_storage(result) or _is_wrapped(result):
+                        if result is NotImplemented and self.keeper:
+                            return self.call(func, args, kwargs or {})
                         _mark_results(side, result, ())
                     elif (storage := _storage_of(result))._torchferry_side is None:
                         storage._torchferry_side = side
@@ -140,9 +149,13 @@ class Follower:
     ) -> Any:
         """Make a call as one operator, on its operands' side unless `side` names it. The follower must be off."""
         side = side or side_of_call(args, kwargs)
+        if call_hooks.operands and len(args) > 1:
+            args = call_hooks.operands(getattr(func, "__name__", ""), args)
         outer = running.side, running.args
         running.side, running.args = side, args
         try:
+            if self.keeper:
+                func = functools.partial(self.keeper.call, side, func)
             if self.cast and _is_autocast_on():
                 func = functools.partial(_call_through, self.cast, side, func)
             result = self.draw(side, func, args, kwargs) if draws else func(*args, **kwargs)
@@ -161,7 +174,9 @@ class Follower:
                 return function(*args, **kwargs)
             try:
                 follow = functools.partial(self.call, side=side_of(args, kwargs), draws=True)
-                return self.guard.call(lambda *args, **kwargs: follow(function, args, kwargs), args, kwargs)
+                return call_hooks.make(
+                    lambda *args, **kwargs: follow(function, args, kwargs), args, kwargs, self.guard.call
+                )
             finally:
                 modes.add_lowest(self)
 
@@ -201,12 +216,25 @@ class Follower:
         if takes_no_operands(name) and any(func == getattr(*factory) for factory in factories.functions()):
             return lambda func, args, kwargs: self.call(func, args, kwargs, side_of_call((), kwargs), draws)
         if name.startswith("_foreach_"):
-            return _call_for_each
+            return self._call_for_each
         return functools.partial(self.call, draws=True) if draws else None
 
     def _call_with_lengths(self, func: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
         data, lengths = self.call(func, args, kwargs)
-        return data, sides.mark(HOST, lengths)
+        return data, sides.mark(HOST, lengths.cpu() if _torch.is_on_mps(lengths) else lengths)
+
+    def _call_for_each(self, func: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        """Make a call on lists of tensors, each of which may be on another side."""
+        tensors = next((arg for arg in args if isinstance(arg, list | tuple)), ())
+        if self.keeper and sides.held.is_used and any(map(sides.is_held, nests.operands([*args, *kwargs.values()]))):
+            # One at a time, so that only those that meet float64 leave MPS.
+            rows = ([[a[n]] if isinstance(a, list | tuple) else a for a in args] for n in range(len(tensors)))
+            parts = [self.call(func, row, kwargs) for row in rows]
+            return tensors if func.__name__.partition(".")[0].endswith("_") else tuple(part[0] for part in parts)
+        results = func(*args, **kwargs)
+        for tensor, result in zip(tensors, results or (), strict=False):
+            sides.mark_if_new(sides.of(tensor), result)
+        return results
 
 
 def takes_no_operands(factory: str) -> bool:
@@ -216,14 +244,6 @@ def takes_no_operands(factory: str) -> bool:
 
 def _pass_over(func: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
-
-
-def _call_for_each(func: Function, args: Arguments, kwargs: dict[str, Any]) -> Any:
-    """Make a call on lists of tensors, each of which may be on another side."""
-    results, tensors = func(*args, **kwargs), next((arg for arg in args if isinstance(arg, list | tuple)), ())
-    for tensor, result in zip(tensors, results or (), strict=False):
-        sides.mark_if_new(sides.of(tensor), result)
-    return results
 
 
 def _call_through(lender: Lender, side: torch.device, func: Function, /, *args: Any, **kwargs: Any) -> Any:

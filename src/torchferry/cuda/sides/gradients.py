@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _torch, devices
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
@@ -52,10 +52,28 @@ class _Engine:
     """Autograd's engine, with the follower on in the hooks and functions that it calls."""
 
     def __init__(self, engine: Any, follower: Follower) -> None:
-        self._engine, self.run_backward = engine, follower.resumed(engine.run_backward)
+        self._engine, self.run_backward = engine, follower.resumed(self._run_backward)
+
+    def _run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if sides.held.is_used and len(args) > 1:
+            args = args[0], tuple(map(_converted, args[1], map(_type_of, args[0]))), *args[2:]
+        return self._engine.run_backward(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
+
+
+def _type_of(value: Any) -> torch.dtype | None:
+    with _torch.C.DisableTorchFunction():
+        return value.dtype if isinstance(value, torch.Tensor) else None
+
+
+def _converted(gradient: Any, dtype: torch.dtype | None) -> Any:
+    """Give a gradient its tensor's type. Autograd would too, but not move it to or from the CPU, where float64 is."""
+    pair = {_type_of(gradient), dtype}
+    return (
+        gradient.to(dtype) if None not in pair and len(pair & _torch.WIDE_TYPES) == 1 and len(pair) == 2 else gradient
+    )
 
 
 def _mark(side: torch.device | None, *gradients: Any) -> None:
@@ -113,13 +131,19 @@ def _patch_custom_functions(patches: Patches) -> None:
                 context = _node_of(output) if isinstance(output, torch.Tensor) else None
             if isinstance(context, _torch.C._FunctionBase):
                 vars(context).setdefault("_output_sides", {})[position] = sides.of(output)
+                if devices.pretended.holds_float64:
+                    vars(context)["_input_types"] = list(map(_type_of, args))
         return results
 
     def make_backward(original: Function) -> Function:
         def backward(context: Any, *gradients: Any) -> Any:
             for position, side in vars(context).get("_output_sides", {}).items():
                 _mark(side, *gradients[position : position + 1])
-            return original(context, *gradients)
+            results, types = original(context, *gradients), vars(context).get("_input_types")
+            if not (types and sides.held.is_used):
+                return results
+            each = results if isinstance(results, tuple) else (results,)
+            return tuple(map(_converted, each, [*types, *[None] * len(each)]))
 
         return backward
 
@@ -136,7 +160,11 @@ def _make_hooks(follower: Follower, original: Function) -> Function:
         def pack(tensor: torch.Tensor) -> Any:
             if (side := sides.running.side) is not None and side is not sides.HOST:
                 sides.mark_if_new(side, tensor, nests.operands(sides.running.args))
-            return followed(tensor)
+            was_staged, sides.running.is_staged = sides.running.is_staged, False  # a hook sees float64 on the GPU
+            try:
+                return followed(tensor)
+            finally:
+                sides.running.is_staged = was_staged
 
         original(hooks, pack, unpack_hook)
 

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from torchferry import _release, _torch
-from torchferry._patch import modes
+from torchferry._patch import call_hooks, modes
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
 from torchferry.cuda.sides.following import Follower
+from torchferry.tensors import nests
 
 # They use only elementwise operators, and keep their state beside each parameter.
 _PLAIN = ("SGD", "Adam", "AdamW", "Adamax", "Adagrad", "Adadelta", "NAdam", "RAdam", "RMSprop")
@@ -33,12 +34,13 @@ def install(patches: Patches, follower: Follower, kind: str) -> None:
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
             members = vars(optimizer)
             hooks = *global_hooks, members.get("_optimizer_step_pre_hooks"), members.get("_optimizer_step_post_hooks")
-            if args or kwargs or any(hooks) or type(optimizer) not in plain or not _step_aside(follower):
+            is_plain = not (args or kwargs or any(hooks)) and type(optimizer) in plain
+            if not is_plain or (sides.held.is_used and _has_float64(optimizer)) or not _step_aside(follower):
                 return original(optimizer, *args, **kwargs)
             known = len(optimizer.state)
             try:
-                guard = follower.guard
-                return guard.call(original, [optimizer], {}) if guard.must_watch_a_step() else original(optimizer)
+                run = follower.guard.call if follower.guard.must_watch_a_step() else call_hooks.plainly
+                return call_hooks.make(original, [optimizer], {}, run)
             finally:
                 for parameter, state in optimizer.state.items() if len(optimizer.state) != known else ():
                     if (momentum := state.get("momentum_buffer")) is not None:  # the rest come from factories
@@ -75,6 +77,10 @@ def install(patches: Patches, follower: Follower, kind: str) -> None:
         wrap_method(patches, import_module("torch.optim.adam"), "adam", _make_fused)
 
 
+def _has_float64(optimizer: Any) -> bool:
+    return any(map(sides.is_held, nests.operands(v for group in optimizer.param_groups for v in group.values())))
+
+
 def _step_aside(follower: Follower) -> bool:
     """Take the follower off, and return whether that was done. It stays in a graph's capture, which needs all sides."""
     return not (modes.HAS_A_STACK and _torch.C._len_torch_dispatch_stack()) and modes.remove(follower)
@@ -83,11 +89,24 @@ def _step_aside(follower: Follower) -> bool:
 def _make_grouping(original: Function) -> Function:
     """Name each group of tensors by its side, since clipping and the optimizers move their scalars there."""
 
-    def group(*args: Any, **kwargs: Any) -> dict[Any, Any]:
-        groups = original(*args, **kwargs).items()
+    def group(lists: list[list[Any]], with_indices: bool = False) -> dict[Any, Any]:
+        if sides.held.is_used and any(map(sides.is_held, nests.operands(lists))):
+            return _grouped_by_side(lists, with_indices)
+        groups = original(lists, with_indices).items()
         return {(sides.of(lists[0][0]), dtype): (lists, indices) for (_, dtype), (lists, indices) in groups}
 
     return group
+
+
+def _grouped_by_side(lists: list[list[Any]], with_indices: bool) -> dict[Any, Any]:
+    """Group as torch does. Its own function refuses a float64 parameter, on the CPU, whose count of steps is on MPS."""
+    rows: dict[Any, list[int]] = {}
+    for row, tensor in enumerate(lists[0]):
+        rows.setdefault((sides.of(tensor), tensor.dtype), []).append(row)
+    return {
+        key: ([[column[row] for row in chosen] if column else [] for column in lists], chosen if with_indices else [])
+        for key, chosen in rows.items()
+    }
 
 
 def _make_fused(original: Function) -> Function:

@@ -7,9 +7,11 @@ which they first appear. It is a record in the zip format, and a last line in th
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import threading
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -35,7 +37,7 @@ class _File(threading.local):
 _file = _File()
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, is_mps_shown: Callable[[], bool]) -> None:
     module: Any = torch.serialization
     wrap_method(patches, module, "location_tag", _make_tag)
     wrap_method(patches, module, "_save", _make_save)
@@ -44,7 +46,7 @@ def install(patches: Patches) -> None:
     wrap_method(patches, module, "_legacy_load", _make_legacy_load)
     for owner in (torch, module):
         wrap_method(patches, owner, "load", _make_forgetting, Stage.REDIRECT)
-    wrap_method(patches, module, "_get_restore_location", _make_restoring)
+    wrap_method(patches, module, "_get_restore_location", functools.partial(_make_restoring, is_mps_shown))
     for name in ("_StorageBase", "TypedStorage", "_TypedStorage"):
         wrap_method(patches, getattr(_torch.TORCH.storage, name, None), "__reduce__", _make_reduce)
     patches.set(ForkingPickler, "reducer_override", _reduce_for_a_process)
@@ -137,7 +139,7 @@ def _make_forgetting(original: Function) -> Function:
     return load
 
 
-def _make_restoring(original: Function) -> Function:
+def _make_restoring(is_mps_shown: Callable[[], bool], original: Function) -> Function:
     def get_restore_location(map_location: Any) -> Function:
         restore, listed = original(map_location), iter(_file.listed or ())
         places: dict[int, tuple[str, int | None]] = {}  # holding each tag keeps its id unique
@@ -146,7 +148,7 @@ def _make_restoring(original: Function) -> Function:
             if id(tag) not in places:
                 places[id(tag)] = tag, next(listed, None)
             index = places[id(tag)][1]
-            return restore(storage, tag if index is None else f"cuda:{index}")
+            return restore(storage, tag if index is None else "mps:0" if is_mps_shown() else f"cuda:{index}")
 
         return restore_location
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from torchferry import _torch
+from torchferry import _torch, devices
 from torchferry._patch import factories, moves
 from torchferry._patch.interceptor import Function, Stage, wrap_method
 from torchferry._patch.ledger import Patches
+from torchferry._patch.moves import is_on_cpu
 from torchferry.cuda import sides
-from torchferry.cuda.sides import HOST, following, gradients
+from torchferry.cuda.sides import HOST, float64, following, gradients
 from torchferry.cuda.sides.following import Follower
 from torchferry.tensors import nests
 
@@ -21,22 +22,24 @@ _ALIASING_FACTORIES = ("as_tensor", "asarray", "from_dlpack", "sparse_")
 
 
 def install(patches: Patches, follower: Follower) -> None:
+    is_on_a_mac = follower.keeper is not None
+
     def on_move(move: moves.Move) -> bool:
         follower.join_this_thread()
-        return _place_move(move)
+        return _place_move(move, follower.keeper)
 
     def on_creation(call: factories.Creation) -> None:
         follower.join_this_thread()
         _place_creation(call)
 
-    moves.add_handler(patches, on_move, Stage.REPAIR, ["cpu", "type", "type_as"])
+    moves.add_handler(patches, on_move, Stage.REPAIR, ["cpu", "type", "type_as", *["double", "cdouble"] * is_on_a_mac])
     factories.add_handler(patches, on_creation, Stage.RETYPE)  # after the fixes have chosen its device
     wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
     wrap_method(patches, torch.Tensor, "set_", _make_set)
     patches.wrap(torch.Tensor, "_make_wrapper_subclass", _make_wrapping)
 
 
-def _place_move(move: moves.Move) -> bool:
+def _place_move(move: moves.Move, keeper: float64.Keeper | None) -> bool:
     tensor = move.tensor
     if move.operator == "Tensor.type":
         if move.dtype is None and not move.type_name:
@@ -50,10 +53,17 @@ def _place_move(move: moves.Move) -> bool:
         destination = source  # MPS, by a name that tells no side
     named = sides.named_by(move.device)
     move.is_varying |= named is not None and named is not destination  # it is whichever GPU is current
-    if destination is None or not sides.is_side(destination):
-        return False
     if hasattr(move, "type_name") and sides.is_gpu(source) and sides.is_gpu(destination):
         destination = source  # a type names no index
+    if keeper and keeper.carry(move, source, destination):
+        if destination is not source and is_on_cpu(tensor) and move.tensor.requires_grad:
+            gradients.send_back_through(move.tensor, source)
+        return True
+    if move.tensor is not tensor:  # it is converted, and has yet to go to MPS
+        move.afterwards = functools.partial(_arrive, None, move.device, move.afterwards)
+        return True
+    if destination is None or not sides.is_side(destination):
+        return False
     if source is destination and move.dtype in (None, tensor.dtype) and move.options.keys() <= {"non_blocking"}:
         return False
     needs_a_copy = source is not destination and sides.real_type(source) == sides.real_type(destination)
@@ -80,23 +90,34 @@ def _place_creation(call: factories.Creation) -> None:
         request = sides.of(parts[0]) if parts and sides.is_side(sides.of(parts[0])) else _torch.default_device()
     if request is not None:
         side = sides.destination(request)
+        if side is None and devices.pretended.holds_float64:
+            side = float64.gpu_named_by(request)
         if side is not None and call.name != "from_dlpack":
             call.kwargs["device"] = side
     else:
         side = None if call.source is None else sides.of(call.source)
+        if (
+            sides.held.is_used
+            and call.source is not None
+            and call.operator != "Tensor.new"
+            and sides.is_held(call.source)
+        ):
+            call.kwargs["device"] = side
     if side is None or not sides.is_side(side) or call.kwargs.get("out") is not None:
         return
     data = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
     if call.name.startswith(_ALIASING_FACTORIES) and not isinstance(data, list | tuple | int | float):
         source = sides.of(data) if isinstance(data, torch.Tensor) else HOST
-        if source is not side and sides.real_type(source) == sides.real_type(side):
+        if source is not side:
             call.afterwards += (functools.partial(_independent, data),)
     if side is not HOST or not following.takes_no_operands(call.name) or call.source is not None:
         call.afterwards += (functools.partial(_arrive, None, side, None),)
 
 
 def _independent(data: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """Copy a factory's result. A new leaf stays a leaf, while gradients flow back to a tensor that it was given."""
+    """Copy a factory's result if it may share the data's memory. A new leaf stays a leaf, and gradients flow back."""
+    if is_on_cpu(tensor) != (not isinstance(data, torch.Tensor) or is_on_cpu(data)):
+        return tensor
     if tensor is data or not tensor.is_leaf:
         return tensor.clone()
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)

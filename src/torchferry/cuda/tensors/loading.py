@@ -12,6 +12,7 @@ from torchferry._patch import moves
 from torchferry._patch.interceptor import Function, wrap_function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
+from torchferry.cuda.sides import float64
 from torchferry.cuda.target import Target
 from torchferry.findings import callsite
 from torchferry.findings.rules import Rule
@@ -71,7 +72,7 @@ def install(patches: Patches, target: Target) -> None:
 
     def make_storage_cpu(original: Function) -> Function:
         def cpu(storage: Any) -> Any:
-            is_copied = target.kind == "cpu" and sides.is_gpu(sides.of_storage(storage))
+            is_copied = sides.real_type(storage.device) == "cpu" and sides.is_gpu(sides.of_storage(storage))
             return move_storage(storage, sides.HOST) if is_copied else original(storage)
 
         return cpu
@@ -98,10 +99,10 @@ def install(patches: Patches, target: Target) -> None:
             @callsite.entry_point
             def __call__(cls, filename: Any, framework: str, device: Any = "cpu", *args: Any, **kwargs: Any) -> Any:
                 real = target.redirect(device, "safetensors")
-                side = sides.destination(real)
-                if side is None or not sides.is_gpu(side):
+                side = float64.gpu_named_by(real) if target.pretend else None
+                if side is None:
                     return opener(filename, framework, device if real is device else real.type, *args, **kwargs)
-                return _OnASide(opener(filename, framework, target.kind, *args, **kwargs), side)
+                return _OnASide(opener(filename, framework, "cpu", *args, **kwargs), side)
 
             def __instancecheck__(cls, value: Any) -> bool:
                 return isinstance(value, opener | _OnASide)

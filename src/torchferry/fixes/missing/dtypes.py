@@ -32,7 +32,7 @@ _WITHOUT_VALUES = ("empty", "zeros", "ones", "rand", "normal")
 FLOAT64 = Rule(
     "float64",
     "downcast",
-    "float64 and complex128 bound for MPS become float32 and complex64.",
+    "float64 and complex128 bound for MPS become float32 and complex64. `run` keeps them, unless it is told to narrow.",
     "Use float32 on MPS (`.float()` before the move, or `dtype=torch.float32`), or compute on the CPU.",
     problem=_NO_FLOAT64,
     changes_results=True,
@@ -83,10 +83,14 @@ def install_widening(patches: Patches, log: Log) -> None:
 
 class _Retyping:
     def __init__(self, log: Log, retype: tensors.Retype) -> None:
-        self._log, self._retype = log, retype
+        self._log, self._types = log, retype
         self._is_narrowing = torch.float64 in retype
         self._spellings = {name: dtype for name, dtype in moves.PYTHON_TYPES.items() if dtype in retype}
         self._spellings.update({dtype: dtype for dtype in retype})
+
+    @property
+    def _retype(self) -> tensors.Retype:
+        return {} if self._is_narrowing and devices.pretended.holds_float64 else self._types
 
     def install(self, patches: Patches) -> None:
         def function(owner: Any, name: str, make: Any) -> None:
@@ -113,7 +117,7 @@ class _Retyping:
 
     def _lacking(self, values: Iterable[Any]) -> torch.dtype | None:
         for value in values:
-            if type(value) in (torch.dtype, type) and value in self._spellings:
+            if type(value) in (torch.dtype, type) and self._spellings.get(value) in self._retype:
                 return self._spellings[value]
         return None
 
@@ -166,7 +170,7 @@ class _Retyping:
 
     def _make_float_power(self, operator: str, original: Function) -> Function:
         def float_power(input: Any, exponent: Any, **kwargs: Any) -> Any:
-            if not (is_on_mps(input) or is_on_mps(exponent)):
+            if not (self._retype and (is_on_mps(input) or is_on_mps(exponent))):
                 return original(input, exponent, **kwargs)
             self._replacement(operator, torch.float64)
             base, power = (
@@ -188,7 +192,7 @@ class _Retyping:
         lacking = dtype and self._lacking([dtype])
         if lacking and (is_on_mps(source) if device is None else names_mps(device)):
             call.function = functools.partial(self._create_retyped, call, call.function, lacking)
-        elif self._is_narrowing:
+        elif torch.float64 in self._retype:
             call.recover = self._recover
 
     def _recover(self, call: factories.Creation, error: TypeError) -> Any:

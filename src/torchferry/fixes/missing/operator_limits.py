@@ -10,14 +10,13 @@ import torch
 from torchferry import _torch
 from torchferry._patch.conditions import Releases, When
 from torchferry._patch.interceptor import Function
-from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes import on_cpu
 from torchferry.fixes.definition import fix
-from torchferry.fixes.kernel_guards import guard_kernels
+from torchferry.fixes.kernel_guards import guard_alike, guard_kernels
 from torchferry.tensors import nests
 
 # In some release, an overload of each refuses shapes, types or settings that the CPU's accepts.
@@ -27,7 +26,7 @@ _LIMITED = """
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d grid_sampler_3d_backward
     _fft_r2c _fft_c2r _fft_c2c linalg_lu_factor_ex linalg_lu linalg_lu_solve _linalg_solve_ex _linalg_det
     _linalg_slogdet linalg_inv_ex linalg_solve_triangular triangular_solve linalg_qr geqrf linalg_cholesky_ex
-    cholesky_inverse _cholesky_solve_helper linalg_matrix_exp
+    cholesky_inverse _cholesky_solve_helper linalg_matrix_exp scatter_add scatter_add_ index_add index_add_
 """
 # The other overloads of these have no limit, and are too common to slow down.
 _LIMITED_OVERLOADS = "scatter.reduce scatter_.reduce scatter.value_reduce scatter_.value_reduce"
@@ -35,7 +34,6 @@ _LIMITED_OVERLOADS = "scatter.reduce scatter_.reduce scatter.value_reduce scatte
 _SHARED = "convolution convolution_backward kaiser_window kaiser_window.periodic kaiser_window.beta"
 # These decompose before any backend sees them, so they are caught above autograd too.
 _COMPOSITES = "lstm.input"
-_OF_TORCHVISION = "_roi_align_backward _roi_pool_backward _ps_roi_align_backward _ps_roi_pool_backward"
 
 OPERATOR_LIMITS = Rule(
     "operator-limits",
@@ -66,16 +64,8 @@ def install(patches: Patches, log: Log) -> None:
     limited = [name.removeprefix("aten::") for name in _torch.overloads_of(_LIMITED, _torch.operators_with("MPS"))]
     guard_aten([*limited, *f"{_LIMITED_OVERLOADS} {_SHARED} {_COMPOSITES}".split()], "MPS")
     guard_aten(_COMPOSITES.split(), "AutogradMPS")
-    patches.when_imported("torchvision", lambda _: _guard_torchvision(patches, log))
-
-
-def _guard_torchvision(patches: Patches, log: Log) -> None:
-    def guarded(name: str) -> Function:
-        native = _torch.kernel_of(name, "MPS")
-        return lambda keys, *args, **kwargs: _guard(log, name, functools.partial(native, keys), *args, **kwargs)
-
-    names = _torch.operators_with("MPS").intersection(f"torchvision::{name}" for name in _OF_TORCHVISION.split())
-    register_kernels(patches, "MPS", {name: guarded(name) for name in names}, with_keyset=True)
+    guard = functools.partial(_guard, log)
+    patches.when_imported("torchvision", lambda _: guard_alike(patches, on_cpu.roi_backward_operators(), guard))
 
 
 def _guard(log: Log, name: str, native: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Fixes for what differs outside the kernels: how workers start, Linux-only functions and the allocator.
+"""Fixes for what differs outside the kernels: workers, threads, Linux-only functions and the allocator.
 
-Read `spawned_workers.py` first, which `main_file.py` and `worker_globals.py` serve. The other files stand alone.
+Read `spawned_workers.py` first, which `by_value.py`, `main_file.py` and `missed_globals.py` serve.
 """

@@ -10,7 +10,7 @@ from typing import Any
 from torchferry._patch.conditions import Releases, When
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
-from torchferry.findings import catching
+from torchferry.findings import enclosure
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
@@ -48,7 +48,7 @@ def install(patches: Patches, log: Log) -> None:
                     return next_in_line(name)
                 raise AttributeError(f"module 'os' has no attribute {name!r}")
             except AttributeError as error:
-                if name not in SUPPLIED or not catching.is_needed_by(sys._getframe()):
+                if name not in SUPPLIED or not enclosure.is_needed_by(sys._getframe()):
                     raise
                 problem = f"AttributeError: {error}"
             log.record(LINUX_FUNCTIONS, f"os.{name}", problem=problem)

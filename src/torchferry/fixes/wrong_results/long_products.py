@@ -69,7 +69,7 @@ def install_products(patches: Patches, log: Log) -> None:
             gradient.sum(0).to(gradient.dtype) if wanted[2] else None,
         )
 
-    if this_mac.chip() in (1, 2):
+    if this_mac.may_be_m1_or_m2(log):
         guard_kernels(patches, {"linear": linear})
         guard_linear_backward(patches, linear_backward)
         _guard_products(patches, log, LONG_PRODUCTS, "mm", "addmm")
@@ -96,7 +96,7 @@ LONG_BATCHED_PRODUCTS = Rule(
     """,
 )
 def install_batched_products(patches: Patches, log: Log) -> None:
-    if this_mac.chip() in (1, 2):
+    if this_mac.may_be_m1_or_m2(log):
         _guard_products(patches, log, LONG_BATCHED_PRODUCTS, "bmm", "baddbmm")
 
 

@@ -1,4 +1,4 @@
-"""Kernels in which a zero that is not in the data decides the result."""
+"""Kernels in which a zero that is not in the data, or a draw at the edge of its range, decides the result."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes import on_cpu
 from torchferry.fixes.definition import fix
-from torchferry.fixes.kernel_guards import guard_alike, guard_kernels
+from torchferry.fixes.kernel_guards import guard_alike, guard_kernels, until
 
 # Each impossible choice is drawn about once in 30 million calls, so fewer than this are not worth a look.
 _MANY_CHOICES = 10_000
@@ -56,6 +56,36 @@ def install_samples(patches: Patches, log: Log) -> None:
         return drawn
 
     guard_kernels(patches, {"multinomial": multinomial})
+
+
+UPPER_BOUNDS = Rule(
+    "upper-bounds",
+    "hazard",
+    "16-bit `rand` and `uniform_`, which round up to their upper bound, give the lower one in its place.",
+    "Draw in float32, or clamp the result.",
+    "replaced the upper bound",
+    "One bfloat16 draw in 500 is the upper bound itself, so `log(1 - u)` is silently infinite.",
+)
+
+
+@fix(
+    UPPER_BOUNDS,
+    when=until("2.15"),
+    issue=197079,
+    verified="upstream",
+    reproducer="assert torch.empty(2**17, dtype=torch.bfloat16, device='mps').uniform_().max() < 1",
+)
+def install_bounds(patches: Patches, log: Log) -> None:
+    def uniform(native: Function, tensor: Tensor, low: float = 0.0, high: float = 1.0, **options: Any) -> Any:
+        native(tensor, low, high, **options)
+        if tensor.dtype not in (torch.float16, torch.bfloat16):
+            return tensor
+        is_at_the_bound = tensor >= high
+        if tensor.numel() > 2**16 and is_at_the_bound.any():  # for a small draw, this wait would cost too much
+            log.record(UPPER_BOUNDS, "aten::uniform_", problem=None if (low, high) == (0, 1) else "")
+        return tensor.masked_fill_(is_at_the_bound, low)
+
+    guard_kernels(patches, {"uniform_": uniform})
 
 
 INTEGER_EXTREMES = Rule(

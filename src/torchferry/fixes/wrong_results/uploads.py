@@ -1,4 +1,4 @@
-"""Copies to MPS that read the wrong memory: those that do not block, and those of strided tensors."""
+"""Copies between the CPU and MPS that read the wrong memory: those that do not block, and strided uploads."""
 
 from __future__ import annotations
 
@@ -20,14 +20,19 @@ def _uploads(move: moves.Move) -> bool:
     return names_mps(move.device) and move.tensor.device.type == "cpu"
 
 
+def _downloads(move: moves.Move) -> bool:
+    return is_on_mps(move.tensor) and move.device is not None and not names_mps(move.device)
+
+
 NON_BLOCKING = Rule(
     "non-blocking",
     "hazard",
-    "Copies to MPS are made blocking, since they can read freed memory.",
+    "Copies to and from MPS are made blocking, since they can read freed memory, or be read before they land.",
     "Pass `non_blocking=True` only on CUDA.",
     "made the copy blocking",
     "Wrong values, silently, if the CPU tensor is freed or changed before the copy has run.",
 )
+_READ_TOO_EARLY = "Wrong values, silently, if the CPU tensor is read before the copy has run. CUDA waits for this one."
 
 
 @fix(
@@ -42,9 +47,10 @@ NON_BLOCKING = Rule(
 )
 def install_blocking_copies(patches: Patches, log: Log) -> None:
     def block(move: moves.Move) -> bool:
-        if not (move.options and move.options.get("non_blocking") and _uploads(move)):
+        if not (move.options and move.options.get("non_blocking") and (_uploads(move) or _downloads(move))):
             return False
-        log.record(NON_BLOCKING, "Tensor.to(non_blocking=True)")
+        # CUDA does not wait for such a download either, so a script that is right there waits itself.
+        log.record(NON_BLOCKING, "Tensor.to(non_blocking=True)", problem=None if _uploads(move) else "")
         move.options["non_blocking"] = False
         return True
 
@@ -52,8 +58,9 @@ def install_blocking_copies(patches: Patches, log: Log) -> None:
         def copy_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if args[1] if len(args) > 1 else kwargs.get("non_blocking"):
                 source = args[0] if args else kwargs.get("other", kwargs.get("src"))
-                if is_on_mps(tensor) and not is_on_mps(source):
-                    log.record(NON_BLOCKING, "Tensor.copy_(non_blocking=True)")
+                if is_on_mps(tensor) != is_on_mps(source):
+                    problem = None if is_on_mps(tensor) else "" if tensor.is_pinned() else _READ_TOO_EARLY
+                    log.record(NON_BLOCKING, "Tensor.copy_(non_blocking=True)", problem=problem)
                     return original(tensor, source)
             return original(tensor, *args, **kwargs)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _ASKS_FOR_CUDA = re.compile(r"(torch\.)?cuda\.(is_available\(\)|device_count\(\)( > 0| >= 1| != 0)?)")
+_IS_THERE_A_GPU = re.compile(r"(\w+\.)?cuda\.(is_available\(\)|device_count\(\) (> 0|>= 1|!= 0))")
 _ASKS_FOR_MPS = re.compile(r"mps\b.*is_(available|built)|(?i:(has|is|use)_mps|mps_available)|torch\.accelerator")
 # What `--fix` writes for other findings. It does not show that a choice nearby passes MPS over on purpose.
 _FROM_A_FIX = re.compile(
@@ -24,6 +25,11 @@ class Choice(NamedTuple):
     node: ast.IfExp | ast.If
     cpu: ast.Constant  # the "cpu" that is chosen
     would_take_gpu: ast.expr  # the test, as it would come out if CUDA were here
+
+
+def asks_for_cuda(node: ast.expr) -> bool:
+    """Return whether an expression is true just where there is a GPU."""
+    return isinstance(node, ast.Call | ast.Compare) and bool(_IS_THERE_A_GPU.fullmatch(ast.unparse(node)))
 
 
 def may_be_in(source: str) -> bool:

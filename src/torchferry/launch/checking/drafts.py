@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import builtins
+import importlib.util
 import io
 import os
+import sys
 import tokenize
 from collections.abc import Sequence
 from typing import Any
@@ -20,12 +22,14 @@ def of(path: str) -> str | None:
     _, is_installed, inside = real.rpartition(f"-packages{os.sep}")
     if not is_installed:
         return _drafts.get(real)
-    sources = (source for source in _drafts if source.endswith(os.sep + inside) and os.path.isfile(real))
-    return next((_drafts[source] for source in sources if _are_alike(source, real)), None)
+    sources = (source for source in _drafts if source.endswith(os.sep + inside))
+    return next((_drafts[source] for source in sources if not os.path.exists(source) or _are_alike(source, real)), None)
 
 
 def _are_alike(first: str, second: str) -> bool:
     """Return whether two files have the same bytes. It avoids `open`, which would give the drafts."""
+    if not os.path.isfile(second):
+        return False
     with io.FileIO(first) as one, io.FileIO(second) as other:
         return one.read() == other.read()
 
@@ -47,3 +51,13 @@ def install(patches: Patches, drafts: Sequence[Sequence[str]]) -> None:
 
     for owner, name in ((builtins, "open"), (io, "open"), (tokenize, "_builtin_open")):
         patches.wrap(owner, name, make)
+    sys.meta_path.append(_NewFiles)
+
+
+class _NewFiles:
+    """Finds a module that is only a draft so far."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> Any:
+        files = (os.path.join(folder, name.rpartition(".")[2] + ".py") for folder in path or sys.path)
+        return next((importlib.util.spec_from_file_location(name, file) for file in files if of(file)), None)

@@ -22,6 +22,7 @@ IDLE_GPU = Rule(
     "chose mps",
     "The CPU is chosen, so the Mac's GPU stays idle.",
 )
+SPAWNED_VARIABLE = "TORCHFERRY_SPAWNS_RANKS"
 _CHOOSE = "__torchferry_choose__"
 
 
@@ -58,4 +59,4 @@ def _choose(would_take_gpu: object) -> str:
 def _is_a_rank() -> bool:
     from torchferry import _torch  # this file is loaded before torch is
 
-    return "TORCHELASTIC_RUN_ID" in os.environ or _torch.is_distributed()
+    return bool({"TORCHELASTIC_RUN_ID", SPAWNED_VARIABLE} & os.environ.keys()) or _torch.is_distributed()

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from torchferry import _release
-from torchferry._patch import modes
+from torchferry._patch import call_hooks, modes
 from torchferry._patch.interceptor import Function
 from torchferry._patch.ledger import Patches
 from torchferry.errors import TorchferryError
-from torchferry.findings import catching
-from torchferry.findings.handlers import Fate
+from torchferry.findings import enclosure
+from torchferry.findings.enclosure import Handler
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.on_cpu import map_items
@@ -56,15 +56,20 @@ class _Mender(_Mode):  # type: ignore[misc]
         self._log = log
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if call_hooks.operands and len(args) > 1:
+            args = call_hooks.operands(name, args)
         try:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            if call_hooks.around is None or name.startswith(("__get__", "__set__")):
+                return func(*args, **kwargs) if kwargs else func(*args)
+            return call_hooks.make(func, args, kwargs)
         except (RuntimeError, TypeError, ValueError) as error:
-            fate = catching.fate_of(error, sys._getframe())
-            if fate is Fate.HANDLED or isinstance(error, TorchferryError):
+            handler = enclosure.handler_of(type(error), sys._getframe())
+            if handler is Handler.MEANT or isinstance(error, TorchferryError):
                 raise
             if repaired := self._repair(func, args, kwargs or {}, error):
                 return repaired[0]
-            if cures.of(error) and (fate is Fate.GIVEN_UP or _is_in_a_worker()):
+            if cures.of(error) and (handler is Handler.BROAD or _is_in_a_worker()):
                 crashes.record_unseen(error, self._log)
             raise
 

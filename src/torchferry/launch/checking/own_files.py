@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
-from torchferry.launch.checking import choices, drafts, idle_gpu
+from torchferry.launch.checking import choices, drafts, facts, idle_gpu
 from torchferry.launch.journal import Journal
 
 if TYPE_CHECKING:
     import ast
-
-RAN = "ran:"  # with a path, a fact in the journal
 
 
 def install(patches: Patches, journal: Journal) -> None:
@@ -27,7 +25,7 @@ def install(patches: Patches, journal: Journal) -> None:
 
     def make_get_code(original: Any) -> Any:
         def get_code(loader: Any, name: str | None) -> Any:
-            return compiled(loader.path) or original(loader, name)
+            return compiled(loader.path, name=name) or original(loader, name)
 
         return get_code
 
@@ -57,11 +55,13 @@ def install(patches: Patches, journal: Journal) -> None:
         _run_in_place_of_the_script(code)
 
 
-def _compiled(journal: Journal, path: str, also: Callable[[ast.Module], None] | None = None) -> CodeType | None:
+def _compiled(
+    journal: Journal, path: str, also: Callable[[ast.Module], None] | None = None, name: str | None = None
+) -> CodeType | None:
     """Note that an own file ran, and compile it with its draft and device choices. None if it needs no change."""
     if callsite.is_in_a_library(path) or not callsite.is_own_file(path):
         return None
-    journal.append(f"files-{os.getpid()}", [{RAN + os.path.abspath(path): True}])
+    journal.append(f"files-{os.getpid()}", [{facts.RAN + os.path.abspath(path): name}])
     draft = drafts.of(path)
     try:
         with tokenize.open(path) as file:

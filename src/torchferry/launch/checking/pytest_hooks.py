@@ -11,7 +11,7 @@ import pytest
 from _pytest.skipping import evaluate_xfail_marks
 
 from torchferry._patch.session import SESSION
-from torchferry.findings import catching
+from torchferry.findings import enclosure
 from torchferry.findings.sites import Site
 from torchferry.launch import job as jobs
 from torchferry.launch.reporting import crashes
@@ -19,17 +19,17 @@ from torchferry.launch.reporting import crashes
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, Any, None]:
-    catching.expectations.append(expects := functools.partial(_is_expected, item))
+    enclosure.expectations.append(expects := functools.partial(_is_expected, item))
     yield
-    catching.expectations.remove(expects)
+    enclosure.expectations.remove(expects)
 
 
-def _is_expected(item: pytest.Item, error: BaseException) -> bool:
+def _is_expected(item: pytest.Item, kind: type[BaseException]) -> bool:
     xfail = None if item.config.getoption("runxfail", False) else evaluate_xfail_marks(item)
     if xfail is None:
         return False
     kinds: Any = xfail.raises or Exception
-    return isinstance(error, kinds) if isinstance(kinds, type | tuple) else kinds.matches(error)
+    return issubclass(kind, kinds) if isinstance(kinds, type | tuple) else kinds.matches(kind.__new__(kind))
 
 
 @pytest.hookimpl(hookwrapper=True, tryfirst=True)

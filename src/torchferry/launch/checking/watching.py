@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import builtins
-import collections
 import itertools
 import sys
 import traceback
@@ -17,20 +16,20 @@ import torch
 from torchferry import _release, _torch
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
-from torchferry.errors import TorchferryError
-from torchferry.findings import callsite, catching, sites
-from torchferry.findings.handlers import Fate
-from torchferry.findings.log import Log, running_test
+from torchferry.errors import UnsupportedError
+from torchferry.findings import callsite, enclosure, sites
+from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.findings.sites import Site
-from torchferry.launch.checking import mixing
+from torchferry.launch.checking import copies, device_use, mixing, questions, steps
+from torchferry.launch.job import Job
 
 NoteFact = Callable[..., None]
 AtTheEnd = Callable[[Callable[[], None]], object]
 _STARTS_BACKWARD = ("torch.autograd", "torch.autograd.graph")
 
 
-def part(device_type: str, steps: int | None, note_fact: NoteFact, at_the_end: AtTheEnd) -> Part:
+def part(device_type: str, job: Job, note_fact: NoteFact, at_the_end: AtTheEnd) -> Part:
     def install(patches: Patches, log: Log) -> None:
         note_fact(torch=torch.__version__)
         patches.set(log, "watcher", watcher := _Watcher(log))
@@ -38,12 +37,14 @@ def part(device_type: str, steps: int | None, note_fact: NoteFact, at_the_end: A
             patches.wrap(import_module("torch.fx.traceback"), "format_stack", watcher.make_format_stack)
             _keep_anomaly_mode(patches)
         mixing.install(patches, log)
-        if device_type == "cuda":
-            at_the_end(lambda: _note_gpu_use(note_fact))
-        else:
-            _watch_mps_use(patches, note_fact, at_the_end)
-        if steps:
-            _stop_after(patches, note_fact, steps)
+        was_used = device_use.watch(patches, device_type)
+        at_the_end(lambda: note_fact(used_device=True) if was_used() else None)
+        if device_type == "mps":
+            questions.install(patches, log, note_fact)
+        if job.is_fixing and device_type == "mps":
+            copies.install(patches, note_fact, at_the_end)
+        if job.steps:
+            steps.stop_after(patches, note_fact, job.steps)
 
     return Part("check", install)
 
@@ -57,13 +58,13 @@ class _Watcher:
 
     def is_left_to_the_program(self, rule: Rule, problem: str) -> bool:
         if rule.kind == "refused":  # its caller raises
-            return catching.fate_of(TorchferryError(problem), sys._getframe()) is Fate.HANDLED
+            return enclosure.is_expected(UnsupportedError, sys._getframe())
         name, _, message = problem.partition(": ")
         kind = getattr(builtins, name, None) if name.endswith("Error") and rule.kind != "crash" else None
         # A script that applies the fix itself has it on a Mac too.
         is_checks_repair = sum(tally.takes(rule) for tally in self._log.tallies) == 1
-        if kind and is_checks_repair and catching.fate_of(error := kind(message), sys._getframe()) is Fate.HANDLED:
-            raise error
+        if kind and is_checks_repair and enclosure.is_expected(kind, sys._getframe()):
+            raise kind(message)
         return False
 
     def forward_site(self) -> Site | None:
@@ -109,50 +110,3 @@ def _keep_anomaly_mode(patches: Patches) -> None:
     set_anomaly_enabled(False)
     patches.on_undo(own.undo)
     atexit.register(own.undo)  # before the simulator waits for autograd's thread
-
-
-def _note_gpu_use(note_fact: NoteFact) -> None:
-    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    if any(torch.cuda.memory_stats(index).get("allocated_bytes.all.allocated") for index in indices):
-        note_fact(used_device=True)
-
-
-def _watch_mps_use(patches: Patches, note_fact: NoteFact, at_the_end: AtTheEnd) -> None:
-    """Note whether MPS was used, by the driver's memory figure. Emptying the cache resets that, so it is read first."""
-    if not _release.MPS_HAS_ITS_MODULE:
-        note_fact(used_device=True)  # there is no way to tell
-        return
-    torch.mps.empty_cache()
-    untouched = torch.mps.driver_allocated_memory()
-
-    def look() -> None:
-        if not torch.mps._is_in_bad_fork() and torch.mps.driver_allocated_memory() > untouched:
-            note_fact(used_device=True)
-
-    def make(original: Any) -> Any:
-        def empty_cache() -> None:
-            look()
-            original()
-
-        return empty_cache
-
-    for name in ("_mps_emptyCache", "_accelerator_emptyCache"):
-        patches.wrap(_torch.C, name, make)
-    at_the_end(look)
-
-
-def _stop_after(patches: Patches, note_fact: NoteFact, limit: int) -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    taken: collections.Counter[str] = collections.Counter()
-
-    def count(optimizer: Any, args: Any, kwargs: Any) -> None:
-        test = running_test() if "pytest" in sys.modules else ""
-        taken[test] += 1
-        if taken[test] >= limit:
-            note_fact(stopped_after=limit)
-            if test:
-                sys.modules["pytest"].skip(f"torchferry check stops each test after {limit} optimizer steps")
-            raise SystemExit(0)
-
-    patches.on_undo(register_optimizer_step_post_hook(count).remove)

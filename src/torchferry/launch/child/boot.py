@@ -19,7 +19,7 @@ from torchferry.launch import hardware
 from torchferry.launch import job as jobs
 from torchferry.launch.child import own_project, termination, tracebacks
 from torchferry.stand_ins import options
-from torchferry.stand_ins.importing import finder, guards
+from torchferry.stand_ins.importing import finder
 
 if TYPE_CHECKING:
     from torchferry.findings.log import Log
@@ -112,9 +112,14 @@ def _join_jobs(patches: Patches) -> None:
     if checks := [job for job in inherited if job.checking]:
         from torchferry.launch.checking import drafts, idle_gpu, own_files, workers
 
+        if kept := os.environ.get(children.LEDGER_VARIABLE):
+            from torchferry.launch.keeping import guard
+
+            rolls = os.environ.get(children.ROLL_VARIABLE, "").split(os.pathsep)
+            guard.install(patches, kept, [*rolls, *(job.journal.folder for job in inherited)])
         callsite.adopt([*project, *(package for job in inherited for package in job.own)])
         drafts.install(patches, checks[-1].drafts)
-        if checks[-1].device == "mps":
+        if checks[-1].device == "mps" and not checks[-1].is_rehearsal:
             idle_gpu.install(patches)
         own_files.install(patches, checks[-1].journal)
         workers.install(patches, lambda error: _report_unseen(error, scopes()))
@@ -139,10 +144,10 @@ def _supply_stand_ins_before_torch(job: jobs.Job) -> None:
 
     def open_for_the_script(_: ModuleType) -> None:
         """Import torch when the script imports pynvml, which loads without a driver and may be called first."""
-        if callsite.is_own(guards.importer(sys._getframe())) and not hardware.leads_to_cuda(job.device):
+        if callsite.is_own(finder.importer_of(sys._getframe())) and not hardware.leads_to_cuda(job.device):
             importlib.import_module("torch")
 
-    if job.gpus != 0:
+    if job.gpus != 0 and not job.is_rehearsal:
         finder.Finder(options.files_of(job.stand_ins), supply).install(patches := Patches())
         imports.before_import("torch", lambda _: patches.undo())
         patches.when_imported("pynvml", open_for_the_script)
@@ -170,6 +175,9 @@ def _report_crash(error: BaseException, scopes: list[JobScope]) -> None:
     log = _log_of(scopes)
     if checks := [scope for scope in scopes if scope.job.checking]:
         if crashes.is_beyond_the_simulator(error):
+            return
+        if crashes.is_the_hosts(error):
+            checks[-1].note_fact(not_the_device=f"{type(error).__name__}: {error}")
             return
         crashes.record(error, log)
         if not crashes.is_about_the_setup(error):

@@ -43,9 +43,9 @@ def for_simulated_gpus(path: str) -> str:
     """Return the PATH with a stand-in that everyone may run. It lies in the cache: no process stays to remove it."""
     from pathlib import Path
 
-    from torchferry.simulator import build
+    from torchferry import _machine
 
-    folder = build.cache_folder() / "commands" / Path(sys.executable).parent.relative_to(os.sep)
+    folder = _machine.cache_folder() / "commands" / Path(sys.executable).parent.relative_to(os.sep)
     if _is_on(path):
         return path
     try:

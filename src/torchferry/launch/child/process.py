@@ -52,6 +52,12 @@ class JobScope(Scope):
     def parts(self) -> Iterator[Part]:
         if self._restores_legacy():
             yield from legacy.parts(self.device is not None, None if self.job.checking else _allowed_names)
+        if self.job.is_rehearsal:
+            if self.device:
+                from torchferry.launch.checking import rehearsal
+
+                yield rehearsal.part(self.device.type, self.job.steps, self.note_fact)
+            return
         job = self.job._replace(device=self.device.type) if self.device else self.job
         yield Part("nvidia-smi", functools.partial(nvidia_smi_path.install, job), settings=job.journal)
         if self.device is None:
@@ -65,7 +71,7 @@ class JobScope(Scope):
         if self.job.checking:
             from torchferry.launch.checking import watching
 
-            yield watching.part(self.device.type, self.job.steps, self.note_fact, self._before_finishing.append)
+            yield watching.part(self.device.type, self.job, self.note_fact, self._before_finishing.append)
         # Children need not probe for a device again, nor announce it.
         settled = [
             scope.job._replace(device=scope.device.type, announced=True, own=list(dict.fromkeys(scope.own_packages)))
@@ -143,13 +149,15 @@ def _newest_job() -> jobs.Job:
     """Return the newest open job, whose options are the ones in force. If it names no budget, an older one's holds."""
     *older, job = (scope.job for scope in SESSION.scopes(JobScope))
     memory = next((each.memory for each in reversed(older) if each.memory), None)
+    if any(each.checking for each in older):  # a check has to see float64, which a Mac refuses
+        job = job._replace(float64="narrow")
     return job._replace(memory=memory) if memory and not job.memory else job
 
 
-def _say_once(notice: str) -> None:
-    """Print the notice about memory, in the first of the job's processes that has it."""
+def _say_once(topic: str, notice: str) -> None:
+    """Print the notice about a topic, in the first of the job's processes that has it."""
     scope = next((scope for scope in SESSION.scopes(JobScope) if not scope.job.quiet), None)
-    if scope and (scope.job.journal.claim("said-memory") or (scope.is_owner and not scope.job.journal.folder)):
+    if scope and (scope.job.journal.claim(f"said-{topic}") or (scope.is_owner and not scope.job.journal.folder)):
         summary.say(notice, on_a_new_line=True)
 
 

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
 
 import torch
 
 from torchferry import _machine, cuda, devices
 from torchferry._patch import children
-from torchferry._patch.session import SESSION, Part
+from torchferry._patch.session import Part
+from torchferry.devices import mps
 from torchferry.fixes import registry
 from torchferry.launch import hardware
 from torchferry.launch.job import Job
+from torchferry.launch.reporting import summary
 from torchferry.stand_ins import installing
 
 
@@ -22,10 +25,40 @@ def choose(job: Job) -> torch.device:
     # Allocating would initialise CUDA before the script has set CUDA_VISIBLE_DEVICES or forked.
     if request in ("auto", "cuda") and (torch.cuda.device_count() or _has_hidden_its_gpus(job)):
         return torch.device("cuda", 0)
-    if request == "mps" and SESSION.is_installed("redirect") and torch.backends.mps.is_available():
-        return torch.device("mps", 0)  # a probe would be redirected to the outer activation's device
+    # Allocating would start MPS's allocator before the script has set its ratios, and in each worker too.
+    if request in ("auto", "mps", "mps:0") and torch.backends.mps.is_available():
+        if job.announced or not (failure := _virtual_macs_failure()):
+            return torch.device("mps", 0)
+        if request == "auto":
+            summary.say(f"this virtual Mac's MPS does not work, so the CPU is used: {failure}")
+            return torch.device("cpu")
+    elif request == "auto" and (sys.platform == "darwin" or children.simulated_type() == "mps"):
+        summary.say(f"this Mac has no MPS, so the CPU is used: {_why_mps_is_absent()}")
     chosen = devices.device(job.device)
     return torch.device("".join(str(chosen)))  # a plain device, where an outer activation answered with a side
+
+
+def _virtual_macs_failure() -> str:
+    """Return why a hosted Mac's MPS cannot allocate, as some report one that cannot. Another process tries it."""
+    if not mps.is_virtual():
+        return ""
+    import subprocess
+
+    left_out = (children.JOB_VARIABLE, "PYTORCH_MPS_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
+    command = [sys.executable, "-c", "import torch; torch.ones(1, device='mps')"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    return (done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}") if done.returncode else ""
+
+
+def _why_mps_is_absent() -> str:
+    if not torch.backends.mps.is_built():
+        return "this torch is built without it. Install an arm64 Python, and torch's own wheel."
+    try:
+        torch.ones(1, device="mps")
+    except RuntimeError as error:
+        return str(error)
+    return "torch reports it unavailable."
 
 
 def _has_hidden_its_gpus(job: Job) -> bool:
@@ -35,7 +68,9 @@ def _has_hidden_its_gpus(job: Job) -> bool:
     return bool(had_one and was_changed and torch.backends.cuda.is_built() and hardware.leads_to_cuda(job.device))
 
 
-def parts(device: torch.device, options: Callable[[], Job], pretend: bool, say: Callable[[str], object]) -> list[Part]:
+def parts(
+    device: torch.device, options: Callable[[], Job], pretend: bool, say: Callable[[str, str], object]
+) -> list[Part]:
     fixes = [fix.part for fix in registry.needed(device.type)]
     lacks_cuda = device.type != "cuda" and options().gpus != 0
     stand_ins = [installing.part(device, options().stand_ins, pretend)] if lacks_cuda else []

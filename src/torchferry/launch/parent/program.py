@@ -20,7 +20,6 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 _BINARIES = (b"\x7fELF", b"MZ\x90", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _SHELL_HINT = "For a shell's own syntax, write: bash -c '...'"
-_TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 
 
 class Program(NamedTuple):
@@ -35,15 +34,13 @@ class Program(NamedTuple):
         assignments, words = dict(word.split("=", 1) for word in leading), words[len(leading) :]
         if words in ([], ["-m"]):
             raise TorchferryError("name a script, a module after -m, or a command")
-        if words[0].endswith(".ipynb"):
+        if cells.is_a_notebook(words[0]):
             cells.code_of(notebook := os.path.abspath(words[0]))  # a bad one is refused before it starts
             runner = cls.parse([*leading, "-m", "torchferry.launch.notebook", notebook, *words[1:]])
             return runner._replace(name=notebook)
         if not _is_for_python(words[0]):
             return cls(words[0], _with_unix_lines([*_command_for(words[0]), *words[1:]]), assignments, False)
         name = words[1] if words[0] == "-m" else os.path.abspath(words[0])
-        if python := _users_python():
-            return cls(name, [python, *words], assignments, False)
         if words[0] == "-m" and "PYTHONPATH" not in assignments:
             _require_module(name)
         require_torch()
@@ -74,6 +71,12 @@ def require_torch() -> None:
 def scripts_folder() -> str:
     """Return the folder of this environment's commands, whether or not it is activated."""
     return os.path.dirname(sys.executable)
+
+
+def is_only_a_folder(words: list[str]) -> bool:
+    """Return whether the words name a folder that is neither a program nor a command."""
+    is_a_folder = len(words) == 1 and os.path.isdir(words[0])
+    return is_a_folder and not (os.path.exists(os.path.join(words[0], "__main__.py")) or _which(words[0]))
 
 
 def _is_for_python(first: str) -> bool:
@@ -135,15 +138,6 @@ def _which(command: str) -> str | None:
     import shutil
 
     return shutil.which(command) or shutil.which(command, path=scripts_folder())
-
-
-def _users_python() -> str | None:
-    """Return the Python on PATH if torchferry is installed apart from it: by pipx or `uv tool`, or without torch."""
-    is_tool = any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in _TOOL_MARKERS)
-    if not is_tool and importlib.util.find_spec("torch"):
-        return None
-    found = filter(None, map(_which, ("python", "python3")))
-    return next((python for python in found if os.path.dirname(python) != scripts_folder()), None)
 
 
 def _require_module(module: str) -> None:

@@ -1,37 +1,44 @@
-"""Small commands at the front of a shell script's PATH, for another environment's Python."""
+"""Small commands on a shell script's PATH: for another environment's Python, and for Linux's own that macOS lacks."""
 
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 from torchferry._patch import children
+from torchferry.launch.parent import shim_commands
 from torchferry.launch.parent.program import scripts_folder
 
+# Only in torchferry's own environment does a .pth file put back the boot folder that a script's PYTHONPATH drops.
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate", "deepspeed")
-
-# `PYTHONPATH=. python` drops the boot folder. Only in torchferry's own environment does a .pth file put it back.
-_RESTORING = f"""#!/bin/sh
-shims=${{0%/*}} rest=$PATH: PATH=
-while [ -n "$rest" ]; do
-    entry=${{rest%%:*}} rest=${{rest#*:}}
-    [ "$entry" = "$shims" ] || PATH=${{PATH:+$PATH:}}$entry
-done
-export PYTHONPATH="${children.BOOT_VARIABLE}${{PYTHONPATH:+:$PYTHONPATH}}"
-exec "${{0##*/}}" "$@"
-"""
+_LINUXS = ("nproc", "taskset")
 
 
 def on_path(folder: str, path: str) -> str:
     """Write the shims that are needed, and return the new PATH. Our own environment's commands come last."""
     found = {name: shutil.which(name, path=path) for name in _LAUNCHERS}
-    scripts = {name: _RESTORING for name, file in found.items() if file and os.path.dirname(file) != scripts_folder()}
+    launchers = [name for name, file in found.items() if file and os.path.dirname(file) != scripts_folder()]
+    lacking = [name for name in _LINUXS if not shutil.which(name, path=path)]
     entries = path.split(os.pathsep)
-    if scripts and os.name != "nt":
-        os.mkdir(folder)
-        for name, text in scripts.items():
-            Path(folder, name).write_text(text)
-            Path(folder, name).chmod(0o700)
-        entries.insert(0, folder)
+    if launchers and os.name != "nt":
+        entries.insert(0, _write(folder, launchers))
+    if lacking and os.name != "nt":  # apart, since a launcher takes its own folder off PATH
+        entries.append(_write(f"{folder}-linux", lacking))
     return os.pathsep.join(entries + [scripts_folder()] * (scripts_folder() not in entries))
+
+
+def _write(folder: str, names: list[str]) -> str:
+    """Write commands that Python runs, since macOS takes the DYLD_ variables away from whatever /bin/sh does."""
+    os.mkdir(folder)
+    os.symlink(os.path.realpath(sys.executable), python := os.path.join(folder, ".python"))
+    start = f"#!{python} -IS"
+    if len(python.split()) > 1 or len(start) > 127:  # which a first line cannot hold
+        start = f"#!/bin/sh\n'''exec' {shlex.quote(python)} -IS \"$0\" \"$@\"\n'''"
+    source = Path(shim_commands.__file__).read_text(encoding="utf-8").partition("annotations\n")[2]
+    for name in names:
+        Path(folder, name).write_text(f"{start}\n{source}\nmain({children.BOOT_VARIABLE!r})\n", encoding="utf-8")
+        Path(folder, name).chmod(0o700)
+    return folder

@@ -28,13 +28,17 @@ class Outcome(NamedTuple):
     has_reached_all: bool
 
 
-def run(program: Program, variables: dict[str, str], **streams: Any) -> Outcome:
+def run(program: Program, variables: dict[str, str], is_a_trial: bool = False, **streams: Any) -> Outcome:
+    """Run a program to its end. A trial is not passed signals: one ends it at once, and raises KeyboardInterrupt."""
     with _scratch_folder() as folder:
-        environment = program.environment({**variables, children.ROLL_VARIABLE: folder})
+        rolls = os.pathsep.join([folder, os.environ.get(children.ROLL_VARIABLE, "")])
+        environment = program.environment({**variables, children.ROLL_VARIABLE: rolls})
         if folder and not program.is_our_python:
             environment["PATH"] = shims.on_path(os.path.join(folder, "bin"), environment.get("PATH", os.defpath))
         roll_call = RollCall(folder)
-        with _forwarding_signals(lambda: _start(program.command, environment, streams)) as child:
+        with (_ended_by_signals if is_a_trial else _forwarding_signals)(
+            lambda: _start(program.command, environment, streams)
+        ) as child:
             pause = 0.05
             while _is_running_after(pause, child):
                 if os.path.isdir(folder):
@@ -77,6 +81,22 @@ def _is_running_after(seconds: float, child: subprocess.Popen[bytes]) -> bool:
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(seconds)
     return child.returncode is None
+
+
+@contextlib.contextmanager
+def _ended_by_signals(start: Callable[[], subprocess.Popen[bytes]]) -> Iterator[subprocess.Popen[bytes]]:
+    numbers = [getattr(signal, name) for name in _FORWARDED[:3] if hasattr(signal, name)]
+    heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in heeded}
+    try:
+        with start() as child:
+            try:
+                yield child
+            finally:
+                child.kill()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextlib.contextmanager

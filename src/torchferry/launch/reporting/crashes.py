@@ -28,7 +28,7 @@ CRASH = Rule(
 UNSEEN_ERROR = Rule(
     "unseen-error",
     "crash",
-    "An error that torchferry cannot repair ended a thread or a worker, or met a handler that only gives up.",
+    "An error that torchferry cannot repair ended a thread or a worker, or met a handler that catches everything.",
     "Mend this error, then check again: the work after it has not run.",
     "that work ended here",
 )
@@ -45,7 +45,7 @@ _ASK_FOR_IT = "`--stand-in {}` supplies a stand-in even where the script tests f
 _OR_ADD_ONE = " Or supply your own with `--stand-in {}=FILE.py`."
 _ATTENTION = "Use torch.nn.functional.scaled_dot_product_attention."
 
-_PACKAGES = {
+CUDA_PACKAGES = {
     **dict.fromkeys(("flash_attn", "flash_attn_2_cuda", "flash_attn_interface", "xformers", "flashinfer"), _ATTENTION),
     **dict.fromkeys(
         ("apex", "amp_C", "fused_layer_norm_cuda"), "Use torch.amp, and torch's own optimizers and layers."
@@ -54,6 +54,7 @@ _PACKAGES = {
     **dict.fromkeys(("triton", "tinycudann", "transformer_engine", "mamba_ssm", "causal_conv1d"), _PLAIN_PATH),
     **dict.fromkeys(("selective_scan_cuda", "nvdiffrast", "diff_gaussian_rasterization", "spconv"), _PLAIN_PATH),
 }
+_ONLY_ON_LINUX_OR_WITH_CUDA = ("/proc/", "/sys/", "/dev/", "/usr/local/cuda", "nvidia-smi", "nvcc")
 _CUDA_ONLY_FAILURE = re.compile(
     r"libcu\w+\.so|0 active drivers|must be a CUDA tensor|[Nn]ot implemented on the CPU|only available for.*\[CUDA"
     r"|not compiled with CUDA|Found no NVIDIA driver",
@@ -64,6 +65,13 @@ _CUDA_ONLY_FAILURE = re.compile(
 def is_about_the_setup(error: BaseException) -> bool:
     """Return whether the error comes from a broken file or environment, and so says nothing about the device."""
     return isinstance(error, SyntaxError | ImportError) and not cuda_only(error)
+
+
+def is_the_hosts(error: BaseException) -> bool:
+    """Return whether the error is of a missing file or of the host's memory, which no device would have spared."""
+    if isinstance(error, FileNotFoundError):
+        return not str(error.filename).startswith(_ONLY_ON_LINUX_OR_WITH_CUDA)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
 
 
 def is_beyond_the_simulator(error: BaseException) -> bool:
@@ -130,9 +138,9 @@ def cuda_only(error: BaseException) -> tuple[str, str] | None:
     A failed import is only explained afterwards, since scripts and libraries catch it to choose a fallback.
     """
     package = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
-    if package in _PACKAGES:
+    if package in CUDA_PACKAGES:
         hint = f" {_ASK_FOR_IT}" if package in finder.withheld else _OR_ADD_ONE
-        return f"The CUDA extension {package!r}", _PACKAGES[package] + hint.format(package)
+        return f"The CUDA extension {package!r}", CUDA_PACKAGES[package] + hint.format(package)
     if _CUDA_ONLY_FAILURE.search(str(error)):
         return "A CUDA extension or kernel", _PLAIN_PATH
     return None

@@ -29,6 +29,7 @@ _CURES = {
     r"CUDA in forked subprocess|CUDA error: initialization error": (
         "Keep CUDA out of forked processes, such as a DataLoader's workers, or start them with 'spawn'."
     ),
+    r"MPS cannot be used in a forked": "Start the process with 'spawn', or keep it to the CPU.",
     r"cannot pin 'torch.cuda": "Keep the dataset's tensors on the CPU, or drop `pin_memory=True`.",
     r"unsafe to autocast": "Use `binary_cross_entropy_with_logits` or `BCEWithLogitsLoss`, without the sigmoid.",
     r"cudnn RNN backward": "Call `.train()` on the recurrent layer before a forward pass that needs gradients.",

@@ -60,6 +60,10 @@ def _scatters(call: Any, *reductions: str) -> bool:
     return call.reduce in reductions and call.index.numel() > 0 and call.self.numel() > 0
 
 
+def _accumulates_floats(call: Any) -> bool:
+    return (call.self.is_floating_point() or call.self.is_complex()) and call.index.numel() > 0
+
+
 def _must_be_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled() and not torch.is_deterministic_algorithms_warn_only_enabled()
 
@@ -420,6 +424,26 @@ LIMITS = (
         "x.index_reduce(0, index, x, 'mean')",
         (2, 12),
         lambda call: call.reduce in ("mean", "prod") and call.self.is_floating_point(),
+    ),
+    # These two are the backward passes of `gather` and of `index_select`.
+    _not_deterministic(
+        "scatter-add",
+        f"scatter_add scatter_add_ scatter_add.out {_SCATTER_REDUCE} "
+        "scatter.reduce scatter_.reduce scatter.value_reduce scatter_.value_reduce",
+        "scatter_reduce_mps",
+        "ScatterGather.mm",
+        "x.scatter_add(0, index, x)",
+        (2, 13),
+        lambda call: _accumulates_floats(call) and getattr(call, "reduce", "sum") not in ("amin", "amax"),
+    ),
+    _not_deterministic(
+        "index-add",
+        "index_add index_add_ index_add.out",
+        "index_put_with_accumulate_mps",
+        "Indexing.mm",
+        "x.index_add(0, index, x)",
+        (2, 13),
+        _accumulates_floats,
     ),
     _not_deterministic("kthvalue", "kthvalue.values", "kthvalue MPS", "Sort.mm", "x.kthvalue(2)", (2, 9)),
 )

@@ -106,18 +106,15 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """Attend with the kernel that the CPU would choose. In a Linux build, torch's choice asserts on an MPS tensor."""
+    """Attend as a Mac does, or else with the CPU's choice of kernel. A Linux build's choice asserts on MPS."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     refusals.consult("limits", "aten::scaled_dot_product_attention", [*arguments, scale, enable_gqa])
     needs_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
-    if needs_gradient and not _release.MPS_HAS_FUSED_ATTENTION_BACKWARD:
-        # A Mac has no fused backward, so it holds all of the scores, in float32.
-        size = 4 * query.shape[:-1].numel() * key.shape[-2] if key.dim() > 1 and not _torch.is_compiling() else 0
-        refusals.consult("buffer", "", [size])
+    keeps_scores = needs_gradient and not _release.MPS_HAS_FUSED_ATTENTION_BACKWARD  # for the backward pass, in float32
     is_flash = False
     is_traced = type(query) is not torch.Tensor or _torch.is_compiling() or _torch.C._are_functorch_transforms_active()
     is_learned = attn_mask is not None and attn_mask.requires_grad  # the fused kernel has no gradient for it
-    if not (is_traced or is_learned) and query.dim() == 4 and query.numel() and key.numel():
+    if not (is_traced or is_learned or keeps_scores) and query.dim() == 4 and query.numel() and key.numel():
         choice = aten._fused_sdp_choice(*arguments, scale=scale, enable_gqa=enable_gqa)
         is_flash = choice == int(_torch.TORCH.nn.attention.SDPBackend.FLASH_ATTENTION)
     if attn_mask is not None and attn_mask.dtype is torch.bool:

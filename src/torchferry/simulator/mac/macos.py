@@ -51,7 +51,7 @@ def install(patches: Patches, mac: Mac) -> None:
 
 
 def _lacks_linux_names(frame: FrameType | None, name: str) -> bool:
-    return audience.lacks_linux_names(frame) or audience.asks_for_compiled_code(frame, name)
+    return audience.is_own_code(frame) or audience.asks_for_compiled_code(frame, name)
 
 
 def _chooses_mps(frame: FrameType | None, name: str) -> bool:
@@ -138,7 +138,7 @@ def _hide_from_processes(patches: Patches, psutil: Any) -> None:
             self._method = method
 
         def __get__(self, process: Any, kind: type | None = None) -> Any:
-            if audience.lacks_linux_names(sys._getframe().f_back):
+            if audience.is_own_code(sys._getframe().f_back):
                 raise AttributeError(f"'Process' object has no attribute {self._method.__name__!r}")
             return self._method.__get__(process, kind)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from typing import Any
 
@@ -20,10 +21,17 @@ def install(patches: Patches, core: Core, mac: Mac, allocator: Allocator) -> Non
     bindings = {"_has_mps": True, **_memory_bindings(core, mac, allocator), **_event_bindings(), **_metal_bindings()}
     for name, binding in bindings.items():
         patches.set(_torch.C, name, binding)
+    if not mac.keeps_linux:  # there, workers are forked that a Mac would spawn
+        _lose_metal_in_a_fork(patches, core)
     if hasattr(_torch.C, "_MPSStreamBase"):
         _add_streams(patches)
     if torch.version.cuda or torch.version.hip:
         _hide_cuda(patches)
+
+
+def _lose_metal_in_a_fork(patches: Patches, core: Core) -> None:
+    os.register_at_fork(after_in_child=lambda: setattr(core.state, "forked", core.state.started))
+    patches.set(_torch.TORCH.mps, "_is_in_bad_fork", lambda: bool(core.state.forked))
 
 
 def _memory_bindings(core: Core, mac: Mac, allocator: Allocator) -> dict[str, Any]:

@@ -48,6 +48,11 @@ class Refusals(Consultant):
             f"The MPS backend is supported on macOS {oldest}+. Current OS version can be queried using `sw_vers`"
         )
 
+    def _on_forked(self, _: str, arguments: list[Any]) -> None:
+        raise RuntimeError(
+            "MPS cannot be used in a forked process: on a Mac, this one hangs or aborts. Use the 'spawn' start method."
+        )
+
     def _on_dtype(self, name: str, arguments: list[Any]) -> None:
         # From mps/EmptyTensor.cpp and native/mps/OperationUtils.mm.
         if name in ("Double", "ComplexDouble"):

@@ -26,6 +26,7 @@ struct State {
   int64_t missing_types;  // a bit for each ScalarType that cannot be allocated
   int64_t macos;          // major * 100 + minor
   int64_t available;
+  int64_t forked;   // from a process that had started Metal
   int64_t started;  // whether the allocator has read its settings, which it does on first use
   int64_t pinned_is_device_memory;
   int (*count_devices)();

@@ -51,6 +51,7 @@ Arguments survey(const Operator& op, ArrayRef<IValue> arguments) {
 
 void check(const Operator& op, const Arguments& found, ArrayRef<IValue> arguments) {
   if (!state.available) consult("unavailable", "", {});
+  if (state.forked) consult("forked", "", {});
   if (found.is_mixed) consult("mixed", op.name, arguments);
   // A factory has no tensor to go by.
   if (found.types ? found.types & op.watched_types : op.watched_types) consult("limits", op.name, arguments);

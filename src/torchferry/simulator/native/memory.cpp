@@ -10,6 +10,7 @@ namespace simulated {
 int64_t in_whole_blocks(size_t bytes) { return (bytes + state.block_size - 1) / state.block_size * state.block_size; }
 
 void require_room(size_t bytes, DeviceIndex index) {
+  if (state.forked) consult("forked", "", {});
   if (!state.started) consult("start", "", {});
   if (bytes >= static_cast<size_t>(state.largest_buffer)) consult("buffer", "", {static_cast<int64_t>(bytes)});
   const Memory& memory = state.memory[index];

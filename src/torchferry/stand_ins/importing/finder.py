@@ -6,13 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from torchferry._patch.ledger import Patches
 from torchferry.findings import callsite
 from torchferry.stand_ins import PACKAGES
-from torchferry.stand_ins.importing import guards
 
 if TYPE_CHECKING:
     from torchferry.findings.sites import Site
@@ -55,7 +54,7 @@ class Finder:
         package = name.partition(".")[0]
         if package not in self._packages or self not in sys.meta_path:
             return None
-        machinery = guards.machinery(sys._getframe())
+        machinery = _machinery(sys._getframe())
         if name != package:
             if not isinstance(sys.modules.get(package), StandInModule):
                 return None
@@ -69,9 +68,9 @@ class Finder:
         return spec
 
     def _is_needed(self, package: str, is_probe: bool) -> bool:
-        importer = guards.importer(sys._getframe())
+        importer = importer_of(sys._getframe())
         is_own = callsite.is_own(importer)
-        if (is_own and package in self._requested) or not (is_probe or guards.is_caught(importer)):
+        if (is_own and package in self._requested) or not (is_probe or has_a_fallback(importer)):
             return True
         if is_own and package not in withheld:
             from torchferry.findings import sites
@@ -86,6 +85,38 @@ class Finder:
         return None if spec is None or _is_an_unbuilt_clone(spec) else spec
 
 
+def importer_of(frame: FrameType | None) -> FrameType | None:
+    """Return the frame that asked for the running import."""
+    while frame is not None and (_is_importlib(frame) or frame.f_code.co_filename.startswith(callsite.PACKAGE_FOLDER)):
+        frame = frame.f_back
+    return frame
+
+
+def has_a_fallback(importer: FrameType | None) -> bool:
+    """Return whether a caller would catch the import's failure and go on."""
+    from torchferry.findings import enclosure
+
+    # torch handles errors far from their cause, and would compile for a stand-in of Triton.
+    return _package_of(importer) == "torch" or enclosure.is_expected(ModuleNotFoundError, importer)
+
+
+def _machinery(frame: FrameType | None) -> list[str]:
+    """Return the names of importlib's functions that are running for the import, innermost first."""
+    names, end = [], importer_of(frame)
+    while frame is not None and frame is not end:
+        names += [frame.f_code.co_name] * _is_importlib(frame)
+        frame = frame.f_back
+    return names
+
+
+def _package_of(frame: FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_importlib(frame: FrameType) -> bool:
+    return _package_of(frame) in ("importlib", "_frozen_importlib")
+
+
 def _is_an_unbuilt_clone(spec: ModuleSpec) -> bool:
     """Return whether the spec is only the folder of a git submodule, which Python takes for a namespace package."""
     folders = [os.listdir(folder) for folder in spec.submodule_search_locations or ()] if spec.origin is None else []
@@ -94,7 +125,7 @@ def _is_an_unbuilt_clone(spec: ModuleSpec) -> bool:
 
 def _withdraw_if_done(dotted: str) -> None:
     """Take the package out of `sys.modules`, unless an outer import is running, which needs it there."""
-    if guards.machinery(sys._getframe()).count("_find_and_load") == 1:
+    if _machinery(sys._getframe()).count("_find_and_load") == 1:
         _forget(dotted.partition(".")[0])
 
 

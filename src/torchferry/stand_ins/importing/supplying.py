@@ -7,7 +7,7 @@ import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from torchferry.findings import catching
+from torchferry.findings import enclosure
 from torchferry.findings.log import Log
 from torchferry.stand_ins.definition import STAND_IN, Package, refusal
 from torchferry.stand_ins.importing import finder
@@ -32,12 +32,12 @@ class Tree:
     def look_up(self, owner: str, name: str) -> Any:
         names, dotted = self.names_in(owner), f"{owner}.{name}"
         if name in names:
-            if callable(names[name]) and catching.is_needed_by(sys._getframe(), besides=("IMPORT_NAME",)):
+            if callable(names[name]) and enclosure.is_needed_by(sys._getframe(), besides=("IMPORT_NAME",)):
                 self._log.record(STAND_IN, dotted)
             return names[name]
         if any(f"{module}.".startswith(f"{dotted}.") for module in self.package.modules):
             return self.module(dotted)
-        if name.startswith("__") or not catching.is_needed_by(sys._getframe()):
+        if name.startswith("__") or not enclosure.is_needed_by(sys._getframe()):
             raise AttributeError(f"the stand-in for {owner!r} has no attribute {name!r}")
         if dotted not in self._placeholders:
             self._placeholders[dotted] = _Placeholder(name, (), {"__module__": owner, "_dotted": dotted, "_tree": self})

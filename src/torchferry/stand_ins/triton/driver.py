@@ -13,7 +13,7 @@ import torch
 
 from torchferry import devices
 from torchferry._patch.session import SESSION
-from torchferry.findings import catching
+from torchferry.findings import enclosure
 from torchferry.stand_ins.definition import STAND_IN, refusal
 
 PLAIN_PATH = "Switch the script to its plain PyTorch implementation."
@@ -31,7 +31,7 @@ class Refusing:
     _name: str
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not catching.is_needed_by(sys._getframe()):
+        if name.startswith("__") or not enclosure.is_needed_by(sys._getframe()):
             raise AttributeError(f"the stand-in for {self._name!r} has no attribute {name!r}")
         raise refusal(f"{self._name}.{name}", "This part of Triton", PLAIN_PATH)
 

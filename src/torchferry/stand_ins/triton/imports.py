@@ -12,7 +12,7 @@ from torchferry.findings import callsite
 from torchferry.findings.log import Log
 from torchferry.findings.sites import Site
 from torchferry.stand_ins.definition import CUDA_PACKAGE
-from torchferry.stand_ins.importing import finder, guards
+from torchferry.stand_ins.importing import finder
 from torchferry.stand_ins.triton.launches import TRITON_KERNEL
 
 
@@ -25,7 +25,7 @@ def install(patches: Patches, log: Log) -> None:
             file = fn.__code__.co_filename
             if file not in files_read and callsite.is_own_file(file):
                 files_read.add(file)
-                if (line := _unconditional_import(file)) and not guards.is_caught(sys._getframe()):
+                if (line := _unconditional_import(file)) and not finder.has_a_fallback(sys._getframe()):
                     action = "used the installed Triton"
                     log.record(CUDA_PACKAGE, "import triton", action, TRITON_KERNEL.problem, site=Site(file, line))
             original(kernel, fn, *args, **kwargs)

@@ -6,11 +6,9 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchferry.check.editing import origins
 from torchferry.check.editing.calls import argument, has_unpacking, is_plain, method_of, receiver_of
-from torchferry.check.editing.choosing import named_devices
-from torchferry.check.editing.mend import Mend, Stage
-from torchferry.check.editing.origins import Place
+from torchferry.check.editing.mend import Mend, Need, Stage
+from torchferry.check.editing.menders.choosing import named_devices
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
 from torchferry.findings.records import Finding
@@ -49,6 +47,8 @@ def mixed_precision(project: Project, source: Source, call: ast.Call, finding: F
     if not found or found[5] not in finding.operator or has_unpacking(call) or not project.has_torch(*_SCALES_ON_MPS):
         return
     mend, is_old, is_autocast = Mend(project, source, call), bool(found[1]), found[5] == "autocast"
+    needs = {Need.SCALER, Need.DEVICE} if is_autocast else {Need.DEVICE}
+    mend.needs = needs
     enabled = argument(call, "enabled", (0 if is_old else 2) if is_autocast else (4 if is_old else 5))
     device = None if is_old else argument(call, "device_type" if is_autocast else "device", 0)
     if device is not None and not isinstance(device, ast.Constant):
@@ -100,23 +100,3 @@ def gpu_option(project: Project, source: Source, call: ast.Call, finding: Findin
     # The CPU has kernels for these two, which round differently from the plain one.
     test = f'{mend.device_type} != "mps"' if name in ("fused", "foreach") else mend.has_cuda
     yield [mend.replace(value, test) if getattr(value, "value", None) is True else mend.only_if(value, test, "False")]
-
-
-def nccl(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
-    def is_nccl(source: Source, node: ast.expr) -> bool:
-        return getattr(node, "value", None) == "nccl" or source.dotted(node).endswith("Backend.NCCL")
-
-    backend = argument(call, "backend", 0)
-    if backend is None or not source.dotted(call.func).startswith("torch.distributed"):
-        return
-    for places in (origins.matching(project, Place(source, backend), is_nccl), [Place(source, backend)]):
-        if mends := [Mend(project, *place) for place in places]:
-            yield [mend.only_if(place.node, mend.has_cuda, '"gloo"') for mend, place in zip(mends, places, strict=True)]
-
-
-def gpu_lists(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
-    if source.dotted(call.func).endswith("DataParallel"):
-        mend = Mend(project, source, call)
-        for value in filter(None, (argument(call, "device_ids", 1), argument(call, "output_device", 2))):
-            mend.only_if(value, mend.has_cuda, "None")
-        yield from [[mend]] * bool(mend.changes)

@@ -87,6 +87,10 @@ def _call(mend: Mend, call: ast.Call, what: str) -> Mend | None:
         return mend.add_argument(call, f"Loader={mend.module('yaml')}.FullLoader")
     if what.startswith("linspace") and source.dotted(call.func) in ("torch.linspace", "torch.logspace"):
         return mend.add_argument(call, "steps=100") if len(call.args) == 2 and not argument(call, "steps") else None
+    if what.startswith("stft") and source.dotted(call.func) == "torch.stft":
+        return mend.add_argument(call, "return_complex=True").wrap(call, f"{mend.torch}.view_as_real(", ")")
+    if what.startswith("Sampler") and method_of(call) == "__init__" and len(call.args) == 1:
+        return mend.replace(call.args[0], "") if source.text_of(call).startswith("super(") else None
     if what.startswith("view of") and method_of(call) == "view":
         return mend.rename_method(call, "reshape(")
     if what.endswith("verbose") and mend.drop_keyword(call, "verbose"):
@@ -108,3 +112,15 @@ def linux_function(project: Project, source: Source, call: ast.Call, finding: Fi
             yield [mend.replace(call.func, f'getattr({os}, "fdatasync", {os}.fsync)')]
         elif isinstance(source.parent(call), ast.Expr):
             yield [mend.guard(call, test)]
+
+
+def forked_workers(project: Project, source: Source, finding: Finding) -> Iterator[list[Mend]]:
+    """Load in the main process where workers are spawned. Moving a whole script under a guard is its author's job."""
+    mends = []
+    for each in project:
+        for call in each.all(ast.Call):
+            count = argument(call, "num_workers") if each.dotted(call.func).endswith(".DataLoader") else None
+            if count and getattr(count, "value", None) != 0 and not isinstance(count, ast.IfExp):
+                mend = Mend(project, each, call)
+                mends.append(mend.only_if(count, f'{mend.module("sys")}.platform == "linux"', "0"))
+    yield from [mends] * bool(mends)

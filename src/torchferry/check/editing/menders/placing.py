@@ -8,16 +8,16 @@ import re
 from collections.abc import Iterator
 
 from torchferry.check.editing import origins
-from torchferry.check.editing.calls import argument, has_unpacking, method_of, receiver_of
-from torchferry.check.editing.choosing import named_devices
+from torchferry.check.editing.calls import argument, has_unpacking, is_plain, method_of, receiver_of
 from torchferry.check.editing.mend import Mend
+from torchferry.check.editing.menders.choosing import named_devices
 from torchferry.check.editing.origins import Place
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
 from torchferry.findings.records import Finding
 
-_TYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64"}
-_TYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool"}
+TYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64"}
+TYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8", "Bool": "bool"}
 _TO_GPU = '''(value, *args, **kwargs):
     """As `value.cuda(...)`, on the device that this machine has."""
     return value.cuda(*args, **kwargs) if {type} == "cuda" else value.to({device})
@@ -57,9 +57,21 @@ def _moves(project: Project, source: Source, call: ast.Call) -> Iterator[list[Me
     if isinstance(index, ast.Constant) and type(index.value) is int and len(call.args) + len(call.keywords) == 1:
         device = f'"cuda:{index.value}" if {mend.device_type} == "cuda" else {mend.device}'
         yield [mend.rename_method(call, "to(").replace(index, device)]
+    elif index is not None and is_plain(index) and not has_unpacking(call) and _is_never_none(source, index):
+        yield [mend.rename_method(call, "to(").only_if(index, f'{mend.device_type} == "cuda"', mend.device)]
     elif not ast.unparse(receiver_of(call)).startswith("super("):
         name = mend.helper("to_gpu", _TO_GPU.format(type=mend.device_type, device=mend.device))
         yield [mend.as_function(call, f"{name}(")]
+
+
+def _is_never_none(source: Source, index: ast.expr) -> bool:
+    """Return whether an index is surely given. `.cuda(None)` moves to the current GPU, and `.to(None)` to nowhere."""
+    tests = (
+        ast.unparse(each.test)
+        for each in source.around(index)
+        if isinstance(each, ast.If) and any(part in each.body for part in source.around(index))
+    )
+    return f"{ast.unparse(index)} is not None" in tests
 
 
 def _tensor_argument(source: Source, call: ast.Call) -> str | None:
@@ -74,17 +86,17 @@ def _tensor_argument(source: Source, call: ast.Call) -> str | None:
     return next((name for name in names if not re.search(rf"\b{name}\.(cuda|cpu|to)\(", code)), None)
 
 
-def _cuda_type(source: Source, node: ast.expr) -> str | None:
+def cuda_type(source: Source, node: ast.AST) -> str | None:
     """Return `Float` for `torch.cuda.FloatTensor` or its name, and so on. None for anything else."""
     name = node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else source.dotted(node)
     found = re.fullmatch(r"torch\.cuda\.(\w+)Tensor", name)
-    return found[1] if found and found[1] in _TYPES else None
+    return found[1] if found and found[1] in TYPES else None
 
 
 def _only_type(project: Project, source: Source, node: ast.expr) -> str | None:
-    """Return what `_cuda_type` does, but also through variables that can hold nothing else."""
+    """Return what `cuda_type` does, but also through variables that can hold nothing else."""
     places = origins.of(project, Place(source, node))
-    kinds = {_cuda_type(*place) for place in places if _cuda_type(*place) or not isinstance(place.node, ast.Name)}
+    kinds = {cuda_type(*place) for place in places if cuda_type(*place) or not isinstance(place.node, ast.Name)}
     return kinds.pop() if len(kinds) == 1 else None
 
 
@@ -92,7 +104,7 @@ def _typed(project: Project, source: Source, call: ast.Call) -> Mend | None:
     mend = Mend(project, source, call)
     if method_of(call) == "type" and len(call.args) == 1 and not call.keywords:
         if kind := _only_type(project, source, call.args[0]):
-            return mend.rename_method(call, "to(").replace(call.args[0], f"{mend.device}, {mend.torch}.{_TYPES[kind]}")
+            return mend.rename_method(call, "to(").replace(call.args[0], f"{mend.device}, {mend.torch}.{TYPES[kind]}")
     elif not call.keywords and (kind := _only_type(project, source, call.func)):
         return mend.replace(call.func, f"{mend.torch}.{kind}Tensor").then(call, f".to({mend.device})")
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
+from torchferry.check.editing import origins
 from torchferry.check.editing.calls import argument, has_unpacking, is_plain, method_of, receiver_of
 from torchferry.check.editing.mend import Mend
 from torchferry.check.editing.project import Project
@@ -49,7 +50,7 @@ def float64(project: Project, source: Source, call: ast.Call, finding: Finding) 
     if name not in (method_of(call), getattr(call.func, "id", None)) or has_unpacking(call):
         return
     given = [*call.args, *(each.value for each in call.keywords)]
-    wide = next((each for each in given if source.dotted(each) in _NARROWER), None)
+    wide = next((each for each in given if _narrower(project, source, each)), None)
     after = _call_after(source, call)
     if name == "double" or wide:
         is_only_a_cast = name in ("double", "to", "type") and len(given) == (wide is not None)
@@ -63,6 +64,13 @@ def float64(project: Project, source: Source, call: ast.Call, finding: Finding) 
         yield from _narrow_value(project, source, call, device)
     elif source.dotted(call.func) in ("torch.tensor", "torch.as_tensor"):
         yield from _narrow_data(project, source, call)
+
+
+def _narrower(project: Project, source: Source, node: ast.expr) -> str | None:
+    """Return the type that MPS has for a 64-bit one, which may be written out or be all that a variable can hold."""
+    places = origins.of(project, origins.Place(source, node))
+    kinds = {_NARROWER.get(each.dotted(value)) for each, value in places if not isinstance(value, ast.Name)}
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 def float64_copy(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:
@@ -104,7 +112,7 @@ def _narrow_type(
     """Yield mends that narrow a type: `wide` as written, or None for `.double()`. `device` is where it moves to."""
 
     def put(mend: Mend, test: str | None) -> Mend:
-        narrow = f"{mend.torch}.{_NARROWER[source.dotted(wide)] if wide else 'float32'}"
+        narrow = f"{mend.torch}.{_narrower(project, source, wide) if wide else 'float32'}"
         if wide:
             return mend.wrap(wide, f"{narrow} if $test else ", "", test=test) if test else mend.replace(wide, narrow)
         choice = f"to({narrow} if $test else {mend.torch}.float64"
@@ -121,7 +129,7 @@ def _narrow_type(
         yield [put(Mend(project, source, call), f"{ast.unparse(tensor)}.is_mps")]
     elif is_a_method and len(call.args) + len(call.keywords) == (wide is not None):
         mend = Mend(project, source, call)
-        if not wide or _NARROWER[source.dotted(wide)] == "float32":
+        if not wide or _narrower(project, source, wide) == "float32":
             yield [mend.as_function(call, f"{mend.helper('widest', _WIDEST)}(", keeps_arguments=False)]
     mend = Mend(project, source, call)
     yield [put(mend, f"{mend.device_type} == {mps}").unsafe()]  # a Mac's CPU tensors would be narrowed too

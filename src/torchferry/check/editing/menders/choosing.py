@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchferry.check.editing import origins
 from torchferry.check.editing.calls import is_plain
-from torchferry.check.editing.mend import Mend, Stage
+from torchferry.check.editing.mend import Mend, Need, Stage
 from torchferry.check.editing.origins import Place
 from torchferry.check.editing.project import Project
 from torchferry.check.editing.source import Source
@@ -33,7 +34,7 @@ def named_devices(project: Project, source: Source, given: list[ast.expr]) -> It
     inner = {Place(each, node.args[0]) for each, node in places if isinstance(node, ast.Call)}
     written = [_written(project, place, is_here=place.node in given) for place in places if place not in inner]
     fallbacks = list(filter(None, (_fallback(project, Place(source, node)) for node in given[:1])))
-    is_from_outside = any(map(_GPU_ON_THE_COMMAND_LINE.fullmatch, project.command))
+    is_from_outside = any(map(_GPU_ON_THE_COMMAND_LINE.fullmatch, project.facts.command))
     yield from filter(None, (fallbacks, written) if is_from_outside else (written, fallbacks))
 
 
@@ -49,7 +50,7 @@ def _written(project: Project, place: Place, is_here: bool) -> Mend:
     if source.dotted(getattr(node, "func", node)) == "torch.device":
         return mend.only_if(node, f'{mend.device_type} == "cuda"', f"{mend.torch}.device({mend.device_type})")
     if is_a_constant:
-        return mend.only_if(node, mend.has_cuda, mend.other_device)
+        return mend.only_if(node, mend.asks_for_cuda, mend.other_device)
     return mend.only_if(node, f'{mend.device_type} == "cuda"', mend.device_type)
 
 
@@ -68,7 +69,7 @@ def _fallback(project: Project, start: Place) -> Mend | None:
             mend, line = Mend(project, source, statement, Stage.CHOICE), statement.lineno
             while line > 3 and source.lines[line - 2].lstrip().startswith("#"):
                 line -= 1  # a comment stays with its statement
-            lacks_cuda = f"not {mend.has_cuda}".removesuffix(" > 0")
+            lacks_cuda = f"not {mend.asks_for_cuda}".removesuffix(" > 0")
             code = f'${{indent}}if "cuda" in str($name) and {lacks_cuda}:\n$inner$name = {mend.other_device}\n'
             here, inner = source.line_start(line), indent + source.indent_step
             return mend.put(here, here, code, indent=indent, inner=inner, name=source.text_of(node))
@@ -108,22 +109,26 @@ def idle_gpu(project: Project, source: Source, finding: Finding) -> Iterator[lis
         if choice.node.lineno <= finding.line <= (choice.node.test.end_lineno or 0):
             mend = Mend(project, source, choice.cpu, Stage.IDLE)
             wishes = "".join(f"{each} and " for each in _wishes(choice.would_take_gpu))
-            code = f'"mps" if ${{wishes}}{mend.torch}.backends.mps.is_available() else "cpu"'
+            code = mend.other_device.replace(" if ", " if ${wishes}", 1)
             yield [mend.loosely(choice.cpu, code, wishes=wishes)]
 
 
 def demand_for_cuda(project: Project, source: Source, finding: Finding) -> Iterator[list[Mend]]:
     """Mend a script that refuses to start without CUDA, so that it accepts MPS too."""
-    for statement in (each for each in source.all(ast.stmt) if each.lineno == finding.line):
+    for statement in source.blamed(replace(finding, end_column=None), ast.stmt):
         match statement, source.parent(statement):
             case ast.Assert(test=ast.Call() as asked), _:
                 opening, closing = "", ""
-            case ast.Raise(), ast.If(test=ast.UnaryOp(op=ast.Not(), operand=ast.Call() as asked)):
+            case ast.Raise(), ast.If(
+                test=ast.UnaryOp(op=ast.Not(), operand=ast.Call() as asked)
+                | ast.BoolOp(op=ast.And(), values=[*_, ast.UnaryOp(op=ast.Not(), operand=ast.Call() as asked)])
+            ):
                 opening, closing = "(", ")"
             case _:
                 continue
         if source.dotted(asked.func) == "torch.cuda.is_available":
             mend = Mend(project, source, asked, Stage.DEMAND)
+            mend.needs.add(Need.WHOLE)
             yield [mend.wrap(asked, opening, f" or {mend.torch}.backends.mps.is_available(){closing}")]
 
 

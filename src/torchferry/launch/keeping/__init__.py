@@ -1,0 +1,5 @@
+"""`check` leaves the user's files as it found them.
+
+Before the program changes a path, `guard.py` notes it in `ledger.py`, with a hard link to the old file. Afterwards a
+process of its own, `keeper.py`, ends what is left of the program and has `restoring.py` put the files back.
+"""
