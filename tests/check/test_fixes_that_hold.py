@@ -40,7 +40,8 @@ def test_the_old_style_is_reported_and_rewritten(shell):
     assert "Mac it trains, on mps" in said and "CPU it trains" in said and "1 seeded losses are unchanged" in said
     assert everywhere(shell, script) == ["mps", "cpu", "cuda"]
     assert "import torch.utils.data" in text_of(shell)
-    assert text_of(shell).count("cuda") == 2 and "\nnet = net.to(DEVICE)\nloss.to(DEVICE)\n" in text_of(shell)
+    assert "\nnet = net.to(DEVICE)\nloss.to(DEVICE)\nTensor = torch.cuda.FloatTensor if cuda else" in text_of(shell)
+    assert "torch.arange(2).to(DEVICE, torch.float32)), Tensor(1).to(DEVICE).normal_()" in text_of(shell)
 
 
 def test_a_flag_from_another_file_keeps_its_option_and_guards_lines_that_did_not_run(shell):
@@ -272,3 +273,66 @@ def test_the_devices_module_stays_in_the_project_whatever_name_its_files_are_imp
     fix(shell, script := shell.write("import torch, a.b.net.layers\nprint(torch.ones(1).cuda().device.type)"))
     assert "from a.b.net.default_device import DEVICE" in text_of(shell)
     assert (shell.folder / "net/default_device.py").exists() and everywhere(shell, script) == ["mps", "cpu", "cuda"]
+
+
+def test_a_shared_flag_and_type_hold_in_files_and_branches_that_did_not_run(shell):
+    common = """
+        import torch
+        cuda = torch.cuda.is_available()
+        Tensor = torch.cuda.FloatTensor if cuda else torch.FloatTensor
+        def build():
+            net = torch.nn.Linear(1, 1)
+            return net.cuda() if cuda else net
+        def evaluate(net):
+            x = torch.ones(1)
+            if torch.cuda.is_available():
+                x = x.cuda()
+            return net(x)
+        """
+    predict = """
+        import torch
+        from common import Tensor, build, cuda, evaluate
+        x = torch.ones(1)
+        if cuda:
+            x = x.cuda()
+        print((build()(Tensor([1]) + x) + evaluate(build())).device.type)
+        """
+    shell.write(common, "common.py"), shell.write(predict, "predict.py")
+    fix(shell, shell.write("import common\ncommon.build()(common.Tensor([1])).backward()"))
+    assert everywhere(shell, "predict.py") == ["mps", "cpu", "cuda"]
+
+
+def test_a_use_of_the_type_that_cannot_be_edited_safely_means_what_it_did(shell):
+    script = shell.write("""
+        import sys, torch
+        def cast(x, kind):
+            return x.type(kind)
+        class Trainer:
+            def __init__(self):
+                self.cuda = torch.cuda.is_available()
+                self.Tensor = torch.cuda.FloatTensor if self.cuda else torch.FloatTensor
+                self.net = torch.nn.Linear(1, 1)
+                if self.cuda:
+                    self.net.cuda()
+                self.net(self.Tensor([1])).backward()
+        trainer = Trainer()
+        if sys.argv[1:]:
+            made = [torch.ones(1).type(trainer.Tensor), cast(torch.ones(1), trainer.Tensor)]
+            print(*(each.device.type for each in made), cast(made[0], torch.LongTensor))
+        """)
+    assert "Mac it trains, on mps" in fix(shell, script)
+    assert shell.ferry("simulate", "--device=cuda", script, "more").stdout == "cuda cuda tensor([1])\n"
+
+
+def test_an_option_that_defaults_to_mps_accepts_it(shell):
+    script = shell.write("""
+        import argparse, torch
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+        args = parser.parse_args()
+        if args.device != "cpu" and not torch.cuda.is_available():
+            raise SystemError("no GPU")
+        print(torch.ones(1).to(args.device).device.type)
+        """)
+    fix(shell, script)
+    assert shell.ferry("simulate", script, "--device=mps").stdout == "mps\n"

@@ -50,7 +50,14 @@ def test_a_folder_is_read_and_nothing_runs(shell):
     assert "unconfirmed" in shell.ferry("check", ".").stdout and not (shell.folder / "ran").exists()
 
 
-@pytest.mark.parametrize("failure", ["open('absent.npy')", "torch.empty(2**60, dtype=torch.uint8)"])
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "open('absent.npy')",
+        "raise RuntimeError('no data') from FileNotFoundError()",
+        "torch.empty(2**60, dtype=torch.uint8)",
+    ],
+)
 def test_the_hosts_troubles_are_not_the_devices(shell, failure):
     report = report_of(shell, shell.write(f"import torch\ntorch.ones(1).cuda()\n{failure}"), status=2)
     assert [each["line"] for each in report["findings"]] == [2] and "not the device's" in report["summary"]

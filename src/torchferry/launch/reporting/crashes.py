@@ -69,8 +69,9 @@ def is_about_the_setup(error: BaseException) -> bool:
 
 def is_the_hosts(error: BaseException) -> bool:
     """Return whether the error is of a missing file or of the host's memory, which no device would have spared."""
-    if isinstance(error, FileNotFoundError):
-        return not str(error.filename).startswith(_ONLY_ON_LINUX_OR_WITH_CUDA)
+    for each in (error, error.__cause__):
+        if isinstance(each, FileNotFoundError):
+            return not str(each.filename).startswith(_ONLY_ON_LINUX_OR_WITH_CUDA)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
 
 
