@@ -258,7 +258,7 @@ def test_forgotten_moves_are_mended_for_a_gpu(shell):
 def test_a_type_that_a_constant_holds_is_narrowed_on_mps_alone(shell):
     script = shell.write("""
         import torch
-        WIDE = torch.float64
+        WIDE, SIZES = torch.float64, {"float64": 8}
         total = torch.ones(1).cuda()
         print(total.to(WIDE).dtype, torch.cuda.max_memory_allocated() >= 0)
         """)

@@ -67,6 +67,8 @@ def _one_step(project: Project, place: Place) -> Iterator[Place]:
             yield from _returned_by(project, name)
         case ast.Name(id=name):
             yield from _bound_to(project, source, node, name)
+        case ast.Attribute() if source.dotted(node).startswith("torch."):
+            return  # it is no field of the project's, whatever its name
         case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
             yield from _fields_named(project, name)
 
