@@ -127,6 +127,7 @@ ZERO = """
     types = [(torch.float32, {}), (torch.float16, {"fp16": {"enabled": True, "initial_scale_power": 8}})]
     stages = [*({"stage": stage} for stage in range(4)), {"stage": 2, "offload_optimizer": {"device": "cpu"}}]
     for zero, (dtype, config) in itertools.product(stages, types):
+        zero = {**zero, "reduce_bucket_size": 10**6}  # the default takes 2 GB on each rank
         config = {**config, "zero_optimization": zero, "gradient_clipping": 0}
         train(engine := start(**config), batches[:2], dtype)
         engine.save_checkpoint("saved")
