@@ -336,3 +336,13 @@ def test_an_option_that_defaults_to_mps_accepts_it(shell):
         """)
     fix(shell, script)
     assert shell.ferry("simulate", script, "--device=mps").stdout == "mps\n"
+
+
+def test_a_type_that_is_imported_by_name_is_narrowed_on_mps_alone(shell):
+    fix(
+        shell,
+        script := shell.write(
+            "import torch\nfrom torch import float64\nx = torch.ones(1).cuda()\nprint(x.to(float64).dtype)"
+        ),
+    )
+    assert everywhere(shell, script) == [f"torch.float{bits}" for bits in (32, 64, 64)]

@@ -33,6 +33,13 @@ def matching(project: Project, start: Place, is_it: Callable[[Source, ast.expr],
     return [place for place in of(project, start) if is_it(*place) and not is_guarded(*place)]
 
 
+def only_kind(project: Project, start: Place, kind_of: Callable[[Source, ast.expr], str | None]) -> str | None:
+    """Return the kind of a value, also through variables, if they can hold no other."""
+    places = of(project, start)
+    kinds = {kind_of(*place) for place in places if kind_of(*place) or not isinstance(place.node, ast.Name)}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
 def is_guarded(source: Source, node: ast.AST) -> bool:
     tests = (ast.unparse(each.test) for each in source.around(node) if isinstance(each, ast.If | ast.IfExp))
     return any(

@@ -68,9 +68,9 @@ def float64(project: Project, source: Source, call: ast.Call, finding: Finding) 
 
 def _narrower(project: Project, source: Source, node: ast.expr) -> str | None:
     """Return the type that MPS has for a 64-bit one, which may be written out or be all that a variable can hold."""
-    places = origins.of(project, origins.Place(source, node))
-    kinds = {_NARROWER.get(each.dotted(value)) for each, value in places if not isinstance(value, ast.Name)}
-    return kinds.pop() if len(kinds) == 1 else None
+    return origins.only_kind(
+        project, origins.Place(source, node), lambda each, value: _NARROWER.get(each.dotted(value))
+    )
 
 
 def float64_copy(project: Project, source: Source, call: ast.Call, finding: Finding) -> Iterator[list[Mend]]:

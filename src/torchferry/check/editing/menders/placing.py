@@ -95,9 +95,7 @@ def cuda_type(source: Source, node: ast.AST) -> str | None:
 
 def _only_type(project: Project, source: Source, node: ast.expr) -> str | None:
     """Return what `cuda_type` does, but also through variables that can hold nothing else."""
-    places = origins.of(project, Place(source, node))
-    kinds = {cuda_type(*place) for place in places if cuda_type(*place) or not isinstance(place.node, ast.Name)}
-    return kinds.pop() if len(kinds) == 1 else None
+    return origins.only_kind(project, Place(source, node), cuda_type)
 
 
 def _typed(project: Project, source: Source, call: ast.Call) -> Mend | None:
