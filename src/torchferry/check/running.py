@@ -34,6 +34,11 @@ class Check(NamedTuple):
     on_restoring: Callable[[Changes], object] | None = None  # without it, the program's writes are kept
     drafts: Sequence[Sequence[str]] = ()
 
+    @property
+    def is_simulated(self) -> bool:
+        simulator = self.variables.get(children.SIMULATOR_VARIABLE, children.REAL_GPU)
+        return sys.platform != "darwin" and simulator != children.REAL_GPU
+
     def run(self, **streams: Any) -> verdict.Verdict:
         """Run the program and judge all findings, before any is accepted. `streams` are as `subprocess` takes them."""
         outcome, journal = self.watch({"legacy": "on"}, **streams)
@@ -42,9 +47,8 @@ class Check(NamedTuple):
             RAN + repository.path_of(name.removeprefix(RAN), self.root) if name.startswith(RAN) else name: value
             for name, value in journal.facts.items()
         }
-        is_real = sys.platform == "darwin" or self.variables[children.SIMULATOR_VARIABLE] == children.REAL_GPU
         return verdict.judge(
-            self.program, outcome, journal._replace(findings=found, facts=facts), self.device, not is_real
+            self.program, outcome, journal._replace(findings=found, facts=facts), self.device, self.is_simulated
         )
 
     def watch(self, settings: dict[str, Any], **streams: Any) -> tuple[supervisor.Outcome, Contents]:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from torchferry.check import cuda_lines
 from torchferry.check.cuda_lines import Line
 from torchferry.check.verdict import Verdict
+from torchferry.findings import cells
 
 # A project may hold a data set, or be someone's home folder. `check FOLDER` has no such limits.
 _MOST_ENTRIES, _MOST_FILES = 20_000, 500
@@ -22,7 +23,7 @@ def nearby_files(root: str) -> Iterable[str]:
 
 def not_run(judged: Verdict, root: str, script: str) -> list[Line]:
     """Return the CUDA lines that the run did not reach, those in the files that it loaded first."""
-    loaded = dict.fromkeys([*judged.files, *[script] * script.lower().endswith(".ipynb")])
+    loaded = dict.fromkeys([*judged.files, *[script] * cells.is_a_notebook(script)])
     spans = [(f.file, f.cell, f.line, f.end_line) for f in judged.journal.findings + judged.findings]
     ends = {(os.path.realpath(file), cell, line) for file, cell, *both in spans for line in both}
     ran = {os.path.realpath(file) for file in loaded}

@@ -10,7 +10,18 @@ from torchferry.check.editing.mend import Mend, styled
 from torchferry.check.editing.source import Change, Source, changed, parse
 
 
-def changes_for(source: Source, mends: Sequence[Mend]) -> list[Change]:
+def changes_by_file(mends: Sequence[Mend]) -> dict[Source, list[Change]]:
+    sources = dict.fromkeys(mend.source for mend in mends)
+    return {source: _changes_for(source, [mend for mend in mends if mend.source is source]) for source in sources}
+
+
+def drafts_with(mends: Sequence[Mend]) -> list[Source]:
+    """Return the files that some mends add or edit. Raise SyntaxError or ValueError if one cannot be written."""
+    edited = (source.with_text(changed(source.text, changes)) for source, changes in changes_by_file(mends).items())
+    return [*(source for mend in mends for source in mend.new_files), *edited]
+
+
+def _changes_for(source: Source, mends: Sequence[Mend]) -> list[Change]:
     own = list(dict.fromkeys(change for mend in mends for change in mend.changes))
     return [*_additions(source, mends), *own, *_needless_imports(source, own)]
 

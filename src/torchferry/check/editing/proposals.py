@@ -109,16 +109,13 @@ def _spots_of(change: Change) -> list[float]:
 
 
 def changes_of(proposals: Sequence[Proposal]) -> dict[Source, list[Change]]:
-    mends = [mend for proposal in proposals for mend in proposal.mends]
-    sources = dict.fromkeys(mend.source for mend in mends)
-    return {source: preamble.changes_for(source, [m for m in mends if m.source is source]) for source in sources}
+    return preamble.changes_by_file([mend for proposal in proposals for mend in proposal.mends])
 
 
 def drafts_of(proposals: Sequence[Proposal]) -> list[Source] | None:
     """Return the edited files, or None if one would not be Python or could not be written in its encoding."""
-    new = [source for proposal in proposals for mend in proposal.mends for source in mend.new_files]
     try:
-        return [*new, *(each.with_text(changed(each.text, changes)) for each, changes in changes_of(proposals).items())]
+        return preamble.drafts_with([mend for proposal in proposals for mend in proposal.mends])
     except (SyntaxError, ValueError):
         return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,7 +37,7 @@ def install(
     patches: Patches, note_fact: Callable[..., None], at_the_end: Callable[[Callable[[], None]], object]
 ) -> None:
     watched: dict[sites.Site, collections.deque[tuple[_Watch, _Watch, Callable[[], Any]]]] = {}
-    note = functools.cache(lambda kind, site: note_fact(**facts.at(kind, site)))
+    note = facts.noting(note_fact)
 
     def look(site: sites.Site) -> None:
         if any(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 from torchferry.findings.records import Finding
@@ -16,8 +18,9 @@ LOSSES = "losses:"  # with a rank
 TRAINED_ON = "trained-on:"  # with a device's type
 
 
-def at(kind: str, site: Site) -> dict[str, bool]:
-    return {kind + json.dumps(site._replace(library="")[:-1]): True}
+def noting(note_fact: Callable[..., None]) -> Callable[[str, Site], None]:
+    """Return a function that notes a kind of fact about a call, the first time that it is told of it."""
+    return functools.cache(lambda kind, site: note_fact(**{kind + json.dumps(site._replace(library="")[:-1]): True}))
 
 
 def calls_of(kind: str, facts: dict[str, Any]) -> list[Finding]:

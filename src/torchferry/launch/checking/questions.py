@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -30,7 +29,7 @@ _OPERATOR = "torch.cuda.device_count"
 
 
 def install(patches: Patches, log: Log, note_fact: Callable[..., None]) -> None:
-    note = functools.cache(lambda kind, site: note_fact(**facts.at(kind, site)))
+    note = facts.noting(note_fact)
     is_launched = "RANK" in os.environ
 
     class NoGpus(int):

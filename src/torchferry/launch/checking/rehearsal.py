@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry import _torch
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
 from torchferry._patch.session import Part
@@ -28,7 +29,7 @@ def part(device_type: str, limit: int | None, note_fact: Callable[..., None]) ->
             def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
                 if type(tensors) is torch.Tensor and tensors.numel() == 1 and len(losses) < _MOST_LOSSES:
                     losses.append(repr(tensors.item()))
-                    rank = torch.distributed.get_rank() if _is_a_rank() else os.environ.get("RANK", 0)
+                    rank = torch.distributed.get_rank() if _torch.is_distributed() else os.environ.get("RANK", 0)
                     note_fact(**{f"{facts.LOSSES}{rank}": losses, f"{facts.TRAINED_ON}{tensors.device.type}": True})
                 return original(tensors, *args, **kwargs)
 
@@ -43,7 +44,3 @@ def part(device_type: str, limit: int | None, note_fact: Callable[..., None]) ->
             steps.stop_after(patches, note_fact, limit)
 
     return Part("rehearsal", install)
-
-
-def _is_a_rank() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -47,8 +47,7 @@ def mixed_precision(project: Project, source: Source, call: ast.Call, finding: F
     if not found or found[5] not in finding.operator or has_unpacking(call) or not project.has_torch(*_SCALES_ON_MPS):
         return
     mend, is_old, is_autocast = Mend(project, source, call), bool(found[1]), found[5] == "autocast"
-    needs = {Need.SCALER, Need.DEVICE} if is_autocast else {Need.DEVICE}
-    mend.needs = needs
+    mend.needs = {Need.SCALER, Need.DEVICE} if is_autocast else {Need.DEVICE}
     enabled = argument(call, "enabled", (0 if is_old else 2) if is_autocast else (4 if is_old else 5))
     device = None if is_old else argument(call, "device_type" if is_autocast else "device", 0)
     if device is not None and not isinstance(device, ast.Constant):

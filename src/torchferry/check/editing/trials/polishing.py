@@ -37,9 +37,7 @@ def steps(original: Project) -> list[Callable[[Project], Project]]:
 
 
 def _edited(project: Project, mends: list[Mend]) -> Project:
-    sources = dict.fromkeys(mend.source for mend in mends)
-    changes = {each: preamble.changes_for(each, [mend for mend in mends if mend.source is each]) for each in sources}
-    return project.with_drafts(source.with_text(changed(source.text, changes[source])) for source in sources)
+    return project.with_drafts(preamble.drafts_with(mends))
 
 
 def _definition(source: Source) -> ast.Assign | None:
@@ -73,9 +71,7 @@ def _without_leftovers(original: Project, project: Project) -> Project:
         for statement in candidates:
             match statement:
                 case ast.Assign(targets=[ast.Name(id=name)], value=value):
-                    is_ours: object = is_the_choice(value) or re.fullmatch(
-                        r".* != 'cpu'|\w+\.\w+Tensor", ast.unparse(value)
-                    )
+                    is_ours = is_the_choice(value) or ast.unparse(value).endswith(" != 'cpu'")
                 case ast.Import(names=[ast.alias(name=name, asname=None)]):
                     is_ours = name not in old.words and "." not in name
                 case _:

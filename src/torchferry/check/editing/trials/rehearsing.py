@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torchferry._patch import children
+from torchferry.check import verdict
 from torchferry.check.running import Check
 from torchferry.errors import SimulatorError
 from torchferry.findings.reports import plain
 from torchferry.launch.checking.facts import LOSSES, TRAINED_ON
 
-MACHINES = {"mps": "Mac", "cpu": "CPU", "cuda": "GPU"}
+MACHINES = {**verdict.MACHINES, "cpu": "CPU"}
 
 
 class Result(NamedTuple):
@@ -36,9 +35,6 @@ def rehearse(
         variables = {"CUDA_VISIBLE_DEVICES": "-1"} if device == "cpu" else simulate(device)
     except SimulatorError as error:
         return Result(f"a {MACHINES[device]}", str(error), was_tried=False)
-    is_real = (
-        sys.platform == "darwin" or variables.get(children.SIMULATOR_VARIABLE, children.REAL_GPU) == children.REAL_GPU
-    )
     plainly = check._replace(device=device, variables={**variables, "PYTHONHASHSEED": "0"}, stand_ins=())
     outcome, journal = plainly.watch({"legacy": legacy, "is_rehearsal": True}, **streams)
     crashes = [finding.problem for finding in journal.findings if finding.kind == "crash"]
@@ -47,7 +43,7 @@ def rehearse(
     failure = next(filter(None, causes), f"exit status {outcome.status}") if outcome.status else ""
     losses = {name: values for name, values in journal.facts.items() if name.startswith(LOSSES)}
     devices = tuple(name.removeprefix(TRAINED_ON) for name in sorted(journal.facts) if name.startswith(TRAINED_ON))
-    return Result(f"{'this' if is_real else 'the simulated'} {MACHINES[device]}", failure, losses, devices)
+    return Result(f"{'the simulated' if plainly.is_simulated else 'this'} {MACHINES[device]}", failure, losses, devices)
 
 
 def is_unchanged(before: Result, after: Result) -> bool:

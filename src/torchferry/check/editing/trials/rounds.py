@@ -117,7 +117,7 @@ class Rounds:
         after = self._verdict_of(project) if drafts else None
         goes_further = batch[0].stage is Stage.DEMAND  # into code that had not run
         if after is None or (not goes_further and _is_worse(after, self.verdict)):
-            self._find_fault(batch, after)
+            self._find_fault(batch, project, after)
         elif idle := self._without_effect(batch, project, after):
             self._rejected |= {proposal.identity for proposal in idle}
         else:
@@ -126,7 +126,7 @@ class Rounds:
             self._needs |= {Need.WHOLE} if self._ran_on_a_mac and batch[0].stage is Stage.FLAG else set()
         show(self.project, self.verdict)
 
-    def _find_fault(self, batch: list[Proposal], after: Verdict | None) -> None:
+    def _find_fault(self, batch: list[Proposal], edited: Project, after: Verdict | None) -> None:
         if not self._is_repeatable:
             again = self._verdict_of(self.project)
             if again is None or _is_worse(again, self.verdict):
@@ -136,7 +136,6 @@ class Rounds:
                 )
             self._is_repeatable = True
         new = [f for f in after.findings if _harm(f) and _harm(f) not in _harms(self.verdict)] if after else []
-        edited = self.project.with_drafts(proposals.drafts_of(batch) or [])
         places, place_after = {_place_of(edited, finding) for finding in new}, self._places_after(batch)
         at_fault = [proposal for proposal in batch if place_after(proposal.finding) in places]
         names = list(dict.fromkeys(proposal.identity for proposal in at_fault or batch))
