@@ -72,7 +72,7 @@ def pages():
         "packages.md": packages_sections,
     }
     for name, make in makers.items():
-        path = Path(__file__).with_name(name)
+        path = Path(__file__).parent / "reference" / name
         before, _, after = re.split(r"(?s)(?<=<!-- generated -->\n)(.*)(?=<!-- end -->)", path.read_text())
         yield path, f"{before}{make()}\n{after}"
 

@@ -7,7 +7,7 @@ import runpy
 import pytest
 from host import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 PUBLIC_MODULES = ["torchferry", "torchferry.amp", "torchferry.export", "torchferry.fixes", "torchferry.simulator"]
 
 

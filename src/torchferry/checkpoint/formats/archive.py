@@ -1,4 +1,4 @@
-"""torch's zip container, written so that every byte of it is under a checksum. docs/checkpoints.md has the format."""
+"""torch's zip container, with every byte of it under a checksum. docs/reference/checkpoints.md has the format."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """What the safetensors reader and writer share: its names for torch's types, and what we add to its metadata.
 
-We add nesting, aliasing and checksums, which docs/checkpoints.md describes.
+We add nesting, aliasing and checksums, which docs/reference/checkpoints.md describes.
 """
 
 from __future__ import annotations

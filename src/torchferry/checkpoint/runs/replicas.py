@@ -21,7 +21,7 @@ _SMALLEST_BORROWED_BYTES = 1024
 
 
 def divide(live: dict[str, Any], states: dict[str, Any]) -> dict[str, Any]:
-    """Return this rank's `state`, `lends`, `lenders` and `differs`, as docs/checkpoints.md describes them."""
+    """Return this rank's `state`, `lends`, `lenders` and `differs`, as docs/reference/checkpoints.md describes them."""
     fingerprint = Fingerprints()
 
     def measure() -> tuple[dict[str, list[torch.Tensor]], dict[str, tuple[str, str]]]:
