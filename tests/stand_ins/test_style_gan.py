@@ -8,6 +8,11 @@ from hypothesis import strategies as st
 cpp_extension = pytest.importorskip("torch.utils.cpp_extension")
 
 
+@pytest.fixture(autouse=True)
+def as_if_published(monkeypatch):
+    monkeypatch.setattr("torchferry.stand_ins.published.first_changed", lambda names, files: None)
+
+
 def test_the_fused_activation_and_its_derivatives(real):
     fused = cpp_extension.load("fused", sources=["op/fused_bias_act.cpp", "op/fused_bias_act_kernel.cu"])
     x, bias, none = torch.tensor([[[1.0, -4], [2, -1]]]).cuda(), torch.tensor([2.0, -1]).cuda(), torch.empty(0).cuda()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import importlib.util
 import sys
+import traceback
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +19,7 @@ from torchferry._patch.session import Part
 from torchferry.errors import TorchferryError
 from torchferry.findings import callsite, sites
 from torchferry.findings.log import Log
-from torchferry.stand_ins import PACKAGES, definition, libraries, offered, options
+from torchferry.stand_ins import PACKAGES, definition, libraries, offered, options, published
 from torchferry.stand_ins.definition import CUDA_PACKAGE, Package
 from torchferry.stand_ins.extensions import loading
 from torchferry.stand_ins.fla import installed as installed_fla
@@ -44,7 +46,7 @@ def part(device: torch.device, requests: Sequence[str], pretend: bool) -> Part:
             patches.when_imported(package, functools.partial(supplier.cover_if_real, patches))
         libraries.install(patches, log, supplier.tree, files)
         liger_hooks.install(patches, log)
-        mamba_hooks.install(patches, log, supplier.tree)
+        mamba_hooks.install(patches, log, supplier.tree_to_import, supplier.names_to_replace_in)
         loading.install(patches, log, supplier.tree, files)
         installed_fla.install(patches, log, definition.built_in("fla"))
         for kernels in (flex_attention, scaled_mm, launches):
@@ -66,6 +68,7 @@ class _Supplier:
     def __init__(self, log: Log, files: dict[str, str]) -> None:
         self._log, self._files = log, files
         self._trees: dict[str, Tree] = {}
+        self._imported_trees: dict[str, Tree] = {}
         self._recorded: set[tuple[str, str, int]] = set()
         self._given_to_the_script: set[str] = set()
 
@@ -78,7 +81,27 @@ class _Supplier:
             if callsite.is_own(importer) and dotted not in self._given_to_the_script:
                 self._given_to_the_script.add(dotted)
                 self.announce_if_partly_supplied(dotted)
-        return self.tree(dotted.partition(".")[0]).module(dotted)
+        return self.tree_to_import(dotted.partition(".")[0]).module(dotted)
+
+    def tree_to_import(self, name: str) -> Tree:
+        """Return a package's modules, without the built-in names if the project builds a changed copy of it."""
+        if name not in self._imported_trees:
+            self._imported_trees[name] = self.tree(name)
+            if self._files.get(name) != "" and (changed := published.changed_in_the_project(name, _own_files())):
+                package = Package({}, published.way_round(changed, name, name))
+                if users := self.tree(name).package.modules.get("*"):
+                    package = package._replace(modules={"*": users})
+                self._imported_trees[name] = Tree(package, self._log)
+        return self._imported_trees[name]
+
+    def names_to_replace_in(self, real: ModuleType) -> dict[str, Any]:
+        """Return the stand-ins for a real module's functions. A module that the project has changed keeps its own."""
+        name, file = real.__name__.partition(".")[0], vars(real).get("__file__")
+        if file and callsite.is_own_file(file) and name not in self._files:
+            has_changed_kernels = name == "causal_conv1d" and published.changed_in_the_project(name, [file])
+            if has_changed_kernels or published.first_changed([name], [Path(file)]):
+                return {}
+        return self.tree(name).names_in(real.__name__)
 
     def announce_if_partly_supplied(self, package: str) -> None:
         if package in self._given_to_the_script and package in finder.withheld:
@@ -129,6 +152,10 @@ class _Supplier:
                 del self._trees[name]
                 raise
         return self._trees[name]
+
+
+def _own_files() -> list[str]:
+    return [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()) if callsite.is_own(frame)]
 
 
 def _of_entry_point(name: str) -> ModuleType:

@@ -1,11 +1,11 @@
-"""The values of `--stand-in`: each overrides the script's fallback, and `PACKAGE=FILE` adds a user's own."""
+"""The values of `--stand-in`: each overrides a fallback or a changed kernel, and `PACKAGE=FILE` adds a user's own."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
 
-from torchferry.stand_ins import PACKAGES, offered
+from torchferry.stand_ins import PACKAGES, offered, published
 
 
 def checked(requests: Iterable[str]) -> list[str]:
@@ -17,7 +17,7 @@ def checked(requests: Iterable[str]) -> list[str]:
             raise ValueError(f"{package!r} is not the name that a package is imported by, such as mamba_ssm")
         if has_file and not (file.endswith(".py") and os.path.isfile(os.path.expanduser(file))):
             raise ValueError(f"the stand-in for {package} must be a .py file that exists, and {file!r} is not")
-        if package not in known and package not in offered():
+        if package not in known and package not in offered() and package not in published.table():
             ours = ", ".join([*PACKAGES, *offered()])
             raise ValueError(f"there are stand-ins for {ours}, but none for {package}. Add yours as {package}=FILE.py")
     return [f"{name}={os.path.abspath(os.path.expanduser(file))}" if file else name for name, _, file in parsed]

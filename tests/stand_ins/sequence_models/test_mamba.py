@@ -279,6 +279,9 @@ def test_initial_values():
         assert layer.D.eq(1).all() and layer.A_log._no_weight_decay
 
 
+ACCEPTED = ("--device", "cpu", "--stand-in", "mamba_ssm")
+
+
 def test_a_projects_own_copy_keeps_its_code_and_gets_the_kernels(shell):
     shell.write("", "mamba_ssm/__init__.py")
     kernels = """
@@ -294,7 +297,7 @@ def test_a_projects_own_copy_keeps_its_code_and_gets_the_kernels(shell):
         from mamba_ssm.ops.triton.layernorm_gated import changed
         print(changed(torch.full((2,), 3.0).cuda()).round().tolist())
     """
-    assert shell.run(script).stdout == "[2.0, 2.0]\n"
+    assert shell.run(script, *ACCEPTED).stdout == "[2.0, 2.0]\n"
 
 
 def test_the_guarded_imports_of_a_copy_get_the_kernels_and_the_scripts_do_not(shell):
@@ -339,4 +342,4 @@ def test_a_copys_order_of_parameters_and_defaults_are_kept_and_its_additions_ref
         except Exception as error:
             print("'gate' has no stand-in" in str(error))
     """
-    assert shell.run(script).stdout == "[1.5, 1.5] 2\nTrue\n"
+    assert shell.run(script, *ACCEPTED).stdout == "[1.5, 1.5] 2\nTrue\n"

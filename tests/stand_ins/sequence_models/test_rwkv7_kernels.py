@@ -13,6 +13,11 @@ cpp_extension = pytest.importorskip("torch.utils.cpp_extension")
 few = settings(max_examples=3, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
+@pytest.fixture(autouse=True)
+def as_if_published(monkeypatch):
+    monkeypatch.setattr("torchferry.stand_ins.published.first_changed", lambda names, files: None)
+
+
 def loaded(file, namespace=None):
     cpp_extension.load(file, [f"cuda/{file}.cu"], is_python_module=False)
     return getattr(torch.ops, namespace or file)

@@ -81,7 +81,7 @@ PACKAGE = Package(
     },
     WAY_ROUND,
     limits="These serve a project's own copy of the Python code, such as Vision Mamba's or VMamba's. The convolution "
-    "takes the arguments of each release from 1.0 to 1.5. A kernel that the project has changed is refused if it takes "
-    "more or fewer tensors or options, and is not noticed otherwise. VMamba guards its import and falls back to a loop "
-    "over the tokens, which `--stand-in selective_scan_cuda_oflex` avoids.",
+    "takes the arguments of each release from 1.0 to 1.5. VMamba guards its import and falls back to a loop over "
+    "the tokens. `--stand-in selective_scan_cuda_oflex` avoids that, and also accepts a "
+    "[changed kernel](#a-projects-own-copy-of-a-kernel).",
 )

@@ -1,4 +1,4 @@
-"""Supplying the kernels of a real mamba_ssm or causal_conv1d, which may be a project's own changed copy."""
+"""Supplying the kernels of a real mamba_ssm or causal_conv1d, which may be a project's own copy."""
 
 from __future__ import annotations
 
@@ -60,27 +60,23 @@ def _called_like(real: Any, stand_in: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def install(patches: Patches, log: Log, tree_of: Callable[[str], Tree]) -> None:
+def install(
+    patches: Patches, log: Log, tree_of: Callable[[str], Tree], names_for: Callable[[ModuleType], dict[str, Any]]
+) -> None:
     _KernelFinder((), lambda dotted, error: tree_of(dotted).module(dotted)).install(patches)
 
-    def replace(names: dict[str, Any], module: ModuleType, by_name: bool) -> None:
+    def replace(module: ModuleType, by_name: bool = True) -> None:
         """Replace a module's functions as it loads, before its neighbours import them. Its classes call those."""
-        for name, stand_in in names.items():
+        for name, stand_in in names_for(module).items():
             if not isinstance(module, finder.StandInModule) and not inspect.isclass(stand_in) and name in vars(module):
                 patches.set(module, name, _called_like(vars(module)[name], stand_in) if by_name else stand_in)
                 log.record(STAND_IN, module.__name__)
 
-    def replace_functions(module: ModuleType) -> None:
-        replace(tree_of(module.__name__.partition(".")[0]).names_in(module.__name__), module, by_name=True)
-
-    def replace_operators(module: ModuleType) -> None:
-        replace(tree_of("causal_conv1d").names_in(module.__name__), module, by_name=False)
-
     hooks: dict[str, Any] = {
-        **{f"mamba_ssm.ops.triton.{name}": replace_functions for name in _OF_TRITON},
-        "causal_conv1d.causal_conv1d_interface": replace_functions,
-        "causal_conv1d.causal_conv1d_varlen": replace_functions,
-        "causal_conv1d.cpp_functions": replace_operators,
+        **{f"mamba_ssm.ops.triton.{name}": replace for name in _OF_TRITON},
+        "causal_conv1d.causal_conv1d_interface": replace,
+        "causal_conv1d.causal_conv1d_varlen": replace,
+        "causal_conv1d.cpp_functions": functools.partial(replace, by_name=False),
     }
     for name, hook in hooks.items():
         patches.when_imported(name, hook)
