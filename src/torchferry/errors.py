@@ -135,5 +135,13 @@ class CheckpointMismatchError(CheckpointError):
     """The checkpoint does not match the objects that it should restore."""
 
 
+class CheckpointConflictError(CheckpointError):
+    """Saving would overwrite or hide checkpoints that this run does not continue."""
+
+
+class UnresumableLoaderError(CheckpointError, TypeError):
+    """A data loader could not resume at the same sample with the same random draws."""
+
+
 class TorchferryWarning(UserWarning):
     """Something ran differently from how it was asked for."""

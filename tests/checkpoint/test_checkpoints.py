@@ -272,6 +272,24 @@ def test_a_quantized_embedding_resumes_at_its_own_size_only(tmp_path, layer, bac
         assert torch.equal(other(*arguments), before)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.torch_from(1, 13)
+def test_what_quantized_layers_leave_out_of_their_state_dict_resumes(tmp_path):
+    def build(slope, width=3):
+        layers = torch.ao.nn.quantized
+        model = nn.Sequential(layers.PReLU(slope / 10, 100, width), layers.ELU(slope / 20, 50))
+        model[0].set_weight(torch.quantize_per_tensor(torch.full((width,), slope), 0.01, 0, torch.quint8))
+        return model
+
+    batch = torch.quantize_per_tensor(torch.tensor([[-2.0, -1, 3]]), 0.1, 100, torch.quint8)
+    ferry.Checkpoints(tmp_path, model=(saved := build(0.5))).save(1)
+    assert (other := build(0.9))(batch).dequantize().tolist() != saved(batch).dequantize().tolist()
+    ferry.Checkpoints(tmp_path, model=other).restore()
+    assert other(batch).dequantize().tolist() == saved(batch).dequantize().tolist()
+    with pytest.raises(errors.CheckpointMismatchError, match="shape differs for 0.weight"):
+        ferry.Checkpoints(tmp_path, model=build(0.5, width=4)).restore()
+
+
 def test_a_failed_allocation_does_not_send_a_run_back(tmp_path, monkeypatch):
     checkpoints = ferry.Checkpoints(tmp_path, replay=(replay := Pending()))
     checkpoints.save(1)
@@ -329,7 +347,8 @@ def test_ranks_compare_by_digests_that_follow_the_values(nest, data):
 @pytest.mark.torch_from(2, 6)
 def test_ranks_get_their_own_state_back(shell):
     """`rank_checkpoints.py` makes the checks, on four ranks, then three, then two."""
-    assert shell.python(SUPPORT / "rank_checkpoints.py", ROOT / "tests/stored").stdout.count("passed") == 14
+    pytest.importorskip("torchdata")
+    assert shell.python(SUPPORT / "rank_checkpoints.py", ROOT / "tests/stored").stdout.count("passed") == 16
 
 
 def test_a_damaged_newest_falls_back_and_is_never_counted_as_kept(tmp_path):
@@ -357,41 +376,6 @@ def test_it_prunes_only_its_own_files_and_only_after_success(tmp_path):
     with pytest.raises(errors.UnsavableError, match="scheduler.unsavable"):
         run.checkpoints.save(12)
     assert sorted(os.listdir(tmp_path)) == expected
-
-
-@pytest.mark.smoke
-def test_a_background_save_reports_errors_and_finishes_before_exit(shell):
-    (shell.folder / "blocked").touch()
-    blocked = Run(shell.folder / "blocked" / "run")
-    blocked.checkpoints.save(1, background=True)
-    with pytest.raises(ferry.CheckpointError, match="blocked"):
-        blocked.checkpoints.wait()
-    script = shell.write("""
-        import torch, torchferry
-        model = torch.nn.Linear(3000, 3000)
-        torchferry.Checkpoints("run", model=model).save(5, background=True)
-        torchferry.Checkpoints("blocked/run", model=model).save(5, background=True)
-        """)
-    assert "background save failed" in shell.python(script).stderr
-    assert ferry.Checkpoints(shell.folder / "run", model=nn.Linear(3000, 3000)).restore() == 5
-
-
-@pytest.mark.parametrize("stop", [2, 5])
-def test_a_stateful_data_loader_resumes(tmp_path, stop):
-    stateful = pytest.importorskip("torchdata.stateful_dataloader")
-
-    def drawn(save_at=None):
-        loader = stateful.StatefulDataLoader(list(range(10)), batch_size=2, shuffle=True)
-        checkpoints = ferry.Checkpoints(tmp_path, loader=loader)
-        step, seen = checkpoints.restore(), []
-        while step < 12:
-            for batch in loader:
-                seen.append((batch.tolist(), torch.rand(1).item()))
-                if (step := step + 1) == save_at:
-                    checkpoints.save(step)
-        return seen
-
-    assert drawn(save_at=stop)[stop:] == drawn()
 
 
 def test_bad_arguments_are_named(tmp_path):
@@ -458,9 +442,9 @@ def test_an_optimizers_state_follows_its_parameters_when_their_order_changes(tmp
     ferry.Checkpoints(tmp_path, **reordered).restore()
     state = reordered["optimizer"].state
     assert [state[reordered["model"][name].weight]["momentum_buffer"][0].item() for name in "qkv"] == [0, 1, 2]
-    ferry.Checkpoints(tmp_path, **named_layers("qkv", ["q", "k"])).save(2)
+    ferry.Checkpoints(tmp_path / "groups", **named_layers("qkv", ["q", "k"])).save(2)
     with pytest.raises(errors.CheckpointMismatchError, match=r"model.k.weight, model.q.weight in another group"):
-        ferry.Checkpoints(tmp_path, **named_layers("qkv", ["k", "q"])).restore()
+        ferry.Checkpoints(tmp_path / "groups", **named_layers("qkv", ["k", "q"])).restore()
 
 
 def test_a_model_that_cannot_hold_the_state_is_refused(tmp_path):

@@ -410,3 +410,50 @@ def test_onnx_gives_the_same_output(tmp_path):
 def test_an_old_torch_is_named():
     with pytest.raises(UnsupportedError, match="needs torch"):
         ferry.export.export(counter(), (X,))
+
+
+class Attending(torch.nn.Module):
+    """Attention's result has other strides on a GPU than on the CPU, where `contiguous` does nothing."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.finish = finish
+
+    def forward(self, x):
+        heads = x.view(-1, 2, 2, 8).permute(1, 2, 0, 3)
+        return self.finish(torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).permute(2, 0, 1, 3))
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda out: out.contiguous().view(-1, 16),
+        lambda out: out.contiguous().as_strided((4, 4), (16, 3)),
+        lambda out: out.contiguous(),
+    ],
+)
+@pytest.mark.parametrize("stored", [False, True])
+@needs_export
+def test_a_moved_program_does_not_rely_on_the_cpus_strides(tmp_path, torchferry_device, finish, stored):
+    x, model = torch.randn(8, 2, 16), Attending(finish)
+    program = ferry.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    moved = ferry.to(program, torchferry_device)
+    if stored:
+        ferry.export.save(moved, tmp_path / "program.pt2")
+        moved = ferry.export.load(tmp_path / "program.pt2")
+    result = moved.module()(x.to(torchferry_device))
+    torch.testing.assert_close(result.cpu(), expected := model(x))
+    assert result.stride() == expected.stride()
+
+
+@needs_export
+def test_writes_still_go_through_a_moved_programs_views(torchferry_device):
+    class Writing(torch.nn.Module):
+        def forward(self, x):
+            (doubled := x * 2).view(-1)[0] = 7
+            return doubled
+
+    program = ferry.export.export(Writing(), (torch.ones(2, 2),))
+    for each in (program, program.run_decompositions()):
+        run = ferry.to(each, torchferry_device).module()
+        assert run(torch.ones(2, 2, device=torchferry_device)).tolist() == [[7, 2], [2, 2]]

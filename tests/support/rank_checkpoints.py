@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import torchferry as ferry
 from torchferry import errors
@@ -114,8 +115,10 @@ def what_cannot_be_divided_again_is_refused(rank):
 def replicas_resume_on_any_number(rank):
     parts = data_parallel(9)
     parts["noise"].manual_seed(99)
-    with pytest.warns(errors.TorchferryWarning, match="every rank gets rank 0's 'loader', though"):
-        assert ferry.Checkpoints("parallel", **parts).restore() == 7
+    with pytest.raises(errors.CheckpointMismatchError, match=r"its own 'loader'.*may_drop=\['loader'\]"):
+        ferry.Checkpoints("parallel", **parts).restore()
+    assert parts["loader"] == {"seen": 9}
+    assert ferry.Checkpoints("parallel", **parts).restore(may_drop=["loader"]) == 7
     assert parts["loader"] == {"seen": 0} and parts["noise"].initial_seed() == rank
     ferry.Checkpoints("replicated meshes", model=(model := filled(0))).restore()
     assert (model.weight == 5).all()
@@ -154,9 +157,28 @@ def ranks_that_disagree_are_told(rank):
     checkpoints = ferry.Checkpoints("steps", model=filled(0))
     with pytest.raises(ValueError if rank else errors.CheckpointError, match="not -1"):
         checkpoints.save(-rank)
-    with pytest.warns(errors.TorchferryWarning, match=r"\[5, 6\]; all will resume from 5"):
+    with pytest.raises(errors.CheckpointError, match=r"steps \[5, 6\]"):
         checkpoints.save(5 + rank)
-    assert checkpoints.restore() == 5
+    assert checkpoints.restore() == 0
+
+
+def another_run_is_refused_and_going_back_is_not(rank):
+    (first := ferry.Checkpoints("taken", model=filled(1))).save(9)
+    with pytest.raises(errors.CheckpointConflictError, match="step-00000009"):
+        ferry.Checkpoints("taken", model=filled(2)).save(1)
+    first.save(3)
+    assert ferry.Checkpoints("taken", model=filled(0)).restore() == 3
+
+
+def a_loaders_position_is_not_divided_again(rank):
+    loader = numbers()
+    with pytest.raises(errors.CheckpointMismatchError, match="saved on 1 rank, each with its own 'loader'"):
+        ferry.Checkpoints("position", loader=loader).restore()
+    assert ferry.Checkpoints("position", loader=loader).restore(may_drop=["loader"]) == 1 and list(loader) == [0, 1]
+
+
+def numbers():
+    return StatefulDataLoader(range(2), batch_size=None)
 
 
 def a_new_rank_shares_only_the_generators_that_it_shares_now(rank):
@@ -215,10 +237,14 @@ launch(
 )
 launch(3, what_cannot_be_divided_again_is_refused, replicas_resume_on_any_number, a_partitioned_optimizer_resumes)
 ferry.Checkpoints("alone", **dict.fromkeys(("own", "shared"), torch.Generator().manual_seed(7))).save(1)
+next(iter(started := numbers()))
+ferry.Checkpoints("position", loader=started).save(1)
 launch(
     2,
     stored_version_1,
     stored_version_2,
     ranks_that_disagree_are_told,
+    another_run_is_refused_and_going_back_is_not,
+    a_loaders_position_is_not_divided_again,
     a_new_rank_shares_only_the_generators_that_it_shares_now,
 )

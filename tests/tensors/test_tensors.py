@@ -257,3 +257,45 @@ def test_to_numpy_takes_what_numpy_refuses(torchferry_device):
     )
     assert arrays["low"].dtype == np.float32 and arrays["low"].tolist() == [0, 1, 2, 3] and arrays["c"] == [-1j]
     assert np.shares_memory(arrays["base"], arrays["tail"])
+
+
+class Cache:
+    __slots__ = ("__dict__", "keys")
+
+    def __init__(self, **attributes):
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+
+def test_an_ordinary_objects_tensors_move(torchferry_device):
+    keys = torch.ones(2, 2)
+    layer = Cache(keys=keys, values=[keys[0]], device=keys.device)
+    layer.owner = cache = Cache(layers=[layer], prior=torch.distributions.Normal(keys, keys))
+    moved = ferry.to({"cache": cache, "keys": keys}, torchferry_device)
+    assert moved["cache"] is cache and layer.keys is moved["keys"] and layer.device == layer.keys.device
+    layer.values[0].zero_()
+    assert layer.keys.sum() == 2 and cache.prior.loc.device.type == torchferry_device.type
+
+
+def test_a_modules_cache_moves_and_its_trainer_does_not():
+    model, other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
+    model.cache = Cache(keys=torch.ones(2), layer=model)
+    model.trainer = Cache(keys=torch.ones(2), models=[model, other])
+    ferry.to(model, "meta")
+    assert model.cache.keys.is_meta and not model.trainer.keys.is_meta and not other.weight.is_meta
+    ferry.to(model.trainer, "meta")
+    assert model.trainer.keys.is_meta and other.weight.is_meta
+
+
+@pytest.mark.mps
+@pytest.mark.parametrize("kind", ["dynamic", "static"])
+def test_a_language_model_goes_on_with_its_moved_cache(kind):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=10)
+    model, tokens = transformers.GPT2LMHeadModel(config).eval(), torch.arange(4)[None]
+    cache = transformers.StaticCache(config, 8) if kind == "static" else transformers.DynamicCache()
+    with torch.no_grad():
+        expected = model(tokens).logits[:, 3:]
+        model(tokens[:, :3], past_key_values=cache)
+        model, cache, tokens = ferry.to((model, cache, tokens), "mps")
+        torch.testing.assert_close(model(tokens[:, 3:], past_key_values=cache).logits.cpu(), expected)

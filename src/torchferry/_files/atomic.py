@@ -5,23 +5,21 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 import shutil
 import stat
 import sys
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from torchferry._files import scratch
+
 if sys.platform != "win32":
     import fcntl
-
-_PARTIAL = re.compile(r"\..*\.[0-9a-f]{12}\.ferry-partial", re.DOTALL)
-_WORK_FOLDER = ".d"  # added to the name of the locked file that it belongs to
 
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Write a temporary file in the same folder, flush it to the disk, rename it, and flush the folder."""
+    """Write a private temporary file on the same file system, flush it to the disk, rename it, and flush the folder."""
     target = os.path.realpath(path)
     try:
         mode = os.stat(path).st_mode
@@ -34,22 +32,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     if mode is not None and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), target)
     folder, name = os.path.split(target)
-    clear_leftovers(folder)
-    file, partial = _create_beside(folder, name)
-    try:
-        with file:
-            if mode is not None:
-                os.chmod(partial, stat.S_IMODE(mode))
+    with scratch.folder_in(folder) as private:
+        with open(partial := os.path.join(private, name), "xb") as file:
             yield file
             file.flush()
             _flush_to_disk(file.fileno())
-            if sys.platform == "win32":
-                file.close()
-            os.replace(partial, target)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
+        _take_access(partial, target)
+        os.replace(partial, target)
     sync_folder(folder)
 
 
@@ -58,34 +47,50 @@ def replacing_by_name(path: str) -> Iterator[str]:
     """Yield a temporary path that then replaces `path`. It has the same file name, which torch stores in the file.
 
     What cannot be replaced, such as a pipe or a file in a folder that is missing or read-only, is yielded as it is.
+    A file whose owner a rename would change is overwritten once the new contents are complete.
     """
     target = os.path.realpath(path)
-    folder, name = os.path.split(target)
+    folder = os.path.dirname(target)
     can_replace = os.access(target, os.W_OK) and _may_be_renamed_over(target) if os.path.exists(path) else True
     if not (can_replace and os.path.basename(path) and os.path.isdir(folder) and os.access(folder, os.W_OK)):
         yield path
         return
-    clear_leftovers(folder)
-    lock, marker = _create_beside(folder, name)
-    try:
-        os.mkdir(marker + _WORK_FOLDER, 0o700)  # the file in it does not have its permissions yet
-        yield (partial := os.path.join(marker + _WORK_FOLDER, os.path.basename(path)))
+    with scratch.folder_in(folder) as private:
+        yield (partial := os.path.join(private, os.path.basename(path)))
         with open(partial, "r+b") as file:
             _flush_to_disk(file.fileno())
-        if os.path.exists(target):
-            shutil.copymode(target, partial)
-        try:
-            os.replace(partial, target)
-        except OSError as error:
-            if error.errno not in (errno.EBUSY, errno.EXDEV):  # a file that is mounted into a container
-                raise
+        if not (_take_access(partial, target) and _rename(partial, target)):
             shutil.copyfile(partial, target)
-    finally:
-        shutil.rmtree(marker + _WORK_FOLDER, ignore_errors=True)
-        lock.close()
-        with contextlib.suppress(OSError):
-            os.unlink(marker)
     sync_folder(folder)
+
+
+def _take_access(partial: str, target: str) -> bool:
+    """Give a new file the owner, group, permissions and access list of the old. Return whether it got all of them."""
+    try:
+        old, new = os.stat(target), os.stat(partial)
+    except FileNotFoundError:
+        return True
+    if sys.platform != "win32" and (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
+        for owner in (-1, old.st_uid):  # only root may give a file away, but any member may choose its group
+            with contextlib.suppress(OSError):
+                os.chown(partial, owner, old.st_gid)
+    with contextlib.suppress(PermissionError):  # some file systems have no permissions to set
+        shutil.copystat(target, partial)
+        os.utime(partial)
+    if (new := os.stat(partial)).st_gid != old.st_gid:
+        os.chmod(partial, stat.S_IMODE(old.st_mode) & ~stat.S_IRWXG)  # those rights were another group's
+    return (old.st_uid, old.st_gid) == (new.st_uid, new.st_gid)
+
+
+def _rename(partial: str, target: str) -> bool:
+    """Rename a file over another. Return False if that is mounted into a container, which forbids it."""
+    try:
+        os.replace(partial, target)
+    except OSError as error:
+        if error.errno not in (errno.EBUSY, errno.EXDEV):
+            raise
+        return False
+    return True
 
 
 def _may_be_renamed_over(path: str) -> bool:
@@ -107,32 +112,6 @@ def sync_folder(folder: str) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def clear_leftovers(folder: str) -> None:
-    """Remove the temporary files of killed writers. A running writer's file is locked, and so is kept."""
-    with contextlib.suppress(OSError):
-        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):
-            with contextlib.suppress(OSError):
-                if sys.platform == "win32":
-                    os.unlink(os.path.join(folder, name))  # fails while it is open
-                else:
-                    with open(os.path.join(folder, name), "r+b") as leftover:
-                        fcntl.flock(leftover, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        os.unlink(leftover.name)
-                shutil.rmtree(os.path.join(folder, name + _WORK_FOLDER), ignore_errors=True)
-
-
-def _create_beside(folder: str, name: str) -> tuple[BinaryIO, str]:
-    while True:
-        partial = os.path.join(folder, f".{name[:48]}.{os.urandom(6).hex()}.ferry-partial")
-        file = open(partial, "xb")  # noqa: SIM115
-        if sys.platform != "win32":
-            with contextlib.suppress(OSError):  # without locks, clear_leftovers removes nothing, so this is safe
-                fcntl.flock(file, fcntl.LOCK_EX)
-        if os.path.exists(partial):  # another writer may have cleared it as a leftover before it was locked
-            return file, partial
-        file.close()
 
 
 def _flush_to_disk(descriptor: int) -> None:

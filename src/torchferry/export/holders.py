@@ -16,18 +16,17 @@ from torchferry import tensors
 from torchferry.findings import callsite
 from torchferry.tensors import nests
 from torchferry.tensors.nests import Attribute
+from torchferry.tensors.objects import UNRELATED_PACKAGES, package_of, read_attributes, slot_names
 
 Items = list[tuple[Any, Any]]
 Store = tuple[Callable[[], Items], Callable[[Items], None]]  # reads its items, and replaces them
 
-# Their objects hold no state of the model's, and other threads change them meanwhile.
-_UNRELATED_PACKAGES = ("logging", "threading", "queue", "multiprocessing", "concurrent", "asyncio")
 _LINKS = {types.MethodType: ("__self__", "__func__"), types.FunctionType: ("__closure__",)}
 
 
 def contents(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return a node's items as `tensors.contents` does, but also enter helper objects, closures and classes."""
-    if isinstance(node, torch.Tensor | types.ModuleType) or _package_of(type(node)) in _UNRELATED_PACKAGES:
+    if isinstance(node, torch.Tensor | types.ModuleType) or package_of(type(node)) in UNRELATED_PACKAGES:
         return None
     items = tensors.contents(node)
     attributes = [item for read, _ in _attribute_stores(node) for item in read()]
@@ -47,26 +46,13 @@ def _registries(node: Any) -> tuple[Any, ...]:
     return (node.data,) if isinstance(node, collections.UserDict | collections.UserList) else ()
 
 
-def _package_of(kind: type) -> str:
-    return str(kind.__module__).partition(".")[0]
-
-
-def _slot_names(kind: type) -> list[str]:
-    if kind is types.CellType:
-        return ["cell_contents"]
-    if kind is types.FunctionType:
-        return ["__defaults__", "__kwdefaults__"]
-    slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    return [name for base in slotted for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType]
-
-
 def _is_own(kind: type) -> bool:
     filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return callsite.is_own_file(filename) if filename else kind.__module__ == "__main__"
 
 
 def _may_hold_state(kind: type) -> bool:
-    return _package_of(kind) not in ("torch", "builtins") and (_is_own(kind) or bool(_class_state(kind)))
+    return package_of(kind) not in ("torch", "builtins") and (_is_own(kind) or bool(_class_state(kind)))
 
 
 def _class_state(kind: type) -> Items:
@@ -93,19 +79,11 @@ def _attribute_stores(node: Any) -> Iterator[Store]:
         yield functools.partial(_class_state, node), functools.partial(_write_class, node)
         return
     if isinstance(node, functools.partial):
-        yield lambda: _read_attributes(node, ("func", "args", "keywords")), functools.partial(_write_partial, node)
-    if names := _slot_names(type(node)):
-        yield lambda: _read_attributes(node, names), functools.partial(_write_slots, node, names)
+        yield lambda: read_attributes(node, ("func", "args", "keywords")), functools.partial(_write_partial, node)
+    if names := slot_names(type(node)):
+        yield lambda: read_attributes(node, names), functools.partial(_write_slots, node, names)
     if type(store := getattr(node, "__dict__", None)) is dict and not isinstance(node, types.MethodType):
         yield lambda: [(Attribute(k), v) for k, v in list(store.items())], functools.partial(_write_collection, store)
-
-
-def _read_attributes(node: Any, names: Iterable[str]) -> Items:
-    found = []
-    for name in names:
-        with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
-            found.append((Attribute(name), object.__getattribute__(node, name)))
-    return found
 
 
 def _write_collection(store: Any, items: Items) -> None:

@@ -10,6 +10,7 @@ import torch
 from torchferry import _torch, devices, tensors
 from torchferry.errors import TorchferryWarning
 from torchferry.export import program as programs
+from torchferry.export import strides
 from torchferry.findings import callsite
 from torchferry.tensors import nests
 
@@ -60,6 +61,8 @@ def move_program(program: ExportedProgram, device: torch.device) -> ExportedProg
     twins = programs.with_roles(moving.values(), tensors.convert(moving.values(), device, retype, whole=True))
     moved = programs.duplicate(program, {**{id(tensor): tensor for tensor in named.values()}, **twins})
 
+    if device.type != home_of(program).type:
+        strides.loosen(moved)
     retyped = []
     fakes: dict[int, torch.Tensor] = {}
     for node in programs.all_nodes(moved):
@@ -152,13 +155,13 @@ def to(obj: T, device: devices.DeviceLike) -> T:
     device lacks, such as float64 on MPS, is replaced, with a warning.
 
     Args:
-        obj: What to move. An object's own `to`, and a module's own `_apply`, are called. Other values that hold no
-            tensor pass through.
+        obj: What to move. An object's own `to`, and a module's own `_apply`, are called. Any other object has the
+            tensors in its attributes moved.
         device: As for `torchferry.device`.
 
     Returns:
-        The same structure on the device. Modules and optimizers are changed in place. Tensors, containers and
-        exported programs are not: the result has new ones wherever something moved.
+        The same structure on the device. Modules, optimizers and other objects are changed in place. Tensors,
+        containers and exported programs are not: the result has new ones wherever something moved.
 
     Raises:
         DeviceError: The device is absent or does not work.

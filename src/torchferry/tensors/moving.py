@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchferry import _torch
-from torchferry.tensors import aliasing, nests, own_moves
+from torchferry.tensors import aliasing, helpers, nests, objects, own_moves
 from torchferry.tensors.conversion import (
     contents,
     convert,
@@ -47,7 +47,12 @@ class _Move:
         self.device, self.retype = device, retype_for(device)
         self.owners: dict[int, Any] = {}
         self.movers: dict[int, Any] = {}
-        named = [(path, leaf) for path, leaf in nests.leaves(obj, self._enter) if isinstance(leaf, torch.Tensor)]
+        self.helpers: dict[int, Any] = {}
+        leaves = list(nests.leaves(obj, self._enter))
+        if any(not isinstance(leaf, torch.Tensor) and helpers.is_helper(leaf) for _, leaf in leaves):
+            self.helpers = helpers.find(obj)
+            leaves = list(nests.leaves(obj, self._enter))
+        named = [(path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
         owned = {id(tensor): tensor for _, tensor in named_tensors(list(self.owners.values()))}
         self.modules = [owner for owner in self.owners.values() if isinstance(owner, torch.nn.Module)]
         self.optimizers = [owner for owner in self.owners.values() if isinstance(owner, torch.optim.Optimizer)]
@@ -63,7 +68,10 @@ class _Move:
         self._originals = [tensor for _, tensor in named]
         self._originals += [tensor.grad for tensor in self.owned_leaves.values() if tensor.grad is not None]
         if self.movers:  # they move their own tensors, but we retype those and keep their aliases
-            named = [(path, tensor) for path, tensor in named_tensors(obj) if id(tensor) not in staying]
+            leaves = list(nests.leaves(obj, self._contents))
+            named = [
+                (path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor) and id(leaf) not in staying
+            ]
             self._originals += _shared([tensor for _, tensor in named])
         warn_of_retyping(((path, t.dtype, overflows(t)) for path, t in named if t.dtype in self.retype), device)
         self.self_moved = {id(t): own_moves.call_to(t, device) for t in self._originals if own_moves.overrides(t, "to")}
@@ -79,7 +87,10 @@ class _Move:
         elif own_moves.moves_itself(node):
             self.movers[id(node)] = node
             return None
-        return contents(node)
+        return self._contents(node)
+
+    def _contents(self, node: Any) -> Iterable[tuple[Any, Any]] | None:
+        return objects.attributes(node) if id(node) in self.helpers else contents(node)
 
     def _let_it_move(self, mover: Any) -> Any:
         """Call an object's own `to`. A container gets types that the device has first, and its aliases back after."""
@@ -136,6 +147,16 @@ class _Move:
             if isinstance(module, torch.nn.RNNBase):
                 module.flatten_parameters()
 
+    def update_helpers(self) -> None:
+        for helper in self.helpers.values():
+            items = objects.attributes(helper) or []
+            left = {t.device for _, t in named_tensors([value for _, value in items]) if id(t) in self.twins}
+            for name, value in items:
+                # A cache makes its next tensors on the device that it noted for the first.
+                new = self.device if isinstance(value, torch.device) and value in left else self.rebuild(value)
+                if new is not value:
+                    object.__setattr__(helper, str(name), new)
+
     def update_optimizers(self) -> None:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -179,9 +200,11 @@ def _host_side_steps(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]
 
 
 def move(obj: T, device: torch.device) -> T:
-    """Move a nest. Modules and optimizers change in place; containers are rebuilt."""
+    """Move a nest. Modules, optimizers and other objects change in place; containers are rebuilt."""
     job = _Move(obj, device)
     has_changes = bool(job.twins or job.movers)
+    if has_changes:
+        job.update_helpers()
     job.update_modules()
     job.update_optimizers()
     return job.rebuild(obj) if has_changes else obj

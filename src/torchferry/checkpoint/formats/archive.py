@@ -76,6 +76,15 @@ def write(sink: Sink, entries: Iterable[tuple[str, bytes | memoryview, bytes]], 
     sink.flush()
 
 
+def peek_at_marks(source: Source) -> dict[str, Any]:
+    """Return our zip comment from a file's last bytes, unverified, or {} if it does not end with one."""
+    tail = source.read_at(max(source.size - 256, 0), min(source.size, 256))
+    try:
+        return dict(json.loads(tail[tail.rindex(b'{"torchferry"') :]))
+    except ValueError:
+        return {}
+
+
 class Archive:
     """Reads a zip that torch or torchferry wrote. Entries are named without the zip's top-level folder."""
 

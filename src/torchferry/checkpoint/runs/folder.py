@@ -1,14 +1,16 @@
-"""The checkpoints in a folder: their names, which of them are ours, and removing old ones."""
+"""The checkpoints in a folder: their names and order, which of them are ours, and removing old ones."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import shutil
-from collections.abc import Collection
+import sys
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchferry._files import atomic
 from torchferry._files.explaining import with_cure
@@ -16,9 +18,11 @@ from torchferry.checkpoint import files
 from torchferry.checkpoint.formats import archive
 from torchferry.errors import CheckpointError
 
+if sys.platform != "win32":
+    import fcntl
+
 # In the zip comment of each file that `Checkpoints` writes. Only a rank's file needs a reader of version 2.
 NEWEST_FORMAT = 2
-MARKS, RANK_MARKS = {"checkpoints": 1}, {"checkpoints": NEWEST_FORMAT}
 
 # A folder cannot be replaced atomically, so saving a step again makes a new folder with a numeric suffix.
 _NAME = re.compile(r"step-(\d{8,})(?:\.pt|\.(\d+))?")
@@ -26,27 +30,57 @@ _UNFINISHED = re.compile(r"\.step-\d{8,}(\.\d+)?\.(unfinished|pruned)")
 
 
 class Saved(NamedTuple):
+    branch: int  # how often the run had gone back to an earlier step
     step: int
     repeat: int
     path: Path
+    checksum: str  # of its contents; empty if it is damaged, or `Checkpoints` did not write it
 
     def file_of(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.pt" if self.path.is_dir() else self.path
 
 
 def listed(folder: Path) -> list[Saved]:
-    """Return the checkpoints in a folder, newest first."""
-    matches = filter(None, map(_NAME.fullmatch, os.listdir(folder) if folder.exists() else ()))
-    found = [Saved(int(match[1]), int(match[2] or 0), folder / match[0]) for match in matches]
-    return sorted(found, key=lambda saved: (saved.step, saved.repeat, _modified(saved.path)), reverse=True)
+    """Return the checkpoints in a folder, newest first. A later step is older than a save that went back from it."""
+    found, modified = [], {}
+    for match in filter(None, map(_NAME.fullmatch, os.listdir(folder) if folder.exists() else ())):
+        path = folder / match[0]
+        marks, modified[path] = _marks_and_time(path if path.suffix == ".pt" else path / "rank-0.pt")
+        checksum = str(marks.get("structure")) if "checkpoints" in marks else ""
+        branch = marks["branch"] if type(marks.get("branch")) is int else 0
+        found.append(Saved(branch, int(match[1]), int(match[2] or 0), path, checksum))
+    # One with no mark may be the newest, so it must be tried, and not passed over in silence.
+    latest = max((saved.branch for saved in found), default=0)
+    found = [saved if saved.checksum else saved._replace(branch=latest) for saved in found]
+    return sorted(found, key=lambda saved: (saved.branch, saved.step, saved.repeat, modified[saved.path]), reverse=True)
+
+
+def marks_for(step: int, present: list[Saved], is_rank: bool) -> dict[str, int]:
+    """Return the zip comment that makes a new checkpoint the newest of those present."""
+    newest = next((saved for saved in present if saved.checksum), None)
+    branch = newest.branch + (newest.step > step) if newest else 0
+    return {"checkpoints": NEWEST_FORMAT if is_rank else 1, **({"branch": branch} if branch else {})}
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Create the folder, and keep other writers out of it where the file system has locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # if it cannot be written, writing will say why
+            folder.mkdir(parents=True, exist_ok=True)
+            if sys.platform != "win32":
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked worker may keep the descriptor
+        yield
 
 
 def file_for(folder: Path, step: int) -> Path:
     return folder / f"step-{step:08d}.pt"
 
 
-def folder_for(folder: Path, step: int) -> Path:
-    repeats = [saved.repeat for saved in listed(folder) if saved.step == step and saved.path.is_dir()]
+def folder_for(folder: Path, step: int, present: list[Saved]) -> Path:
+    repeats = [saved.repeat for saved in present if saved.step == step and saved.path.is_dir()]
     return folder / (f"step-{step:08d}" + (f".{max(repeats) + 1}" if repeats else ""))
 
 
@@ -65,10 +99,10 @@ def commit(unfinished: Path, final: Path, ranks: int) -> None:
     atomic.sync_folder(str(final.parent))
 
 
-def prune(newest: Path, step: int, keep: int | None, damaged: Collection[Path]) -> None:
+def prune(present: list[Saved], newest: Path, step: int, keep: int | None, damaged: Collection[Path]) -> None:
     """Remove our checkpoints beyond `keep`. Later steps stay, and damaged ones do not count towards `keep`."""
     kept = {step}
-    for saved in listed(newest.parent):
+    for saved in present:
         if saved.path == newest or saved.step > step:
             continue
         has_room = keep is None or len(kept) < keep
@@ -96,8 +130,15 @@ def _remove(path: Path) -> None:
             path.unlink()
 
 
-def _modified(path: Path) -> int:
+def _marks_and_time(file: Path) -> tuple[dict[str, Any], int]:
     try:
-        return path.stat().st_mtime_ns
-    except OSError:
-        return 0
+        found = file.stat()
+        return _marks(file, found.st_ino, found.st_size, found.st_ctime_ns, found.st_mtime_ns), found.st_mtime_ns
+    except (CheckpointError, OSError):
+        return {}, 0
+
+
+@functools.lru_cache(maxsize=2**16)  # each save lists the folder, and must not open all of its files
+def _marks(file: Path, *version: int) -> dict[str, Any]:
+    with files.source_for(file) as source:
+        return archive.peek_at_marks(source)

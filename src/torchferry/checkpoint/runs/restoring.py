@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
 from torchferry import _torch, tensors
-from torchferry.checkpoint.runs import module_loading, optimizer_state, randomness, ranks
+from torchferry.checkpoint.runs import module_loading, optimizer_state, quantized, randomness, ranks
+from torchferry.checkpoint.runs.loaders.resumable import ResumableLoader
 from torchferry.checkpoint.runs.module_loading import unwrapped
 from torchferry.errors import CheckpointMismatchError, TorchferryWarning
 from torchferry.findings import callsite
@@ -30,9 +31,11 @@ def state_of(obj: Any) -> Any:
     return obj.get_state() if isinstance(obj, torch.Generator) else obj.state_dict()
 
 
-def describe(obj: Any, live: dict[str, Any]) -> dict[str, Any]:
-    """Return what detecting a mismatch needs and a state dict lacks: the class, and an optimizer's parameters."""
+def describe(obj: Any, state: Any, live: dict[str, Any]) -> dict[str, Any]:
+    """Return what a state dict lacks: the class, an optimizer's parameters, and parts of quantized layers."""
     about: dict[str, Any] = {"class": type(obj).__name__}
+    if isinstance(obj, torch.nn.Module) and (left_out := quantized.left_out(obj, state)):
+        about["quantized"] = left_out
     if isinstance(obj, torch.optim.Optimizer):
         about["shapes"] = [
             [None if aliasing.is_lazy(parameter) else list(parameter.shape) for parameter in group["params"]]
@@ -45,8 +48,15 @@ def describe(obj: Any, live: dict[str, Any]) -> dict[str, Any]:
 class Restoration:
     """A pending load of saved states into live objects. Building one checks them, and only `load` changes them."""
 
-    def __init__(self, live: dict[str, Any], states: dict[str, Any], about: dict[str, Any], place: Place) -> None:
-        self._live, self._place = live, place
+    def __init__(
+        self,
+        live: dict[str, Any],
+        states: dict[str, Any],
+        about: dict[str, Any],
+        place: Place,
+        may_drop: Collection[str],
+    ) -> None:
+        self._live, self._about, self._place, self._may_drop = live, about, place, may_drop
         self._problems: list[str] = []
         self._mismatched_keys: list[str] = []
         for name in live:
@@ -78,6 +88,9 @@ class Restoration:
                     callsite.warn(f"{name!r} may have changed: it refused its own state ({error})", TorchferryWarning)
             raise
         ranks.together(lambda: load_each([name for name in self._prepared if name not in self._undo]))
+        for name, obj in self._live.items():
+            if left_out := self._about[name].get("quantized"):
+                quantized.put_back(obj, left_out)
 
     def _load_one(self, name: str) -> None:
         obj, state, failure = self._live[name], self._prepared[name], None
@@ -100,7 +113,18 @@ class Restoration:
             return self._module(name, obj, saved, about)
         if isinstance(obj, torch.optim.Optimizer):
             return self._optimizer(name, obj, saved, about)
+        if isinstance(obj, ResumableLoader):
+            return self._loader(name, obj, saved, about)
         return self._other(name, obj, saved, about)
+
+    def _loader(self, name: str, loader: ResumableLoader, saved: Any, about: dict[str, Any]) -> Any:
+        if not (changes := loader.changes_since(saved)):
+            loader.may_drop = name in self._may_drop
+            return saved
+        if name in self._may_drop:
+            return {}
+        cure = f"to start a new epoch, call restore(may_drop={[name]})"
+        return self._mismatch(f"{name!r} cannot resume at its sample, since {' and '.join(changes)}; {cure}", name)
 
     def _module(self, name: str, module: torch.nn.Module, saved: Any, about: dict[str, Any]) -> Any:
         live = module.state_dict()
@@ -129,6 +153,8 @@ class Restoration:
         else:
             self._compare(name, live, state)
         self._report(name, [], [], module_loading.resized_by(module, state))
+        if left_out := about.get("quantized"):
+            self._report(name, [], *_differences(quantized.left_out(module, live), left_out)[1:])
         if untied := module_loading.tied_only_in(module, {as_live(key): value for key, value in saved.items()}):
             problem = f"in {name!r}, {nests.name_some(untied)} are now tied, but were saved with different values"
             self._mismatch(problem, *(f"{name}.{key}" for key in untied))
@@ -141,7 +167,7 @@ class Restoration:
             self._mismatch(problem, *(f"{name}.{key}" for key in empty))
 
     def _optimizer(self, name: str, optimizer: torch.optim.Optimizer, saved: Any, about: dict[str, Any]) -> Any:
-        live, now = state_of(optimizer), describe(optimizer, self._live)
+        live, now = state_of(optimizer), describe(optimizer, None, self._live)
         self._undo[name] = functools.partial(_load, name, optimizer, live)
         shapes = now["shapes"]
         if "shapes" not in about or (
@@ -242,6 +268,3 @@ def _load(name: str, obj: Any, state: Any) -> None:
         if optimizer_state.is_partitioned(obj):
             obj.optim.state.clear()  # its loader only adds to this
         obj.load_state_dict(state)
-        if isinstance(obj, torch.utils.data.DataLoader):
-            # torchdata's loader draws a seed when it makes its iterator. Have it do so before the RNG is restored.
-            obj.state_dict()  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from torchferry.checkpoint import files
 from torchferry.checkpoint.pickling.allowlist import AllowedNames
 from torchferry.checkpoint.pickling.rebuild import CPU, Builder
 from torchferry.checkpoint.runs import folder, optimizer_state, ranks, replicas, sharded
+from torchferry.checkpoint.runs.fingerprints import Fingerprints
 from torchferry.checkpoint.runs.folder import Saved
+from torchferry.checkpoint.runs.loaders.resumable import ResumableLoader
 from torchferry.errors import (
     CheckpointMismatchError,
     DamagedCheckpointError,
@@ -26,7 +28,7 @@ from torchferry.findings import callsite
 _KEYS = {"step", "state", "about", "random"}
 
 
-def read(saved: Saved, live: dict[str, Any], allowed: AllowedNames) -> dict[str, Any] | None:
+def read(saved: Saved, live: dict[str, Any], allowed: AllowedNames, may_drop: Collection[str]) -> dict[str, Any] | None:
     """Return a checkpoint's contents for this rank, or None if `Checkpoints` did not write the file."""
     rank, size = ranks.rank_and_size()
     file_of = functools.cache(lambda number: _read_file(saved.file_of(number), allowed))
@@ -50,8 +52,11 @@ def read(saved: Saved, live: dict[str, Any], allowed: AllowedNames) -> dict[str,
     own = whole_part(rank) if rank < saved_size else None
     if own is None or size != saved_size:
         joined = _with_partitions_joined(part(0), whole_part)
+        differs = (
+            joined["differs"] if "differs" in joined else _differing_in_version_1(map(part, range(saved_size)), live)
+        )
         with explaining("restore", saved.path):
-            return _for_another_size(joined, own, live)
+            return _for_another_size(joined, own, live, differs, may_drop)
     if "differs" not in own:  # in version 1, only rank 0 stored modules and optimizers
         return {**part(0), "random": own["random"], "state": {**part(0)["state"], **own["state"]}}
     return own
@@ -95,26 +100,47 @@ def _with_partitions_joined(first: dict[str, Any], part_of: Callable[[int], dict
     return first
 
 
-def _for_another_size(first: dict[str, Any], own: dict[str, Any] | None, live: dict[str, Any]) -> dict[str, Any]:
+def _differing_in_version_1(parts: Iterable[dict[str, Any]], live: dict[str, Any]) -> dict[str, bool]:
+    """Return `differs` for a checkpoint that does not record it. `with_own_generators` sees to its generators."""
+    first, *others = [part["state"] for part in parts]
+    fingerprint, names = Fingerprints(), [name for name in first if not isinstance(live.get(name), torch.Generator)]
+    return {
+        name: False
+        for name in names
+        if any(name in other and fingerprint(other[name]) != fingerprint(first[name]) for other in others)
+    }
+
+
+def _for_another_size(
+    first: dict[str, Any],
+    own: dict[str, Any] | None,
+    live: dict[str, Any],
+    differs: dict[str, bool],
+    may_drop: Collection[str],
+) -> dict[str, Any]:
     """Return this rank's contents when the number of ranks has changed: rank 0's state, but its own generators."""
-    # A new rank keeps its live generators, since with rank 0's it would repeat that rank's draws.
     then, now = first.get("ranks", 1), ranks.rank_and_size()[1]
-    differs = first.get("differs", {})
-    if lost := [name for name in live if differs.get(name)]:
+    state, lost = dict(first["state"]), []
+    for name, obj in live.items():
+        if name not in state:
+            continue
+        if isinstance(obj, ResumableLoader):  # even an equal position means other samples once they are divided anew
+            if state[name].get("position", state[name]):
+                lost.append(name)
+            state[name] = {}
+        elif name in differs and isinstance(obj, torch.Generator):
+            # A new rank keeps its live generators, since with rank 0's it would repeat that rank's draws.
+            state[name] = own["state"][name] if own else obj.get_state()
+        elif name in differs and (differs[name] or not isinstance(obj, torch.nn.Module)):
+            lost.append(name)
+    if lost := [name for name in lost if name not in may_drop]:
+        saved_on = f"{then} rank{'s' * (then > 1)}"
         raise with_cure(
             CheckpointMismatchError,
-            f"it was saved on {then} ranks, each with its own {', '.join(map(repr, lost))}, "
+            f"it was saved on {saved_on}, each with its own {', '.join(map(repr, lost))}, "
             f"which cannot be divided among {now}. Nothing was changed",
-            f"Restore it on {then} ranks, or save that state as DTensors, which can be divided again",
+            f"Restore it on {saved_on}, or call restore(may_drop={lost}) to give every rank rank 0's, "
+            "and a data loader a new epoch",
             keys=tuple(lost),
         )
-    state, taken = dict(first["state"]), []
-    for name in differs.keys() & live.keys():
-        if isinstance(live[name], torch.Generator):
-            state[name] = own["state"][name] if own else live[name].get_state()
-        elif not isinstance(live[name], torch.nn.Module):
-            taken.append(repr(name))
-    if taken:
-        message = f"the checkpoint was saved on {then} ranks and there are now {now}, so every rank gets rank 0's"
-        callsite.warn(f"{message} {', '.join(sorted(taken))}, though the ranks' differed", TorchferryWarning)
     return {**first, "state": state, "random": own and own["random"]}
