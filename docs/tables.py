@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torchferry import stand_ins
 from torchferry.cuda.api import name_table
+from torchferry.findings import examples
 from torchferry.fixes import registry
 from torchferry.launch import catalogue
 from torchferry.stand_ins import definition
@@ -38,11 +39,31 @@ def fixes_table():
     return table(("Name", "What it does", "Where", "Verified"), *map(row, registry.all_fixes().values()))
 
 
-def rules_table():
-    def row(rule):
-        return f"`{rule.name}`", rule.kind, "yes" * rule.changes_results, rule.explanation, rule.cure
+def rules_sections():
+    rules, all_examples, subjects = catalogue.all_rules(), examples.load(), {}
+    for name in [*all_examples, *sorted(rules.keys() - all_examples.keys())]:
+        subjects.setdefault(all_examples[name].title if name in all_examples else "Others", []).append(name)
 
-    return table(("Rule", "Kind", "Changes results", "Explanation", "Cure"), *map(row, catalogue.all_rules().values()))
+    def block(text):
+        language = "sh" if text.startswith(examples.PROMPT) else "py"
+        return f"```{language}\n{text.removeprefix(examples.PROMPT)}\n```"
+
+    def section(name):
+        rule, fix = rules[name], catalogue.fix_of(rules[name])
+        facts = [f"Kind `{rule.kind}`", "changes results" * rule.changes_results, fix and f"on {fix.when}"]
+        text = f"### {name}\n\n*{'; '.join(filter(None, facts))}.* {rule.explanation}\n**Cure:** {rule.cure}"
+        if example := all_examples.get(name):
+            return f"{text}\n{block(example.example)}\nWrite instead:\n{block(example.instead)}"
+        return text
+
+    def row(title):
+        links = ", ".join(f"[{name}](#{name})" for name in sorted(subjects[title]))
+        return f"[{title}](#{title.lower().replace(',', '').replace(' ', '-')})", links
+
+    parts = [table(("Subject", "Rules"), *map(row, subjects))]
+    for title, names in subjects.items():
+        parts += [f"## {title}", *map(section, names)]
+    return "\n\n".join(parts)
 
 
 def packages_sections():
@@ -68,7 +89,7 @@ def pages():
     makers = {
         "running.md": cuda_table,
         "fixes.md": fixes_table,
-        "rules.md": rules_table,
+        "rules.md": rules_sections,
         "packages.md": packages_sections,
     }
     for name, make in makers.items():

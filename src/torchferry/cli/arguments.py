@@ -18,9 +18,48 @@ from torchferry.stand_ins import options as stand_in_options
 
 _PROGRAM_USAGE = "%(prog)s [options] (SCRIPT | NOTEBOOK | -m MODULE | COMMAND) [ARGS...]"
 _FOLDER_USAGE = "\n       %(prog)s FOLDER    (read the source, and run nothing)"
+_EXAMPLES = {
+    "torchferry": (
+        "run python train.py                    # run a CUDA script on a Mac or a CPU",
+        "check python train.py                  # list what would break on a Mac",
+        "estimate --card h100 python train.py   # tell whether it fits that card",
+    ),
+    "run": (
+        "run python train.py --epochs 3",
+        "run --device cpu --memory 12GB scripts/train.sh",
+        "run --gpus 2 torchrun --nproc_per_node=2 train.py",
+    ),
+    "check": (
+        "check --steps 5 python train.py",
+        "check --fix --steps 5 python train.py",
+        "check --device cuda --gpus 2 torchrun --nproc_per_node=2 train.py",
+    ),
+    "simulate": (
+        "simulate --macos 14.5 --memory 8GB python train.py",
+        "simulate --device cuda --gpus 2 python train.py",
+    ),
+    "estimate": (
+        "estimate --card h100 python train.py",
+        "estimate --memory 24GB python train.py --batch_size {}",
+        "estimate --card h100 --gpus 64 torchrun --nproc_per_node=8 train.py",
+    ),
+    "stand-in": (
+        "stand-in tinycudann python train.py   # writes tinycudann_stand_in.py",
+        "run --stand-in tinycudann=tinycudann_stand_in.py python train.py",
+    ),
+    "doctor": ("doctor", "doctor --verify   # on a Mac"),
+    "rule": ("rule", "rule float64"),
+    "inspect": ("inspect model.pt", "inspect --verify --json model.safetensors"),
+    "convert": ("convert saved_on_a_gpu.pt model.pt", "convert --dtype bf16 model.pt model.safetensors"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        """Return the help, and then the examples, which argparse would wrap."""
+        lines = (f"  torchferry {example}\n" for example in _EXAMPLES[self.prog.rpartition(" ")[2]])
+        return f"{super().format_help()}\nexamples:\n{''.join(lines)}"
+
     def error(self, message: str) -> NoReturn:
         raise TorchferryError(f"{message} (see `{self.prog} --help`)")
 
