@@ -21,6 +21,7 @@ WIDE_TYPES = frozenset({torch.float64, torch.complex128, float, complex})  # whi
 FLOAT8_TYPES = frozenset(
     dtype for name, dtype in vars(torch).items() if name.startswith("float8_") and isinstance(dtype, torch.dtype)
 )
+HELD_TYPES = WIDE_TYPES | FLOAT8_TYPES  # which `run` holds on the CPU for a GPU that MPS plays
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -30,7 +31,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def is_held_for_mps(tensor: torch.Tensor) -> bool:
     """Return whether `run` holds this tensor on the CPU for a GPU, as it does float64."""
     with C.DisableTorchFunction():
-        is_wide = tensor.dtype in WIDE_TYPES and C._has_storage(tensor)
+        is_wide = tensor.dtype in HELD_TYPES and C._has_storage(tensor)
         return is_wide and getattr(tensor.untyped_storage(), "_torchferry_held", None) is not None
 
 

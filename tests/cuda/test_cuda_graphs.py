@@ -1,5 +1,6 @@
 """CUDA graphs. Replays are compared with the same steps run eagerly."""
 
+import cmath
 import copy
 import gc
 import importlib.util
@@ -601,3 +602,19 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host(real):
     x.normal_()
     graph.replay()
     assert_same(replayed, step())
+
+
+def test_a_function_of_an_extension_is_refused_unless_it_is_an_operator(real, monkeypatch):
+    # Compiling a real one takes a minute.
+    monkeypatch.setattr("torchferry.cuda.api.extensions.is_bound_to_tensors", lambda function: function is cmath.sqrt)
+    x = torch.ones(1, device="cuda")
+    with pytest.raises(UnsupportedError, match=r"C\+\+ extension.*cmath\.sqrt"):
+        captured(lambda: x * cmath.sqrt(4).real)
+
+    @torch.library.custom_op(f"extension::on_{torch.device(real).type}", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * cmath.sqrt(4).real
+
+    graph, result = captured(lambda: twice(x))
+    x.fill_(2), graph.replay()
+    assert result.item() == 4

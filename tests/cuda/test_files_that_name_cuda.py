@@ -1,4 +1,4 @@
-"""TorchScript and exported programs that were written on a GPU."""
+"""TorchScript and exported programs that were written on a GPU, and the sides of what other routes give back."""
 
 import io
 import zipfile
@@ -59,3 +59,61 @@ def test_torchscript(traced, real, map_location):
 def test_an_exported_program(exported, real):
     assert b'"cuda"' in exported.getvalue()
     assert torch.export.load(exported).module()(torch.ones(3).cuda()).tolist() == [1, 2, 3]
+
+
+def there_and_back(save, load):
+    save(file := io.BytesIO())
+    file.seek(0)
+    return load(file)
+
+
+@pytest.mark.torchscript
+def test_scripted_weights_keep_their_sides(real):
+    scripted, notes = torch.jit.script(nn.Sequential(nn.Linear(1, 1).cuda(), nn.Linear(1, 1))), {"note": ""}
+    loaded = there_and_back(
+        lambda file: torch.jit.save(scripted, file, {"note": "kept"}), lambda file: torch.jit.load(file, None, notes)
+    )
+    assert [weight.is_cuda for weight in loaded.parameters()] == [True, True, False, False]
+    assert notes == {"note": b"kept"}
+
+
+class Noisy(Shift):
+    def forward(self, x):
+        return x * self.weight, torch.rand(2, device=x.device)
+
+
+@pytest.mark.torch_from(2, 9)
+def test_an_exported_program_keeps_to_the_gpu_and_its_generator(real):
+    program = torch.export.export(Noisy().cuda(), (x := torch.ones(3).cuda(),))
+    loaded = there_and_back(lambda file: torch.export.save(program, file), torch.export.load).module()
+    before = torch.default_generator.get_state()
+    assert all(tensor.is_cuda for tensor in (loaded.weight, *loaded(x)))
+    assert torch.equal(before, torch.default_generator.get_state())
+
+
+def test_several_saves_in_the_older_format_keep_their_sides(real):
+    def save(file):
+        for tensor in (torch.ones(1).cuda(), torch.ones(1), torch.zeros(1).cuda()):
+            torch.save(tensor, file, _use_new_zipfile_serialization=False)
+
+    loaded = there_and_back(save, lambda file: [torch.load(file) for _ in range(3)])
+    assert [(tensor.is_cuda, tensor.item()) for tensor in loaded] == [(True, 1), (False, 1), (True, 0)]
+
+
+def test_a_saved_device_still_leads_to_the_gpu(real):
+    device, x = there_and_back(lambda file: torch.save(torch.ones(1).cuda().device, file), torch.load), torch.ones(1)
+    x.to(device).zero_()
+    assert device == torch.device("cuda:0") and x.item() == 1
+
+
+def test_a_capsule_keeps_its_side(real):
+    assert torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(torch.ones(1).cuda())).is_cuda
+    assert not torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(torch.ones(1))).is_cuda
+
+
+@pytest.mark.torch_from(2, 2)
+def test_a_functionalized_function_keeps_the_sides(real):
+    function = torch.func.functionalize(lambda x: (y := x.clone().add_(1), y.is_cuda))
+    for x in (torch.ones(2, 1).cuda(), torch.ones(2, 1)):
+        result, inside = function(x)
+        assert result.is_cuda == inside == x.is_cuda == torch.vmap(lambda row: function(row)[0])(x).is_cuda

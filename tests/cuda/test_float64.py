@@ -312,3 +312,11 @@ def test_ranks_exchange_float64_exactly(shell):
         dist.destroy_process_group()
     """)
     shell.ferry("run", "--simulate", *shell.torchrun(2), script)
+
+
+@pytest.mark.torch_from(2, 3)
+def test_float8_keeps_its_type_its_bytes_and_its_rounding(mac):
+    small = torch.empty(2, dtype=torch.float8_e5m2, device="cuda").copy_(torch.tensor([1.1, 3.3]).cuda())
+    for each in (small, torch.load(stored(small))):
+        assert each.is_cuda and torch.finfo(each.dtype).max == 57344
+        assert (each.float().tolist(), each.view(torch.uint8).tolist()) == ([1, 3.5], [60, 67])

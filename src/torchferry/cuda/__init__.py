@@ -27,6 +27,7 @@ from torchferry.cuda.sides.float64_cost import Cost
 from torchferry.cuda.sides.generators import Generators
 from torchferry.cuda.target import Options, Target
 from torchferry.cuda.tensors import (
+    exported,
     legacy_types,
     loading,
     pinning,
@@ -90,6 +91,7 @@ def _show_a_cuda_machine(patches: Patches, target: Target, guard: Guard, keeper:
     scripted_calls.install(patches, follower)
     optimizer_steps.install(patches, follower, target.kind)
     saved_sides.install(patches, lambda: target.view.machine == "mps")
+    exported.install(patches, target, follower)
     shown_devices.install(patches, target)
     tensor_queries.install(patches, target)
     seeding.install(patches, target, generators)

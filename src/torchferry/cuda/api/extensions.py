@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from types import ModuleType
+from importlib.machinery import ExtensionFileLoader
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from torchferry._patch.interceptor import Function, wrap_function
@@ -33,7 +34,7 @@ def install(patches: Patches, target: Target) -> None:
             given = inspect.signature(original).bind(*args, **kwargs).arguments
             has_cu_file = any(name.endswith(".cu") for name in sources_of(given, "sources"))
             if not (has_cu_file or given.get("cuda_sources") or given.get("with_cuda")):
-                return _followed(target, original(*args, **kwargs))
+                return original(*args, **kwargs)
             # A script that catches the failure chooses its plain path by it, and `check` must report the build.
             is_loaded = original.__name__ != "CUDAExtension" and not given.get("is_standalone")
             if not (is_loaded and target.pretend) or enclosure.is_caught_nearby(OSError, callsite.caller()):
@@ -56,7 +57,26 @@ def install(patches: Patches, target: Target) -> None:
         for name in ("load", "load_inline", "CUDAExtension"):
             wrap_function(patches, module, name, make)
 
+    def make_exec(original: Function) -> Function:
+        """Have each function of an extension for any device give its results on its operands' side."""
+
+        def exec_module(loader: Any, module: ModuleType) -> None:
+            original(loader, module)
+            for name, function in list(getattr(module, "__dict__", {}).items()):
+                if target.follower and type(function) is BuiltinFunctionType and is_bound_to_tensors(function):
+                    setattr(module, name, target.follower.as_one_operator(function))
+
+        return exec_module
+
     patches.when_imported(_OPERATOR, patch)
+    if target.pretend:
+        patches.wrap(ExtensionFileLoader, "exec_module", make_exec)
+
+
+def is_bound_to_tensors(function: Any) -> bool:
+    """Return whether a C function is an extension's that takes or gives tensors, by the signature from pybind11."""
+    is_torchs = (function.__module__ or "torch").partition(".")[0] in ("torch", "functorch")
+    return not is_torchs and "torch.Tensor" in (function.__doc__ or "")
 
 
 def _refusing(target: Target, extension: str, owner: str, name: str) -> Function:
@@ -74,11 +94,3 @@ def _unbuilt(target: Target, extension: str) -> ModuleType:
     module = ModuleType(extension)
     vars(module)["__getattr__"] = functools.partial(_refusing, target, extension, extension)
     return module
-
-
-def _followed(target: Target, built: Any) -> Any:
-    """Have each function of an extension for any device give its results on its operands' side."""
-    if target.follower and isinstance(built, ModuleType):
-        for name, function in inspect.getmembers(built, inspect.isbuiltin):
-            setattr(built, name, target.follower.as_one_operator(function))
-    return built

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torchferry._patch.interceptor import Function, Stage, wrap_function, wrap_m
 from torchferry._patch.kernels import register_kernels
 from torchferry._patch.ledger import Patches
 from torchferry._substitutes.streams import Queue
-from torchferry.cuda.api import compiler
+from torchferry.cuda.api import compiler, extensions
 from torchferry.cuda.graphs.recorder import BLOCKING_COPY, COPY_WITHOUT_BLOCKING, Recorder
 from torchferry.findings import callsite
 
@@ -26,6 +27,7 @@ def install(patches: Patches, recorder: Recorder, queue: Queue) -> None:
     _guard_moves(patches, recorder)
     _guard_factories(patches, recorder)
     _guard_streams(patches, recorder, queue)
+    _guard_extensions(patches, recorder)
     register_kernels(patches, "CompositeImplicitAutograd", {"aten::one_hot": _one_hot})
 
 
@@ -35,6 +37,23 @@ def _one_hot(classes: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
         raise RuntimeError(f"one_hot needs int64 classes, not {classes.dtype}")
     width = int(classes.max()) + 1 if num_classes == -1 else num_classes
     return classes.new_zeros((*classes.shape, width)).scatter_(-1, classes.unsqueeze(-1), 1)
+
+
+def _guard_extensions(patches: Patches, recorder: Recorder) -> None:
+    """Refuse a C++ function that is not an operator. It may write to memory itself, which no replay would repeat."""
+
+    def on_event(frame: Any, event: Any, function: Any) -> None:
+        if other:
+            other(frame, event, function)
+        if event == "c_call" and extensions.is_bound_to_tensors(function) and recorder.is_recording():
+            reason = "torchferry cannot see what a C++ extension does outside torch.ops"
+            cure = "Make it an operator with `torch.library.custom_op`, or move it out of the capture."
+            raise recorder.refuse(f"{function.__module__}.{function.__name__}", reason, cure)
+
+    # One that is not callable is a profiler in C, which could not be put back.
+    if (other := sys.getprofile()) is None or callable(other):
+        sys.setprofile(on_event)
+        patches.on_undo(lambda: sys.setprofile(other))
 
 
 def _guard_reads(patches: Patches, recorder: Recorder) -> None:

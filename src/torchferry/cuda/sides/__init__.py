@@ -28,7 +28,7 @@ import torch
 
 from torchferry import _release, _torch
 from torchferry._patch.moves import is_on_cpu
-from torchferry._torch import PLAIN_TENSORS, WIDE_TYPES
+from torchferry._torch import HELD_TYPES, PLAIN_TENSORS
 
 HOST = torch.device("cpu")
 
@@ -188,7 +188,7 @@ def mark_if_new(side: torch.device, tensor: Any, old: list[torch.Tensor] | tuple
     with _WithoutModes():
         for holder in _holders_of(tensor):
             if not (_has_a_mark(holder) or any(holder is other for operand in old for other in _holders_of(operand))):
-                _put(side, holder, real_type(side) == "mps" and tensor.dtype in WIDE_TYPES and is_on_cpu(tensor))
+                _put(side, holder, real_type(side) == "mps" and tensor.dtype in HELD_TYPES and is_on_cpu(tensor))
 
 
 def mark_storage(side: torch.device, storage: Any) -> Any:
@@ -211,7 +211,8 @@ def _holders_of(tensor: Any) -> list[Any]:
     if type(tensor) not in PLAIN_TENSORS and hasattr(tensor, "__tensor_flatten__"):
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         return [holder for part in parts if isinstance(part, torch.Tensor) for holder in _holders_of(part)]
-    if _torch.is_wrapped_by_func(tensor):
+    # A functional wrapper has a storage of its own, which lasts while each write replaces the tensor inside.
+    if _torch.is_wrapped_by_func(tensor) and not torch._is_functional_tensor(tensor):
         return _holders_of(_torch.C._functorch.get_unwrapped(tensor))
     try:
         return [_storage_of(tensor) if _release.KEEPS_STORAGE_OBJECTS else _holder_of(_torch.untyped_storage(tensor))]

@@ -1,4 +1,4 @@
-"""float64 and complex128 on a Mac, whose GPU has neither.
+"""float64, complex128 and float8 on a Mac, whose GPU lacks them.
 
 Such a tensor is a plain CPU tensor whose memory is marked as held for a GPU. A call that takes or makes one runs on the
 CPU, with copies of its other tensors, and its results of other types go to MPS. The copies are differentiable, so
@@ -20,7 +20,7 @@ from torchferry._patch import moves
 from torchferry._patch.interceptor import Function, wrap_method
 from torchferry._patch.ledger import Patches
 from torchferry._patch.moves import is_on_cpu
-from torchferry._torch import WIDE_TYPES, is_on_mps
+from torchferry._torch import HELD_TYPES, is_on_mps
 from torchferry.cuda import sides
 from torchferry.cuda.sides import HOST, running
 from torchferry.cuda.sides.float64_cost import Cost
@@ -71,7 +71,7 @@ class Keeper:
             return func(*args, **kwargs)
         values = (*args, *kwargs.values())
         held = list(filter(sides.is_held, nests.operands(values))) if sides.held.is_used else []
-        if not (held or any(type(value) in (torch.dtype, type) and value in WIDE_TYPES for value in values)):
+        if not (held or any(type(value) in (torch.dtype, type) and value in HELD_TYPES for value in values)):
             try:
                 result = func(*args, **kwargs)
                 # torch's reflected operators turn any TypeError into this.
@@ -92,7 +92,7 @@ class Keeper:
         self._cost.begin(name)
         arrays = [t for t in nests.operands(args) if is_on_mps(t) and t.dim() and t.is_floating_point()]
         if name in _ASSIGNMENTS and is_on_mps(args[0]) and held:  # fetching all of the target could take long
-            return func(*_each(args, lambda t: _sent(t, side, args[0].dtype if t.dtype in WIDE_TYPES else t.dtype)))
+            return func(*_each(args, lambda t: _sent(t, side, args[0].dtype if t.dtype in HELD_TYPES else t.dtype)))
         if arrays and held and name.strip("_") in _ARITHMETIC and not kwargs and all(map(_is_a_real_scalar, held)):
             with_scalars = _each(args, lambda tensor: _sent(tensor, side, torch.float32))
             if not (name.endswith("_") and with_scalars[0] is not args[0]):
@@ -123,13 +123,13 @@ class Keeper:
         """Do the part of a move that MPS cannot, and return whether that was all of it."""
         tensor, dtype = move.tensor, move.dtype or move.tensor.dtype
         is_held = sides.held.is_used and sides.is_held(tensor)
-        if not (is_held or tensor.dtype in WIDE_TYPES or dtype in WIDE_TYPES):
+        if not (is_held or tensor.dtype in HELD_TYPES or dtype in HELD_TYPES):
             return False
         destination = destination or gpu_named_by(move.device)
         if not (sides.is_side(source) and sides.is_side(destination)) or source is destination is HOST:
             return False
         assert destination is not None
-        is_kept = destination is not HOST and (dtype in WIDE_TYPES or (is_held and dtype is tensor.dtype))
+        is_kept = destination is not HOST and (dtype in HELD_TYPES or (is_held and dtype is tensor.dtype))
         if is_kept and not is_held:
             if sides.is_gpu(running.side) and not running.is_staged:
                 return False  # inside a call, whose next steps nobody follows; MPS refuses, and `call` starts it again
@@ -177,7 +177,7 @@ class _Staging:
         def place(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) in originals or not is_on_cpu(tensor) or sides.shares_memory(tensor, in_place):
                 return originals.get(id(tensor), tensor)
-            if tensor.dtype in WIDE_TYPES:
+            if tensor.dtype in HELD_TYPES:
                 return sides.mark(self._side, tensor)
             if tensor.is_leaf and tensor.requires_grad:
                 return tensor.detach().to(self._side).requires_grad_()
@@ -239,7 +239,8 @@ def install(patches: Patches, cost: Cost) -> Keeper:
 
         def rebuild_tensor(storage: Any, *args: Any) -> Any:
             raw = getattr(storage, "_untyped_storage", None)
-            if storage.dtype in WIDE_TYPES and raw is not None and raw.device.type == "mps":
+            dtype = next((arg for arg in args if isinstance(arg, torch.dtype)), storage.dtype)
+            if dtype in HELD_TYPES and raw is not None and raw.device.type == "mps":
                 cost.begin("torch.load")
                 # In place, since other tensors may share it, and the older format fills it later.
                 storage._untyped_storage = sides.mark_storage(sides.of_storage(raw), raw.cpu())
@@ -247,6 +248,7 @@ def install(patches: Patches, cost: Cost) -> Keeper:
 
         return rebuild_tensor
 
-    wrap_method(patches, _torch.TORCH._utils, "_rebuild_tensor", make_rebuild)
+    for name in ("_rebuild_tensor", "_rebuild_tensor_v3"):  # the second is for types that have no storage class
+        wrap_method(patches, _torch.TORCH._utils, name, make_rebuild)
     patches.set(devices.pretended, "holds_float64", True)
     return Keeper(cost)

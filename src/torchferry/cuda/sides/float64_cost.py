@@ -13,8 +13,8 @@ from torchferry.findings.rules import Rule
 FLOAT64_ON_CPU = Rule(
     "float64-on-cpu",
     "fallback",
-    "A GPU's float64 and complex128 keep their values, and are computed on the CPU. This is reported only if it takes "
-    "much of the time.",
+    "A GPU's float64, complex128 and float8 keep their values, and are computed on the CPU. This is reported only if "
+    "it takes much of the time.",
     "Use float32 there, or pass `--float64 narrow`, which makes all of it float32 on the GPU and changes results.",
     "float64 is computed on the CPU",
 )

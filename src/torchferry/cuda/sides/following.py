@@ -121,7 +121,7 @@ class Follower:
                 if place is None or (side is not None and place is not side):
                     break
                 side = place
-            elif kind not in _PLAIN_VALUES and (kind is not torch.dtype or value in _torch.WIDE_TYPES):
+            elif kind not in _PLAIN_VALUES and (kind is not torch.dtype or value in _torch.HELD_TYPES):
                 break
         else:
             if side is not None and not (_is_autocast_on() or (kwargs and "device" in kwargs)):

@@ -72,7 +72,7 @@ def _converted(gradient: Any, dtype: torch.dtype | None) -> Any:
     """Give a gradient its tensor's type. Autograd would too, but not move it to or from the CPU, where float64 is."""
     pair = {_type_of(gradient), dtype}
     return (
-        gradient.to(dtype) if None not in pair and len(pair & _torch.WIDE_TYPES) == 1 and len(pair) == 2 else gradient
+        gradient.to(dtype) if None not in pair and len(pair & _torch.HELD_TYPES) == 1 and len(pair) == 2 else gradient
     )
 
 

@@ -37,6 +37,13 @@ def install(patches: Patches, follower: Follower) -> None:
     wrap_method(patches, torch.Tensor, "numpy", _make_numpy)
     wrap_method(patches, torch.Tensor, "set_", _make_set)
     patches.wrap(torch.Tensor, "_make_wrapper_subclass", _make_wrapping)
+    _follow_capsules(patches)
+
+    def patch_functionalize(module: Any) -> None:
+        for name in ("_wrap_functional_tensor", "_unwrap_functional_tensor"):
+            patches.wrap(module, name, _make_keeping_the_side)
+
+    patches.when_imported("torch._functorch.eager_transforms", patch_functionalize)
 
 
 def _place_move(move: moves.Move, keeper: float64.Keeper | None) -> bool:
@@ -121,6 +128,38 @@ def _independent(data: Any, tensor: torch.Tensor) -> torch.Tensor:
     if tensor is data or not tensor.is_leaf:
         return tensor.clone()
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _make_keeping_the_side(original: Function) -> Function:
+    def convert(tensor: torch.Tensor, *args: Any) -> torch.Tensor:
+        converted, side = original(tensor, *args), sides.of(tensor)
+        return sides.mark(side, converted) if sides.is_gpu(side) else converted
+
+    return convert
+
+
+def _follow_capsules(patches: Patches) -> None:
+    """Give what is made from a DLPack capsule the side of the tensor whose memory it has."""
+    sent: dict[int, tuple[int, torch.device]] = {}  # by a capsule's id; the address tells if that was used again
+
+    def make_export(original: Function) -> Function:
+        def to_dlpack(data: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            capsule = original(data, *args, **kwargs)
+            sent[id(capsule)] = data.data_ptr(), sides.of(data)
+            return capsule
+
+        return to_dlpack
+
+    def make_import(original: Function) -> Function:
+        def from_dlpack(capsule: Any) -> torch.Tensor:
+            tensor, (address, side) = original(capsule), sent.pop(id(capsule), (0, HOST))
+            return sides.mark(side, tensor) if sides.is_gpu(side) and tensor.data_ptr() == address else tensor
+
+        return from_dlpack
+
+    for owner in (torch, _torch.TORCH.utils.dlpack):
+        patches.wrap(owner, "to_dlpack", make_export)
+    patches.wrap(_torch.C, "_from_dlpack", make_import)
 
 
 def _make_numpy(original: Function) -> Function:

@@ -12,6 +12,7 @@ from torchferry import _release, _torch
 from torchferry._patch.interceptor import Function, wrap_function
 from torchferry._patch.ledger import Patches
 from torchferry.cuda import sides
+from torchferry.cuda.sides import saved_sides
 from torchferry.cuda.target import Target
 
 # A graph cannot know its tensors' sides, so on the CPU `.cuda()` and `.cpu()` always copy.
@@ -68,10 +69,11 @@ def install(patches: Patches, target: Target) -> None:
         return create_module
 
     def make_load(original: Function) -> Function:
-        def read(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def read(f: Any, map_location: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+            """Return the module, and the device that all of it was put on, or None."""
             start = f.tell() if hasattr(f, "tell") else None
             try:
-                return original(f, target.redirect(map_location, "torch.jit.load"), *args, **kwargs)
+                return original(f, place := target.redirect(map_location, "torch.jit.load"), *args, **kwargs), place
             except RuntimeError as error:
                 # The tags are read in C++, so failing is the only way to learn of them.
                 said = str(error).lower().replace("nvidia", "cuda")
@@ -79,13 +81,14 @@ def install(patches: Patches, target: Target) -> None:
                     raise
             if start is not None:
                 f.seek(start)
-            return original(f, target.redirect("cuda", "torch.jit.load"), *args, **kwargs)
+            return original(f, place := target.redirect("cuda", "torch.jit.load"), *args, **kwargs), place
 
-        def load(*args: Any, **kwargs: Any) -> Any:
-            loaded = read(*args, **kwargs)
-            place = args[1] if len(args) > 1 else kwargs.get("map_location")
-            if (side := sides.destination(target.redirect(place, "torch.jit.load"))) and sides.is_gpu(side):
-                for tensor in (*loaded.parameters(), *loaded.buffers()):
+        def load(f: Any, map_location: Any = None, _extra_files: Any = None, *args: Any, **kwargs: Any) -> Any:
+            with saved_sides.reading_extra_files(_extra_files) as (files, indices):
+                loaded, place = read(f, map_location, files, *args, **kwargs)
+            for name, tensor in _tensors_of(loaded._c) if target.pretend else ():
+                side = target.gpu(indices[name]) if place is None and name in indices else sides.destination(place)
+                if side and sides.is_gpu(side) and sides.real_type(side) == sides.real_type(sides.real_device(tensor)):
                     sides.mark(side, tensor)
             # Modules of one class share their graphs. Inlining brings in the functions that they call.
             parts = {part._c._type().qualified_name(): part._c for part in loaded.modules()}.values()
@@ -97,6 +100,14 @@ def install(patches: Patches, target: Target) -> None:
 
         return load
 
+    def make_save(position: int, original: Function) -> Function:
+        def save(module: Any, *args: Any, **kwargs: Any) -> Any:
+            given = args[position] if len(args) > position else kwargs.pop("_extra_files", {})
+            files = {**given, **saved_sides.as_an_extra_file(_tensors_of(module))}
+            return original(module, *args[:position], _extra_files=files, **kwargs)
+
+        return save
+
     def forget_scripted_code() -> None:
         jit._recursive.concrete_type_store.type_store.clear()
         jit._state._jit_caching_layer.clear()
@@ -105,7 +116,17 @@ def install(patches: Patches, target: Target) -> None:
     wrap_function(patches, _torch.C, "_jit_script_compile", make_compile)
     wrap_function(patches, jit._recursive, "create_script_module_impl", make_module)
     wrap_function(patches, jit, "load", make_load)
+    for name, position in {"save": 1, "save_to_buffer": 0}.items() if target.pretend else ():
+        patches.wrap(_torch.C.ScriptModule, name, functools.partial(make_save, position))
     patches.on_undo(forget_scripted_code)
+
+
+def _tensors_of(module: Any, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the parameters and buffers of a module in C++, with their names."""
+    for store in (_torch.C.ParameterDict, _torch.C.BufferDict):
+        yield from ((prefix + name, value) for name, value in store(module).items() if value is not None)
+    for name, part in _torch.C.ModuleDict(module).items():
+        yield from _tensors_of(part, f"{prefix}{name}.")
 
 
 def _nodes(block: Any) -> Iterator[Any]:

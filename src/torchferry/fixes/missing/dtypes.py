@@ -63,7 +63,7 @@ FLOAT8 = Rule(
     "float8",
     "precision",
     "float8 types that MPS lacks are widened to float16. The values stay, but the tensor's bytes and `finfo` are then "
-    "float16's.",
+    "float16's. `run` keeps float8, unless it is told to narrow float64.",
     "Convert to float16 on the CPU first.",
     changes_results=True,
 )
@@ -90,7 +90,7 @@ class _Retyping:
 
     @property
     def _retype(self) -> tensors.Retype:
-        return {} if self._is_narrowing and devices.pretended.holds_float64 else self._types
+        return {} if devices.pretended.holds_float64 else self._types
 
     def install(self, patches: Patches) -> None:
         def function(owner: Any, name: str, make: Any) -> None:
