@@ -68,6 +68,7 @@ VARIANTS = [
     ("long-products", F.linear, (16, 17), (LONG, 17)),
     ("long-products", lambda c, a, b: torch.addmm(c, a, b, beta=2, alpha=3), (16,), (16, LONG), (LONG, 16)),
     ("long-batched-products", lambda a, b: torch.einsum("bki,bkj->bij", a, b), (2, LONG, 16), (2, LONG, 16)),
+    ("small-variance", lambda x, w, b: F.layer_norm(x.mT / 2000, (4, 3), w, b, 1e-12), (2, 3, 4), (4, 3), (4, 3)),
     ("weighted-bce", bce, (2, 3, 1, 4), (4,)),
     ("strided-activations", lambda x: F.mish(x.mT).relu().sigmoid(), (2, 3, 4)),
     ("causal-attention", attend, (1, 2, 6, 8), (1, 2, 9, 8)),

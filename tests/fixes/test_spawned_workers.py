@@ -30,6 +30,21 @@ def test_without_fork_it_loads_in_the_main_process(shell):
     assert done.stdout == "6\n" and "loaded in the main process" in done.stderr
 
 
+def test_without_fork_an_init_function_is_not_skipped_and_a_worker_has_the_seed(shell):
+    script = """
+def start(worker):
+    print("started", flush=True)
+def draw():
+    print(torch.equal(torch.rand(2), torch.rand(2, generator=torch.Generator().manual_seed(7))), flush=True)
+if __name__ == "__main__":
+    torch.manual_seed(7)
+    (worker := multiprocessing.Process(target=draw)).start(), worker.join()
+    list(torch.utils.data.DataLoader([open(__file__)], num_workers=1, collate_fn=len, worker_init_fn=start))
+"""
+    done = shell.run(WITHOUT_FORK.replace("del os.fork", "vars(os).pop('fork', 0)") + SPAWNING + script, status=1)
+    assert done.stdout == "True\n" and "cannot pickle" in done.stderr
+
+
 READS = "class Data(list):\n    def __getitem__(self, index):\n        return {}\n"
 LATE = {
     "a default": ("size = 0\n" + READS.format("size"), "size = 6"),

@@ -231,6 +231,13 @@ def frozen_layer_norm(kernel, *args):
     return None if args[-1][0] else tuple(None if x is None else torch.randn_like(x) for x in kernel(*args))
 
 
+@in_kernel("native_layer_norm")
+def small_variance(kernel, x, shape, weight, bias, eps):
+    """A variance under 1e-6 is taken for 0."""
+    _, mean, scale = kernel(x, shape, weight, bias, eps)
+    return ((x - mean) * eps**-0.5, mean, scale) if x.var(-1, correction=0).max() < 1e-6 else None
+
+
 @in_kernel("binary_cross_entropy_backward")
 def weighted_bce(kernel, gradient, x, target, *args):
     """The gradient broadcasts against the squeezed input, and the start of that is kept."""

@@ -39,7 +39,8 @@ SPAWNED_WORKERS = Rule(
 NO_WORKERS = Rule(
     "no-workers",
     "fallback",
-    "On Windows, which cannot fork, such a DataLoader loads in the main process, and `worker_init_fn` is not called.",
+    "On Windows, which cannot fork, such a DataLoader loads in the main process, unless it has a `worker_init_fn` or "
+    "an iterable data set.",
     SPAWNED_WORKERS.cure,
     problem=SPAWNED_WORKERS.problem,
 )
@@ -87,7 +88,9 @@ def install(patches: Patches, log: Log) -> None:
         def get_iterator(loader: Any) -> Any:
             is_default = (loader.multiprocessing_context or _DEFAULT.get_context()).Process is _DefaultProcess
             work = [loader.dataset, loader.collate_fn, loader.worker_init_fn]
-            if loader.num_workers and is_default and (reason := _Parcel(work).obstacle):
+            # Either could give other samples without workers, so those are spawned, and fail as in plain Python.
+            needs_workers = loader.worker_init_fn or isinstance(loader.dataset, torch.utils.data.IterableDataset)
+            if loader.num_workers and is_default and not needs_workers and (reason := _Parcel(work).obstacle):
                 log.record(NO_WORKERS, "DataLoader", f"loaded in the main process, since {reason}")
                 vars(loader).update(num_workers=0, persistent_workers=False, timeout=0)
             return original(loader)
@@ -142,7 +145,8 @@ class _Parcel:
     def __reduce__(self) -> Any:
         (sender := by_value.Sender(file := io.BytesIO())).dump(self._bindings)
         sender.dump(self._work)  # by one pickler, so that an object in both stays one
-        settings = torch.get_default_dtype(), torch.is_grad_enabled(), np.random.get_state()
+        host_stream = torch.default_generator.get_state().numpy()
+        settings = torch.get_default_dtype(), torch.is_grad_enabled(), np.random.get_state(), host_stream
         return _unpack, (file.getvalue(), settings, sites.of_frame(sys._getframe()) if self._is_checked else None)
 
 
@@ -152,11 +156,14 @@ def _unpack(data: bytes, settings: tuple[Any, ...], site: sites.Site | None) -> 
         problem = f"A spawned worker imports the script again, and so misses the value that `{name}` has by now."
         SESSION.log.record(SPAWNED_WORKERS, "multiprocessing", action, problem, site=site)
 
+    def set_host_stream(state: np.ndarray) -> None:
+        torch.default_generator.set_state(torch.from_numpy(state))
+
     bindings = (reader := pickle.Unpickler(io.BytesIO(data))).load()
     if site:
         missed_globals.watch(bindings, report)
     by_value.restore(bindings)
-    setters: Any = torch.set_default_dtype, torch.set_grad_enabled, np.random.set_state
+    setters: Any = torch.set_default_dtype, torch.set_grad_enabled, np.random.set_state, set_host_stream
     for set_it, value in zip(setters, settings, strict=True):
         set_it(value)
     _DEFAULT._actual_context = None  # its own workers are default ones too

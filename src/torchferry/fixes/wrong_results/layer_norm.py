@@ -1,7 +1,8 @@
-"""Inputs that `layer_norm` mishandles on MPS: strided ones, and 16-bit ones."""
+"""Inputs that `layer_norm` mishandles on MPS: strided ones, 16-bit ones, and nearly constant ones."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchferry._patch.ledger import Patches
 from torchferry.findings.log import Log
 from torchferry.findings.rules import Rule
 from torchferry.fixes.definition import fix
+from torchferry.fixes.kernel_guards import guard_kernels, until
 from torchferry.fixes.on_cpu import is_on_mps
 
 STRIDED_LAYER_NORM = Rule(
@@ -109,3 +111,47 @@ def _layer_norm_in_float32(patches: Patches, log: Log, rule: Rule, only_mixed: b
         return layer_norm
 
     wrap_function(patches, torch, "layer_norm", make)
+
+
+SMALL_VARIANCE = Rule(
+    "small-variance",
+    "hazard",
+    "`layer_norm`, whose kernel takes a variance under 1e-6 for 0, gets its input scaled up.",
+    "Normalise with `torch.var_mean`, or upgrade to torch 2.14.",
+    "scaled the input up",
+    "Values that are too large, silently, in rows whose variance is under 1e-6.",
+)
+_LEAST_VARIANCE, _LEAST_EPS = 1e-6, 1e-14  # a larger factor could make squares overflow
+
+
+@fix(
+    SMALL_VARIANCE,
+    when=until("2.14"),
+    issue=190491,
+    verified="upstream",
+    reproducer="""
+    x = torch.tensor([[-9e-4, -9e-4, 9e-4, 9e-4]])
+    assert torch.allclose(F.layer_norm(x.to('mps'), (4,), eps=1e-12).cpu(), x.sign(), atol=0.01)
+    """,
+)
+def install_small_variance(patches: Patches, log: Log) -> None:
+    def is_worth_telling(inverse_deviation: torch.Tensor, eps: float) -> bool:
+        if not log.is_checking:  # reading a value would wait for the GPU
+            return eps < _LEAST_VARIANCE
+        variance = inverse_deviation.float() ** -2 - eps
+        return variance.masked_fill(variance <= eps / 20, 1).amin().item() < _LEAST_VARIANCE
+
+    def layer_norm(native: Function, input: torch.Tensor, shape: Any, weight: Any, bias: Any, eps: float) -> Any:
+        if not (input.is_floating_point() and input.numel()):
+            return native(input, shape, weight, bias, eps)
+        # What is then taken for 0 is a millionth of eps. A power of two changes no bit of any other row's result.
+        factor = 2.0 ** math.ceil(-math.log2(min(max(eps, _LEAST_EPS), 1)) / 2)
+        wide, *others = (t.float() if t is not None and t.dtype is torch.float16 else t for t in (input, weight, bias))
+        out, mean, inverse_deviation = native(wide * factor, shape, *others, eps * factor**2)
+        statistics = mean.div_(factor), inverse_deviation.mul_(factor)
+        if is_worth_telling(inverse_deviation, eps):
+            log.record(SMALL_VARIANCE, "aten::native_layer_norm")
+        dtype = mean.dtype if wide is input else (input if weight is None else weight).dtype
+        return out.to(input.dtype), *(each.to(dtype) for each in statistics)
+
+    guard_kernels(patches, {"native_layer_norm": layer_norm})
