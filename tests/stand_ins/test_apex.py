@@ -403,3 +403,9 @@ def test_ranks_agree_with_one_process_on_the_whole_batch(shell, flags):
     starts = [f"RANK={rank} WORLD_SIZE=2 python script.py &" for rank in range(2)]  # quicker than torchrun
     done = shell.ferry("run", flags, "sh", "-c", " ".join([*starts, "wait"]))
     assert done.stdout.count("agreed") == 2, done.stderr
+
+
+def test_lamb_leaves_its_update_in_the_gradients(apex):
+    (weight := nn.Parameter(torch.ones(2).cuda())).grad = torch.tensor([0.5, -0.25]).cuda()
+    apex.optimizers.FusedLAMB([weight], weight_decay=0.5).step()
+    assert weight.grad.tolist() == pytest.approx([1.5, -0.5], abs=1e-4)

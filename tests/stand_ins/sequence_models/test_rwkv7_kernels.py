@@ -52,6 +52,7 @@ def test_the_recurrence(real, length):
     def joined(ops):
         def forward(*inputs):
             ops.forward(*inputs, y := torch.empty_like(inputs[0]), *(workspace := torch.empty(2, 1).cuda()))
+            assert all(each.isnan().all() for each in workspace)
             return [y], workspace
 
         def backward(grads, inputs, workspace):

@@ -94,6 +94,6 @@ PACKAGE = Package(
     "fails in a float32 layer; `--precision fp32` avoids that. O2 and O3 use float16 as a script's own `.half()` does. "
     "`DistributedDataParallel` reduces once the backward pass is over, and refuses `retain_allreduce_buffers`, "
     "`allreduce_communicators` and `prof`. Options that only trade time or memory, such as `message_size` and "
-    "`memory_efficient`, save none. `FusedLAMB` does not overwrite the gradients with its update. "
+    "`memory_efficient`, save none. "
     "`multi_tensor_applier.available` is false, because `amp_C` is not supplied.",
 )

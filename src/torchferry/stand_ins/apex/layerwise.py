@@ -40,6 +40,7 @@ class FusedLAMB(FusedOptimizer):
                 gradient, moments = widened(parameter.grad) / excess, self._state_of(parameter, *MOMENTS)
                 with in_float32(parameter) as (weight,):
                     direction = adam_direction(group, corrections, gradient, weight, moments, bool(self.adam_w_mode))
+                    parameter.grad.copy_(direction)  # the kernel keeps it there, where a script may read it
                     if self.use_nvlamb or group["weight_decay"]:
                         size, length = weight.norm(), direction.norm()
                         direction.mul_((size / length).masked_fill_((size == 0) | (length == 0), 1))

@@ -47,6 +47,8 @@ def _scan(formula: Function, names: str) -> dict[str, Function]:
 
     def forward(*given: Tensor) -> None:
         given[6].copy_(_values(formula, given[:6])[0])
+        for workspace in given[7:]:
+            workspace.fill_(math.nan)  # or a script that read a state from it would get plausible garbage
 
     def backward(*given: Tensor) -> None:
         for out, grad in zip(given[9:], _gradients(formula, given[:6], given[6:7]), strict=True):
