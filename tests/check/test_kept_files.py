@@ -3,10 +3,14 @@
 import os
 import random
 import signal
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+
+from torchferry.launch.keeping import system_calls
 
 pytestmark = [pytest.mark.mps, pytest.mark.skipif(os.name == "nt", reason="needs links and signals")]
 
@@ -150,3 +154,23 @@ def test_however_it_is_stopped_nothing_outlives_it_and_nothing_is_changed(shell,
     wait_until((work / "a").exists, 20 * (number == signal.SIGKILL))
     assert not [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
     assert state_of(work) == before and (shell.folder / script).read_text() == source
+
+
+def has_notifications():
+    if not (machine := sys.platform == "linux" and system_calls._MACHINES.get(os.uname().machine)):
+        return False
+    with ThreadPoolExecutor(1) as thread:  # the filter ends with it
+        listener = thread.submit(system_calls._install_filter, {}, *machine[1:]).result()
+    return listener >= 0 and not os.close(listener)
+
+
+def test_a_shells_own_changes_are_undone_and_its_failed_step_counts(shell, work):
+    if not has_notifications():
+        pytest.skip("needs seccomp's notifications")
+    before = state_of(work)
+    shell.write("raise SystemExit(3)", "prepare.py")
+    commands = """set -e; cd work; rm -r data; echo x > a; echo x >> b; mv c d; cp e f; sed -i s/u/x/ g; mv runs old
+        rm -r old; ln -sf h i; test "$(cat a)" = x; test ! -e data; python ../prepare.py | cat; echo went on"""
+    done = shell.ferry("check", "bash", "-c", commands, status=2)
+    assert "went on" in done.stdout and "prepare.py` exited with status 3" in done.stderr
+    assert state_of(work) == before

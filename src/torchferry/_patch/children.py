@@ -17,6 +17,8 @@ REAL_GPU = "real-gpu"  # its value where a GPU was to be simulated, and the mach
 BOOT_VARIABLE = "TORCHFERRY_BOOT"  # the boot folder, for torchferry.pth to put back where PYTHONPATH was replaced
 LEDGER_VARIABLE = "TORCHFERRY_LEDGER"  # where `check` keeps the files that the program changes
 ROLL_VARIABLE = "TORCHFERRY_ROLL"  # where a process signs in, if a command is watching for those that it misses
+# A file there has a Python's arguments and then, once it has ended, its exit status.
+STATUS_SUFFIX, BEFORE_THE_STATUS = ".status", b"\nstatus: "
 
 _BOOT_FOLDER = os.path.join(PACKAGE_FOLDER, "_boot")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torchferry._patch.children import JOB_VARIABLE
@@ -48,9 +48,9 @@ class Job(NamedTuple):
         return cls(Journal.create(), os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), **settings)
 
 
-def inherited() -> list[Job]:
-    """Return the jobs that this process was started in, outermost first."""
-    settings = map(json.loads, os.environ.get(JOB_VARIABLE, "").splitlines())
+def inherited(variables: Mapping[str, str] = os.environ) -> list[Job]:
+    """Return the jobs that a process with these variables is started in, outermost first."""
+    settings = map(json.loads, variables.get(JOB_VARIABLE, "").splitlines())
     return [Job(**{**fields, "journal": Journal(*fields["journal"])}) for fields in settings]
 
 

@@ -17,7 +17,7 @@ from torchferry.errors import TorchferryError
 from torchferry.findings import callsite
 from torchferry.launch import hardware
 from torchferry.launch import job as jobs
-from torchferry.launch.child import own_project, termination, tracebacks
+from torchferry.launch.child import exit_status, own_project, termination, tracebacks
 from torchferry.stand_ins import options
 from torchferry.stand_ins.importing import finder
 
@@ -122,6 +122,7 @@ def _join_jobs(patches: Patches) -> None:
         from torchferry.launch.checking import drafts, idle_gpu, own_files, workers
 
         callsite.adopt([*project, *(package for job in inherited for package in job.own)])
+        exit_status.install()
         drafts.install(patches, checks[-1].drafts)
         if checks[-1].device == "mps" and not checks[-1].is_rehearsal:
             idle_gpu.install(patches)

@@ -34,7 +34,7 @@ _H5PY_MODES = {"w": _EMPTIES, "a": _UPDATES, "r+": _UPDATES, "x": os.O_EXCL | _U
 
 def install(patches: Patches, folder: str, ours: list[str]) -> None:
     """Guard every path from now on, but for the folders that are `ours`."""
-    guard = _Guard(Ledger(folder), tuple(os.path.realpath(each) + os.sep for each in ours if each))
+    guard = Guard(Ledger(folder), ours)
     events: dict[str, Callable[..., object]] = {
         "open": lambda path, mode, flags: guard.before_opening(path, flags),
         "os.truncate": lambda path, size: guard.before_opening(path, _UPDATES if size else _EMPTIES),
@@ -72,7 +72,7 @@ def install(patches: Patches, folder: str, ours: list[str]) -> None:
     patches.wrap(os, "open", _make_open_by_full_path)
 
 
-def _before_writing(guard: _Guard, position: int, name: str, /, *args: Any, **kwargs: Any) -> None:
+def _before_writing(guard: Guard, position: int, name: str, /, *args: Any, **kwargs: Any) -> None:
     guard.before_opening(args[position] if len(args) > position else kwargs.get(name), _EMPTIES)
 
 
@@ -117,9 +117,9 @@ def _full(path: Any, folder: int | None = None) -> str:
     return os.path.join(os.fsdecode(start), os.fsdecode(path))
 
 
-class _Guard:
-    def __init__(self, ledger: Ledger, ours: tuple[str, ...]) -> None:
-        self._ledger, self._ours = ledger, ours
+class Guard:
+    def __init__(self, ledger: Ledger, ours: list[str]) -> None:
+        self._ledger, self._ours = ledger, tuple(os.path.realpath(each) + os.sep for each in ours if each)
         self.after_fork()
 
     def after_fork(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import json
 import os
@@ -30,6 +31,8 @@ class Ledger:
         # The name of a folder for links on another file system, which a hard link cannot leave.
         self.annex = "." + os.path.basename(folder)
         self._file, self._read_to = os.path.join(folder, "ledger.jsonl"), 0
+        self._holder_file = os.path.join(folder, "holder")
+        self.own_files = self._file, self._holder_file
         self._stores: dict[str, str] = {}  # for each folder of the user's, where its files' links went
 
     @contextlib.contextmanager
@@ -38,7 +41,9 @@ class Ledger:
         with open(self._file, "a+b", buffering=0) as self._stream:
             if sys.platform != "win32":
                 fcntl.flock(self._stream, fcntl.LOCK_EX)
+            holder = os.open(self._holder_file, os.O_WRONLY | os.O_CREAT)
             try:
+                os.write(holder, _thread.get_native_id().to_bytes(8, "little"))
                 self._stream.seek(self._read_to)
                 for line in self._stream.read().splitlines(keepends=True):
                     with contextlib.suppress(ValueError):  # its writer was killed, and so changed nothing
@@ -47,8 +52,16 @@ class Ledger:
                     self._read_to += len(line)
                 yield
             finally:
+                os.ftruncate(holder, 0)
+                os.close(holder)
                 if sys.platform != "win32":
                     fcntl.flock(self._stream, fcntl.LOCK_UN)  # a fork in another thread may have shared the lock
+
+    def holder(self) -> int:
+        """Return the system's number for the thread that holds the lock, whose changes are the ledger's own, or 0."""
+        with contextlib.suppress(FileNotFoundError), open(self._holder_file, "rb") as file:
+            return int.from_bytes(file.read(), "little")
+        return 0
 
     def note(self, path: str) -> Entry:
         """Return what a path held at the start. If it is not noted yet, that is what it holds now."""

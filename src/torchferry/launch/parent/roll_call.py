@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+from torchferry._patch import children
 from torchferry.findings.reports import plain
 from torchferry.launch.parent import processes
 from torchferry.launch.reporting import summary
@@ -36,6 +37,16 @@ class RollCall:
         for name in os.listdir(self._folder) if self._folder.is_dir() else ():
             if name.endswith(".too-old") and name not in self.unreached:  # it has said so itself
                 self.unreached.append(name)
+
+    def status_of_a_failed_step(self) -> int:
+        """Name a Python that has failed under a checked command, and return its status. Return 0 if none has."""
+        for file in sorted(self._folder.glob(f"*{children.STATUS_SUFFIX}")):
+            arguments, _, statuses = file.read_bytes().rpartition(children.BEFORE_THE_STATUS)
+            if any(statuses[-1:]):  # any earlier one is that of a fork
+                step = plain(os.fsdecode(arguments))[:_MOST_CHARACTERS]
+                summary.say(f"`{step}` exited with status {statuses[-1]}, and the command went on.", on_a_new_line=True)
+                return statuses[-1]
+        return 0
 
     def _name(self, command: str) -> None:
         if command not in self.unreached and not command.endswith((" -V", " --version")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import signal
@@ -15,10 +16,13 @@ from typing import Any, NamedTuple
 
 from torchferry._patch import children
 from torchferry.errors import TorchferryError
+from torchferry.launch import job as jobs
+from torchferry.launch.keeping import system_calls
 from torchferry.launch.parent import processes, shims
 from torchferry.launch.parent.group_witness import GroupWitness
 from torchferry.launch.parent.program import Program
 from torchferry.launch.parent.roll_call import RollCall
+from torchferry.launch.reporting import summary
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _SECONDS_FOR_ORPHANS = 10
@@ -50,9 +54,11 @@ def run(
         elif program.request:
             raise TorchferryError("cannot stand in for Slurm's commands. Set TMPDIR to a writable folder.")
         roll_call = RollCall(folder)
-        with (_ended_by_signals if is_a_trial else _forwarding_signals)(
-            lambda: _start(program.command, environment, {**streams, "cwd": program.folder})
-        ) as child:
+        start = functools.partial(_start, program.command, environment, {**streams, "cwd": program.folder})
+        if kept := variables.get(children.LEDGER_VARIABLE):
+            ours = [*rolls.split(os.pathsep), *(job.journal.folder for job in jobs.inherited(environment))]
+            start = functools.partial(system_calls.watching, start, kept, ours, summary.say)
+        with (_ended_by_signals if is_a_trial else _forwarding_signals)(start) as child:
             pause = 0.05
             while _is_running_after(pause, child):
                 if os.path.isdir(folder):
@@ -60,7 +66,8 @@ def run(
                 pause = min(pause * 1.1, 1)
         if os.path.isdir(folder):
             roll_call.take([])
-        return Outcome(child.returncode, not roll_call.unreached)
+        status = child.returncode or (roll_call.status_of_a_failed_step() if folder else 0)
+        return Outcome(status, not roll_call.unreached)
 
 
 def _start(command: list[str], environment: dict[str, str], streams: dict[str, Any]) -> subprocess.Popen[bytes]:
