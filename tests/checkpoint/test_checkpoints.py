@@ -283,7 +283,8 @@ def test_what_quantized_layers_leave_out_of_their_state_dict_resumes(tmp_path):
 
     batch = torch.quantize_per_tensor(torch.tensor([[-2.0, -1, 3]]), 0.1, 100, torch.quint8)
     ferry.Checkpoints(tmp_path, model=(saved := build(0.5))).save(1)
-    assert (other := build(0.9))(batch).dequantize().tolist() != saved(batch).dequantize().tolist()
+    other = build(0.9)
+    assert other(batch).dequantize().tolist() != saved(batch).dequantize().tolist()
     ferry.Checkpoints(tmp_path, model=other).restore()
     assert other(batch).dequantize().tolist() == saved(batch).dequantize().tolist()
     with pytest.raises(errors.CheckpointMismatchError, match="shape differs for 0.weight"):

@@ -19,6 +19,7 @@ from torchferry.errors import DamagedCheckpointError
 
 Progress = Callable[[int], object]  # called with the number of bytes done since the last call
 
+PAGE_BYTES = 1 << 12  # a smaller read gains nothing from advice, or from being made in place
 _BUFFERED_BYTES = 1 << 20  # smaller writes are joined
 _CACHED_BYTES = 1 << 21  # checksum this much at a time, while it is still in the processor's cache
 _WRITTEN_AT_ONCE = 1 << 23
@@ -179,14 +180,15 @@ class Source(io.RawIOBase):
 
     def read_into(self, offset: int, memory: memoryview) -> int:
         """Fill `memory`, and return its CRC-32."""
-        self.require(offset, len(memory))
-        pages.prefer_huge(memory)
-        if len(memory) >= _SPLIT_BYTES and self.is_thread_safe:
-            checksum = self._fill_in_parallel(offset, memory)
+        self.require(offset, count := len(memory))
+        if count < PAGE_BYTES and len(data := self.read_at(offset, count)) == count:
+            memory[:], checksum = data, crc32(data)
         else:
-            checksum = self._fill(offset, memory)
+            pages.prefer_huge(memory)
+            is_split = count >= _SPLIT_BYTES and self.is_thread_safe
+            checksum = self._fill_in_parallel(offset, memory) if is_split else self._fill(offset, memory)
         if self._progress:
-            self._progress(len(memory))
+            self._progress(count)
         return checksum
 
     def checksum(self, offset: int, count: int) -> int:

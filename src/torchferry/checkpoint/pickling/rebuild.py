@@ -40,6 +40,7 @@ STORAGE_TYPES = {
     }.items()
 }
 QUANTIZED_AS = {torch.quint8: torch.uint8, torch.qint8: torch.int8, torch.qint32: torch.int32}
+_PLAIN_TYPES = set(STORAGE_TYPES.values()) - QUANTIZED_AS.keys() - tensors.NARROWED.keys()
 
 _TOO_EXPANDED = "it holds an expanded tensor whose copy would be far larger than the file"
 _THREADED_BYTES = 1 << 16  # smaller reads would only contend for the interpreter's lock
@@ -96,6 +97,8 @@ class Builder:
     def __init__(self, device: torch.device | None) -> None:
         self.device = device
         self.retype = tensors.retype_for(device) if device else {}
+        # Under the redirect, even a move within the CPU can copy.
+        self._stays_on_host = device == CPU and (probe := torch.empty(1, device=CPU)).to(device) is probe
         self.origins: dict[int, Origin] = {}
         self.damaged: set[Stored] = set()
         self._overflowed: set[Stored] = set()
@@ -137,6 +140,11 @@ class Builder:
             offset += start // width
         if self.device is None:
             tensor = torch.empty_strided(size, stride, dtype=dtype, device="meta")
+        elif self._is_plain(stored, dtype) and not (offset or conj or neg) and end * width == stored.nbytes:
+            # Its own allocation can be the storage, which spares three calls of torch's.
+            tensor = torch.empty_strided(size, stride, dtype=dtype, device=CPU)
+            self._read(stored, tensor)
+            stored.placed[None] = _torch.untyped_storage(tensor)
         else:
             tensor = torch.empty(0, dtype=self.retype.get(dtype, dtype), device=self.device)
             tensor.set_(self._storage(stored, dtype), offset, size, stride)
@@ -201,6 +209,10 @@ class Builder:
     def named_origins(self, root: Any) -> list[tuple[nests.Path, Origin]]:
         return [(path, self.origins[id(t)]) for path, t in tensors.named_tensors(root) if id(t) in self.origins]
 
+    def _is_plain(self, stored: Stored, dtype: torch.dtype) -> bool:
+        """Return whether a storage is tiny, has not been read yet, and stays on the host as it is."""
+        return self._stays_on_host and stored.nbytes < raw.PAGE_BYTES and not stored.placed and dtype in _PLAIN_TYPES
+
     def _storage(self, stored: Stored, dtype: torch.dtype) -> Any:
         """Return the storage for a run of bytes, on the device and in a type that it has. Each is read once."""
         # Each goes to the device as soon as it is read, so the host holds only one at a time.
@@ -208,9 +220,7 @@ class Builder:
         real = _real_part(dtype) if dtype in self.retype or is_held else None
         if real not in stored.placed:
             data = torch.empty(stored.nbytes, dtype=torch.uint8, device=CPU)
-            may_wait = stored.nbytes >= _THREADED_BYTES and real is None and self.device == CPU
-            # Under the redirect, even a move within the CPU can copy.
-            if may_wait and self._unread is not None and data.to(self.device) is data:
+            if stored.nbytes >= _THREADED_BYTES and real is None and self._stays_on_host and self._unread is not None:
                 self._unread.append((stored, data))
             else:
                 self._read(stored, data)

@@ -10,6 +10,7 @@ import struct
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from pickle import BINGET, BININT1, BINUNICODE, LONG_BINPUT, STOP, TUPLE1
 from typing import Any, ClassVar
 
 import numpy as np
@@ -102,13 +103,19 @@ class Unpickler(_PythonUnpickler):  # type: ignore[misc]
         self.metastack: list[list[Any]] = []
         self.stack: list[Any] = []
         self.append = self.stack.append
-        read, usual, memo = self.read, self._usual, self.memo
-        while (instruction := read(1)) != pickle.STOP:
-            # A third of all instructions use the memo, so the two commonest are spared a call.
-            if instruction == pickle.LONG_BINPUT:
-                memo[int.from_bytes(read(4), "little")] = self.stack[-1]
-            elif instruction == pickle.BINGET:
-                self.append(memo[read(1)[0]])
+        read, usual, memo, number = self.read, self._usual, self.memo, int.from_bytes
+        # A tensor takes 29 instructions, and a call for each of the commonest would be a fifth of a tiny one's time.
+        while (instruction := read(1)) != STOP:
+            if instruction == LONG_BINPUT:
+                memo[number(read(4), "little")] = self.stack[-1]
+            elif instruction == BINGET:
+                self.stack.append(memo[read(1)[0]])
+            elif instruction == BININT1:
+                self.stack.append(read(1)[0])
+            elif instruction == BINUNICODE:
+                self.stack.append(read(number(read(4), "little")).decode("utf-8", "surrogatepass"))
+            elif instruction == TUPLE1:
+                self.stack[-1] = (self.stack[-1],)
             elif instruction in usual:
                 usual[instruction](self)
             elif instruction:
