@@ -2,16 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 EXTRAS := $(abspath $(VENV))/cuda-packages
+GUIDES := $(abspath $(VENV))/guides
 LOCK := requirements/lock.txt
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 IS_NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 10))'
 REDIRECT_TESTS := $(patsubst %,tests/cuda/test_%.py,redirect moves tensor_device as_on_a_gpu seeds cuda_autocast files_that_name_cuda) tests/cuda/kernels
 GPU_TESTS := tests/amp tests/devices tests/export tests/tensors tests/checkpoint/test_checkpoints.py tests/cuda/test_as_on_a_gpu.py \
-	tests/simulator/test_gpu_training.py tests/simulator/test_gpu_failures.py
+	tests/simulator/test_gpu_training.py tests/simulator/test_gpu_failures.py \
+	tests/check/test_rule_examples.py tests/project/test_error_page.py
 PACKAGE_TESTS := tests/stand_ins/test_triton.py tests/cuda/test_quantized_and_zero.py tests/stand_ins/sequence_models/test_fla_modules.py \
 	tests/cuda/test_cuda_graphs.py::test_a_triton_kernel_is_replayed
 
-.PHONY: demo test test-all lint mac-build matrix lock benchmarks
+.PHONY: demo test test-all lint mac-build guides matrix lock benchmarks
 
 demo: $(VENV)/.runtime
 	$(BIN)/torchferry run examples/cuda_training.py
@@ -42,6 +44,16 @@ mac-build: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --target "$(VENV)/mac-build" ziglang
 	$(BIN)/pip download --quiet --no-deps --dest "$(VENV)/mac-build" --platform macosx_14_0_arm64 --only-binary :all: -r requirements/torch.txt
 	PYTHONPATH="$(VENV)/mac-build" $(BIN)/python tests/support/mac_build.py "$(VENV)"/mac-build/torch-*.whl
+
+# Each guide in two new environments: one installs a wheel, and the other the last commit by its git URL.
+guides: $(VENV)/.development
+	rm -rf "$(GUIDES)"
+	$(BIN)/python -m build --wheel --outdir "$(GUIDES)" .
+	for source in "$(GUIDES)"/*.whl "git+file://$(CURDIR)"; do \
+		$(BIN)/python -m venv --clear "$(GUIDES)/environment" && \
+		"$(GUIDES)/environment/bin/pip" install --quiet -r requirements/torch.txt "$$source" && \
+		GUIDES_ENVIRONMENT="$(GUIDES)/environment" $(BIN)/pytest tests/project/test_guides.py || exit 1; \
+	done
 
 matrix: $(VENV)/.development
 	$(BIN)/nox $(if $(TORCH),-s "tests($(TORCH))")

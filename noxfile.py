@@ -46,6 +46,7 @@ def vision(session: nox.Session) -> None:
     """The tests that reach torchvision, which has no build for the CPU-only torch 2.13.0."""
     session.install("torch==2.14.1", "torchvision==0.29.1", "-r", "requirements/tests.txt", "-e", ".")
     files = (
+        "tests/check/test_rule_examples.py",
         "tests/legacy",
         "tests/fixes/test_fixes.py",
         "tests/simulator/test_limits.py",
