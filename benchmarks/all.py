@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 NAMES = """runner sizes attention mamba linear_loss graphs simulator simulator_cuda estimate published_peaks scaler
-    checkpoints fidelity fidelity_cuda"""
+    checkpoints runs fidelity fidelity_cuda"""
 
 failed = False
 for name in NAMES.split():

@@ -4,6 +4,7 @@
 
 Run the same command again to resume, on this device or another. A `.pt` output has the Stable Diffusion web UI's
 layout and a `.safetensors` one has diffusers'. Needs diffusers, transformers, pillow and tqdm.
+It has run only on a tiny pipeline with random weights, and never on Stable Diffusion's own.
 """
 
 import argparse

@@ -22,6 +22,12 @@ def samplers_in(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None)
 
 
+def is_torchdatas_own(sampler: Any) -> bool:
+    """Return whether a sampler is a loader's default, which draws from no global generator."""
+    kinds = map(type, samplers_in(sampler))
+    return all(kind is torch.utils.data.SequentialSampler or kind.__module__.startswith("torchdata.") for kind in kinds)
+
+
 def epochs_of(sampler: Any) -> list[int | None]:
     """Return what `set_epoch` gave the sampler, and each that it wraps."""
     found = (getattr(each, "epoch", None) for each in samplers_in(sampler))
@@ -55,7 +61,9 @@ class _Pass:
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self._generators = generators.default() | generators.held_by(sampler=sampler)
+        self._generators = generators.held_by(sampler=sampler)
+        if not is_torchdatas_own(sampler):  # watching these takes as long as loading a tiny batch
+            self._generators |= generators.default()
         self._start({})
 
     def __iter__(self) -> _Pass:
@@ -112,5 +120,5 @@ def _plain(indices: Any) -> Any:
     if type(indices) in nests.ATOMS:
         return indices
     if isinstance(indices, list | tuple):
-        return [_plain(index) for index in indices]
+        return [index if type(index) is int else _plain(index) for index in indices]
     return indices.tolist() if isinstance(indices, torch.Tensor | np.ndarray | np.generic) else None

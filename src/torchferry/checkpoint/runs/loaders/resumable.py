@@ -7,7 +7,7 @@ import copy
 import sys
 from typing import Any, NoReturn
 
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset
 
 from torchferry._files.explaining import with_cure
 from torchferry.checkpoint.runs.loaders import generators, order, workers
@@ -37,7 +37,9 @@ class ResumableLoader:
     """Makes a `StatefulDataLoader`'s iterators, so that their state is complete. It changes no order and no draw."""
 
     def __init__(self, name: str, loader: Any) -> None:
-        if loader.num_workers and not getattr(loader, "in_order", True):
+        if not hasattr(loader, "in_order"):
+            _refuse(f"{name} is from a torchdata before 0.11, which resumes in another order", "Upgrade torchdata")
+        if loader.num_workers and not loader.in_order:
             _refuse(f"{name} has in_order=False, so its order cannot be repeated", "Leave in_order at True")
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         if self._is_iterable and not (has_state(loader.dataset) or has_state(iter(loader.dataset))):
@@ -50,7 +52,7 @@ class ResumableLoader:
         self._pending_is_replayed = False
         self.may_drop = False  # whether to start a new epoch if the saved one cannot be repeated
         self._unwatched = None  # an iterator from before this, of which torchdata's state is not enough
-        if loader.num_workers or not (self._is_iterable or _is_torchdatas_own(self._sampler)):
+        if loader.num_workers or not (self._is_iterable or order.is_torchdatas_own(self._sampler)):
             self._unwatched, loader._iterator = loader._iterator, None
             loader._initial_iter_for_state_dict = False
         loader._get_iterator = self._make_iterator
@@ -134,12 +136,6 @@ class ResumableLoader:
             generators.restore(everything, before)
         loader.next_iter_state = None
         return self._make_iterator() if iterator is None else iterator
-
-
-def _is_torchdatas_own(sampler: Any) -> bool:
-    """Return whether torchdata's state alone resumes a sampler."""
-    parts = [type(each) for each in order.samplers_in(sampler)]
-    return all(kind is SequentialSampler or kind.__module__.startswith("torchdata.") for kind in parts)
 
 
 def _refuse_stale() -> NoReturn:
