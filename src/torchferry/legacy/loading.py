@@ -85,7 +85,6 @@ def _is_forced() -> bool:
 
 
 def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any:
-    from torchferry import tensors
     from torchferry.checkpoint import files, inspection
     from torchferry.checkpoint.pickling import stock_layers
     from torchferry.checkpoint.pickling.allowlist import AllowedNames
@@ -93,32 +92,34 @@ def _read(log: Log, file: Any, map_location: Any, allowed: Sequence[str]) -> Any
 
     restore = torch.serialization._get_restore_location(map_location)
 
-    places: dict[int, torch.device] = {}  # by the tag's id, since equal tags may stand for different sides
+    places: dict[int, Builder] = {}  # by the tag's id, since equal tags may stand for different sides
 
-    def device_for(tag: str) -> torch.device:
+    def builder_for(tag: str) -> Builder:
         if id(tag) not in places:
-            places[id(tag)] = _device_of(restore(torch.UntypedStorage(1), tag))
+            places[id(tag)] = Builder(_device_of(restore(torch.UntypedStorage(1), tag)))
         return places[id(tag)]
 
     class ByTag(Builder):
         """Puts each tensor where `map_location` sends the device that it was saved on."""
 
         def tensor(self, stored: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> torch.Tensor:
-            self.device = device_for(stored.tag)
-            self.retype = tensors.retype_for(self.device)
+            self._place_like(builder_for(stored.tag))
             if dtype in self.retype:
                 old, new = _torch.dtype_name(dtype), _torch.dtype_name(self.retype[dtype])
                 log.record(CATALOGUE["float8" if "float8" in old else "float64"], "torch.load", f"{old} -> {new}")
             try:
                 return super().tensor(stored, dtype, *args, **kwargs)
             finally:
-                self.device, self.retype = host, {}
+                self._place_like(host)
 
-    host, start = torch.device("cpu"), file.tell() if hasattr(file, "tell") else None
+        def _place_like(self, other: Builder) -> None:
+            self.device, self.retype, self._stays_on_host = other.device, other.retype, other._stays_on_host
+
+    host, start = Builder(torch.device("cpu")), file.tell() if hasattr(file, "tell") else None
     safe = [entry[0] if isinstance(entry, tuple) else entry for entry in torch.serialization.get_safe_globals()]
     trusted = AllowedNames([*allowed, *(entry for entry in safe if hasattr(entry, "__qualname__"))], with_layers=True)
     try:
-        return files.read(file, ByTag(host), trusted).obj
+        return files.read(file, ByTag(host.device), trusted).obj
     except UnsafeCheckpointError as error:
         if not error.name:
             raise pickle.UnpicklingError(f"Weights only load failed: {error}") from None
