@@ -376,7 +376,7 @@ def test_it_prunes_only_its_own_files_and_only_after_success(tmp_path):
     run.scheduler.unsavable = object()
     with pytest.raises(errors.UnsavableError, match="scheduler.unsavable"):
         run.checkpoints.save(12)
-    assert sorted(os.listdir(tmp_path)) == expected
+    assert sorted(os.listdir(tmp_path)) == ["abandoned.json", *expected]
 
 
 def test_bad_arguments_are_named(tmp_path):

@@ -1,7 +1,9 @@
 """A resumed loader gives the samples and the random draws of one that was never stopped, nor given to Checkpoints."""
 
+import copy
 import random
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -26,6 +28,28 @@ class Augmented(data.Dataset):
     def __getitem__(self, index):
         own = self.transforms[0]["own"].random()
         return torch.tensor([int(index), random.random(), np.random.rand(), torch.rand(1).item(), own])
+
+
+MODULE_LEVEL = np.random.default_rng()
+
+
+class Scattered(Augmented):
+    """It draws from a generator in each place where one can be."""
+
+    of_the_class, lazy = random.Random(), None
+
+    def __init__(self):
+        seed = random.getrandbits(32)
+        MODULE_LEVEL.bit_generator.state = np.random.PCG64(seed).state
+        self.of_the_class.seed(seed)
+        enclosed = torch.Generator().manual_seed(seed)
+        self.draws = [lambda: torch.rand(1, generator=enclosed).item(), np.random.RandomState(seed).rand]
+
+    def __getitem__(self, index):
+        if self.lazy is None:
+            self.lazy = np.random.default_rng(random.getrandbits(32))
+        own = (self.lazy.random(), MODULE_LEVEL.random(), self.of_the_class.random())
+        return torch.tensor([*own, *(draw() for draw in self.draws)])
 
 
 class Stream(data.IterableDataset):
@@ -62,6 +86,7 @@ ORDERS = {
     "stateful": lambda: {"sampler": stateful.sampler.StatefulDistributedSampler(range(SIZE), 1, 0)},
     "buckets": lambda: {"batch_sampler": Buckets(), "batch_size": 1},
     "rare snapshots": lambda: {"shuffle": True, "snapshot_every_n_steps": 3},
+    "scattered": lambda: {"dataset": Scattered()},
     "stream": lambda: {"dataset": Stream()},
 }
 FORKED = {"num_workers": 2, "multiprocessing_context": "fork"}
@@ -167,6 +192,14 @@ def test_torchdatas_own_state_resumes_as_earlier_releases_saved_it(tmp_path):
     ferry.Checkpoints(tmp_path, loader=Plain(old)).save(1)
     ferry.Checkpoints(tmp_path, loader=new).restore()
     assert [batch.tolist() for batch in new] == [batch.tolist() for batch in batches]
+
+
+def test_a_loader_is_freed_at_once_and_a_copy_is_its_own(tmp_path):
+    loader = stateful.StatefulDataLoader([0, 1], batch_size=None)
+    ferry.Checkpoints(tmp_path, loader=loader).save(1)
+    twin, original = copy.deepcopy(loader), weakref.ref(loader)
+    del loader
+    assert original() is None and list(twin) == [0, 1]
 
 
 def test_spawned_workers_resume(shell):

@@ -76,6 +76,30 @@ def test_the_same_objects_go_on_under_a_new_manager_and_with_more(tmp_path):
         ferry.Checkpoints(tmp_path, model=model).save(3)
 
 
+def test_two_managers_of_one_model_do_not_share_a_folder(tmp_path):
+    model = filled(1)
+    best, last = (ferry.Checkpoints(tmp_path, keep=1, model=model) for _ in range(2))
+    best.save(1)
+    with pytest.raises(errors.CheckpointConflictError):
+        last.save(2)
+    del best
+    with pytest.raises(errors.CheckpointConflictError):  # as in a sweep that starts the same model afresh
+        last.save(1)
+
+
+@pytest.mark.parametrize("keep", [None, 1])
+def test_damage_after_going_back_does_not_bring_the_later_steps_back(tmp_path, keep):
+    for step in (10, 30):
+        (checkpoints := ferry.Checkpoints(tmp_path, model=filled(step))).restore()
+        checkpoints.save(step)
+    (checkpoints := ferry.Checkpoints(tmp_path, keep, model=filled(0))).restore(10)
+    checkpoints.save(11).write_bytes(b"")
+    with pytest.raises(errors.DamagedCheckpointError) if keep else pytest.warns(errors.TorchferryWarning, match="11"):
+        assert checkpoints.restore() == 10
+    checkpoints.save(30)
+    assert restored(tmp_path)[0] == 30 and not (tmp_path / "abandoned.json").exists()
+
+
 def test_touching_copying_and_deleting_files_does_not_stop_a_run(tmp_path):
     checkpoints = ferry.Checkpoints(tmp_path, model=filled(1))
     first, second = checkpoints.save(1), checkpoints.save(2)
@@ -158,6 +182,14 @@ def test_a_failed_last_save_fails_the_process_and_nothing_else(shell):
     assert (shell.folder / "blocked").read_text() == "not flushed"
     for folder in ("run", "at exit"):
         assert ferry.Checkpoints(shell.folder / folder, model=nn.Linear(3000, 3000)).restore() == 5
+
+
+def test_a_save_that_fails_in_an_exit_handler_fails_the_process(shell):
+    script = shell.write("""
+        import atexit, torchferry
+        atexit.register(torchferry.Checkpoints(__file__ + "/run").save, 1, background=True)
+        """)
+    shell.python(script, status=120)
 
 
 def save_under_run(obj, path):

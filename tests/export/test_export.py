@@ -448,12 +448,14 @@ def test_a_moved_program_does_not_rely_on_the_cpus_strides(tmp_path, torchferry_
 
 @needs_export
 def test_writes_still_go_through_a_moved_programs_views(torchferry_device):
-    class Writing(torch.nn.Module):
-        def forward(self, x):
-            (doubled := x * 2).view(-1)[0] = 7
-            return doubled
+    def forward(self, x, counts):
+        (doubled := (x * 2).contiguous()).view(-1)[1] = 7
+        counts.t().add_(1)
+        return doubled
 
-    program = ferry.export.export(Writing(), (torch.ones(2, 2),))
+    program = ferry.export.export(model_of(forward), (torch.ones(2, 2), torch.zeros(2, 2)))
     for each in (program, program.run_decompositions()):
-        run = ferry.to(each, torchferry_device).module()
-        assert run(torch.ones(2, 2, device=torchferry_device)).tolist() == [[7, 2], [2, 2]]
+        x, counts = (torch.ones(2, 2, device=torchferry_device) for _ in range(2))
+        turned = x if torchferry_device.type == "cpu" else x.t()  # a program that does not move is left as it is
+        assert ferry.to(each, torchferry_device).module()(turned, counts.t()).tolist() == [[2, 7], [2, 2]]
+        assert counts.sum() == 8

@@ -287,6 +287,25 @@ def test_a_modules_cache_moves_and_its_trainer_does_not():
     assert model.trainer.keys.is_meta and other.weight.is_meta
 
 
+def test_a_container_that_a_module_shares_with_a_hook_stays_shared():
+    model, features = torch.nn.Linear(1, 1), {"outputs": [torch.ones(1)]}
+    model.features, outputs = features, features["outputs"]
+    assert ferry.to(model, "meta").features is features and features["outputs"] is outputs and outputs[0].is_meta
+
+
+def test_the_attributes_of_a_dict_subclass_move():
+    batch = type("Batch", (dict,), {})(x=torch.ones(1))
+    batch.mask = torch.ones(1)
+    assert ferry.to(batch, "meta").mask.is_meta and not batch.mask.is_meta
+
+
+def test_a_librarys_object_in_a_module_keeps_its_tensors_on_the_host():
+    model = torch.nn.Linear(1, 1)
+    model.scheduler = pytest.importorskip("diffusers").EulerDiscreteScheduler()
+    ferry.to(model, "meta").scheduler.set_timesteps(2)
+    assert len(model.scheduler.timesteps) == 2
+
+
 @pytest.mark.mps
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 def test_a_language_model_goes_on_with_its_moved_cache(kind):

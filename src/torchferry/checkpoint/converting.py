@@ -38,7 +38,7 @@ def convert(
     dropped = sorted(contents.metadata.keys() - {"format"})
     if dropped and not files.selects_safetensors(destination):
         notes.append(f"only a .safetensors file can keep the metadata, so this one lacks {nests.name_some(dropped)}")
-    marks = {name: value for name, value in contents.marks.items() if name in ("checkpoints", "branch")}
+    marks = {name: value for name, value in contents.marks.items() if name == "checkpoints"}
     files.write(obj, destination, allowed, progress, marks, contents.metadata)
     return notes
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,8 +12,7 @@ from typing import Any
 import torch
 
 from torchferry import tensors
-from torchferry.findings import callsite
-from torchferry.tensors import nests
+from torchferry.tensors import nests, objects
 from torchferry.tensors.nests import Attribute
 from torchferry.tensors.objects import UNRELATED_PACKAGES, package_of, read_attributes, slot_names
 
@@ -46,19 +44,14 @@ def _registries(node: Any) -> tuple[Any, ...]:
     return (node.data,) if isinstance(node, collections.UserDict | collections.UserList) else ()
 
 
-def _is_own(kind: type) -> bool:
-    filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return callsite.is_own_file(filename) if filename else kind.__module__ == "__main__"
-
-
 def _may_hold_state(kind: type) -> bool:
-    return package_of(kind) not in ("torch", "builtins") and (_is_own(kind) or bool(_class_state(kind)))
+    return package_of(kind) not in ("torch", "builtins") and (objects.is_own(kind) or bool(_class_state(kind)))
 
 
 def _class_state(kind: type) -> Items:
     """Return a class's tensors and, unless it is a library's, its other data attributes."""
     # An import during the export may fill a library's tables, which must not be undone.
-    is_own = _is_own(kind)
+    is_own = objects.is_own(kind)
     return [
         (Attribute(name), value)
         for name, value in vars(kind).items()

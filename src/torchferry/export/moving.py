@@ -62,7 +62,7 @@ def move_program(program: ExportedProgram, device: torch.device) -> ExportedProg
     moved = programs.duplicate(program, {**{id(tensor): tensor for tensor in named.values()}, **twins})
 
     if device.type != home_of(program).type:
-        strides.loosen(moved)
+        strides.pin(moved)
     retyped = []
     fakes: dict[int, torch.Tensor] = {}
     for node in programs.all_nodes(moved):

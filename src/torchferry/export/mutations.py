@@ -27,6 +27,14 @@ def written_targets(program: ExportedProgram) -> set[str]:
     return written
 
 
+def written_inputs(program: ExportedProgram) -> set[torch.fx.Node]:
+    """Return the placeholders that the graph itself writes to."""
+    placeholders = [node for _, node in programs.lifted_inputs(program)]
+    written: set[str] = set()
+    _trace_writes(program.graph_module, [frozenset([node.name]) for node in placeholders], written)
+    return {node for node in placeholders if node.name in written}
+
+
 def _trace_writes(module: torch.fx.GraphModule, inputs: list[Roots], written: set[str]) -> Roots:
     """Add the inputs that a graph modifies to `written`. Returns the inputs that its results may be views of."""
     roots: dict[torch.fx.Node, Roots] = {}

@@ -1,6 +1,6 @@
-"""Freeing a program from the strides that it was traced with, which another device's kernels need not give.
+"""Giving a program's tensors the strides that they were traced with, which another device's kernels need not give.
 
-Tracing drops each `contiguous()` that does nothing, and decomposing turns such a `reshape` into a `view`.
+A trace relies on them: it drops each `contiguous()` that does nothing, and keeps the `view` that follows.
 """
 
 from __future__ import annotations
@@ -9,72 +9,80 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchferry.export import mutations
 from torchferry.export import program as programs
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-# They read their input's memory, so they fail, or give other values, when its layout changes.
-_READ_MEMORY = ("aten.as_strided.default", "aten.view.dtype", "aten.view_as_complex.default")
+_IS_PINNED = "torchferry_strides"  # in the part of a node's metadata that torch saves
 
 
-def loosen(program: ExportedProgram) -> None:
-    """Make each view a reshape, and give whatever else can see strides a tensor that is contiguous if it was then."""
-    aten = torch.ops.aten
-    # A reshape is the same view wherever a view is possible, so writes still go through it.
-    reshapes: dict[Any, Any] = {
-        aten.view.default: aten.reshape.default,
-        aten._unsafe_view.default: aten.reshape.default,
-        aten.view_as.default: aten.reshape_as.default,
+def pin(program: ExportedProgram) -> None:
+    """Lay out each new tensor whose strides matter as in the trace. That copies only where they differ.
+
+    It is done before the tensor's first use, so writes through its views still reach all of its users.
+    """
+    written = mutations.written_inputs(program)
+    inputs = {
+        node for spec, node in programs.lifted_inputs(program) if spec.kind.name == "USER_INPUT" and node not in written
     }
     for node in programs.all_nodes(program):
-        if node.target in reshapes:
-            node.target = reshapes[node.target]
-        elif node.op == "output" and node.graph is program.graph:
-            _loosen_results(program, node)
-        elif str(node.target) in _READ_MEMORY or _is_custom(node.target):
-            for operand in filter(_was_contiguous, node.all_input_nodes):
-                node.replace_input_with(operand, _contiguous_before(node, operand))
+        is_new = node in inputs or (node.op == "call_function" and not _may_alias(node))
+        if is_new and not node.meta.get("custom", {}).get(_IS_PINNED) and _strides_matter(node):
+            _pin(node)
+    results: Any = list(program.graph.nodes)[-1].args[0]
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=True):
+        if isinstance(result, torch.fx.Node) and spec.arg.name != result.name:
+            spec.arg = type(spec.arg)(result.name)
 
 
-def _loosen_results(program: ExportedProgram, output: torch.fx.Node) -> None:
-    results: list[Any] = list(output.args[0])  # type: ignore[arg-type]
-    made: dict[torch.fx.Node, torch.fx.Node] = {}
-    for position, spec in enumerate(program.graph_signature.output_specs):
-        if spec.kind.name == "USER_OUTPUT" and _was_contiguous(result := results[position]):
-            results[position] = made[result] = made.get(result) or _contiguous_before(output, result)
-            spec.arg = type(spec.arg)(made[result].name)
-    output.args = (tuple(results),)
+def _may_alias(node: torch.fx.Node) -> bool:
+    """Return whether a node's result may be its operand, or a view of it, and so has strides that follow from that."""
+    if (schema := getattr(node.target, "_schema", None)) is not None:
+        return any(result.alias_info for result in schema.returns) or any(a.alias_info for a in schema.arguments)
+    return any(
+        operand.op == "call_function" and _is_aten(operand) and _may_alias(operand) for operand in node.all_input_nodes
+    )
 
 
-def _is_custom(target: Any) -> bool:
-    """Return whether an operator is a library's, which may need contiguous operands, and writes to none of them."""
-    return isinstance(target, torch._ops.OpOverload) and target.namespace != "aten" and not target._schema.is_mutable
+def _is_aten(node: torch.fx.Node) -> bool:
+    return getattr(node.target, "namespace", None) == "aten"
 
 
-def _was_contiguous(node: Any) -> bool:
-    """Return whether a node computes a tensor that was contiguous in the trace, and that nothing keeps so."""
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    if (
-        not isinstance(node, torch.fx.Node)
-        or node.op != "call_function"
-        or node.target is torch.ops.aten.contiguous.default
-    ):
-        return False
-    value, expected = node.meta.get("val"), 1
+def _strides_matter(node: torch.fx.Node) -> bool:
+    """Return whether a tensor is viewed, or goes out of sight: to the caller, a subgraph or a custom operator."""
+    value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or not value.dim():
         return False
-    # `is_contiguous` would add guards on dynamic sizes.
-    for size, stride in reversed(list(zip(value.shape, value.stride(), strict=True))):
-        if not (statically_known_true(size == 1) or statically_known_true(stride == expected)):
-            return False
-        expected = expected * size
-    return True
+    users = (user for user in node.users if user.op != "output" or node.op != "placeholder")
+    return any(
+        not _is_aten(user) or _may_alias(user) or user.target is torch.ops.aten._unsafe_view.default for user in users
+    )
 
 
-def _contiguous_before(user: torch.fx.Node, operand: torch.fx.Node) -> torch.fx.Node:
-    with user.graph.inserting_before(user):
-        node = user.graph.call_function(torch.ops.aten.contiguous.default, (operand,))
-    node.meta = dict(operand.meta)
-    return node
+def _pin(node: torch.fx.Node) -> None:
+    aten, value = torch.ops.aten, node.meta["val"]
+    order = sorted(range(value.dim()), key=lambda axis: -_typical(value.stride(axis)))
+    steps: list[Any] = [(aten.contiguous.default, (), value)]
+    if order != sorted(order):
+        with value.fake_mode:
+            turned = value.permute(order)
+        back = [order.index(axis) for axis in range(len(order))]
+        steps = [(aten.permute.default, (order,), turned), (aten.contiguous.default, (), turned)]
+        steps.append((aten.permute.default, (back,), value))
+    users, last = [user for user in node.users if user.op != "output" or node.op != "placeholder"], node
+    with node.graph.inserting_before(next(each for each in node.graph.nodes if each in node.users)):
+        for operator, arguments, result in steps:
+            last = node.graph.call_function(operator, (last, *arguments))
+            last.meta = {**node.meta, "val": result}
+    for user in users:
+        user.replace_input_with(node, last)
+    node.meta["custom"] = {**node.meta.get("custom", {}), _IS_PINNED: True}
+
+
+def _typical(stride: Any) -> int:
+    """Return a stride with each dynamic size taken as 2. Comparing the sizes themselves would add guards."""
+    if isinstance(stride, int):
+        return stride
+    return int(stride.node.expr.subs(dict.fromkeys(stride.node.expr.free_symbols, 2)))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,14 +18,19 @@ _TORCHS_DATA = ("torch.distributions", "torch.utils.data.dataset")
 
 def is_helper(node: Any) -> bool:
     """Return whether a leaf is an object whose attributes can move."""
-    torchs = (base.__module__ for base in type(node).__mro__ if objects.package_of(base) == "torch")
-    return all(home.startswith(_TORCHS_DATA) for home in torchs) and objects.attributes(node) is not None
+    return _may_be_data(type(node)) and objects.attributes(node) is not None  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _may_be_data(kind: type) -> bool:
+    return all(base.__module__.startswith(_TORCHS_DATA) for base in kind.__mro__ if objects.package_of(base) == "torch")
 
 
 def find(root: Any) -> dict[int, Any]:
     """Return the objects to move, by id.
 
-    One in a module stays if it leads to an optimizer, a data set or a module elsewhere, as a trainer does.
+    One in a module stays if it is a library's, which may want its tensors on the host, as diffusers' schedulers do. It
+    also stays if it leads to an optimizer, a data set or a module elsewhere, as a trainer does.
     """
     found, ends = _walk(root)
     modules: dict[int, Any] = {}
@@ -35,22 +41,26 @@ def find(root: Any) -> dict[int, Any]:
         return contents(node)
 
     roots = [end for end in ends if isinstance(end, torch.nn.Module)]
-    for leaf in {id(leaf): leaf for _, leaf in nests.leaves(roots, enter) if is_helper(leaf)}.values():
-        parts, ends = _walk(leaf)
+    for leaf in {id(leaf): leaf for _, leaf in nests.leaves(roots, enter) if _is_own_helper(leaf)}.values():
+        parts, ends = _walk(leaf, _is_own_helper)
         others = (*parts.values(), *(end for end in ends if id(end) not in modules))
         if not any(isinstance(each, torch.nn.Module | torch.optim.Optimizer | Dataset | DataLoader) for each in others):
             found.update(parts)
     return found
 
 
-def _walk(root: Any) -> tuple[dict[int, Any], list[Any]]:
+def _is_own_helper(node: Any) -> bool:
+    return objects.is_own(type(node)) and is_helper(node)
+
+
+def _walk(root: Any, is_wanted: Callable[[Any], bool] = is_helper) -> tuple[dict[int, Any], list[Any]]:
     """Return the objects that can be reached without entering a module, by id, and the leaves where that ends."""
     found = {}
 
     def enter(node: Any) -> Iterable[tuple[Any, Any]] | None:
         if own_moves.moves_itself(node):
             return None
-        if (items := nests.children(node)) is None and is_helper(node):
+        if (items := objects.children(node)) is None and is_wanted(node):
             found[id(node)] = node
             return objects.attributes(node)
         return items

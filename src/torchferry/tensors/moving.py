@@ -78,8 +78,21 @@ class _Move:
         self.twins = convert((t for t in self._originals if id(t) not in self.self_moved), device, self.retype)
         self.twins.update(self.self_moved)
         self.rebuild = nests.Rebuilder(
-            self._replace, lambda node: None if id(node) in self.movers else nests.children(node)
+            self._replace,
+            lambda node: None if id(node) in self.movers else objects.children(node),
+            self._held_containers(),
         )
+
+    def _held_containers(self) -> set[int]:
+        """Return the ids of the containers in modules and other objects, which hooks may share with them."""
+        found = set()
+
+        def enter(node: Any) -> Iterable[tuple[Any, Any]] | None:
+            found.add(id(node))
+            return None if id(node) in self.movers or isinstance(node, torch.optim.Optimizer) else self._contents(node)
+
+        collections.deque(nests.leaves([*self.modules, *self.helpers.values()] if self.twins else [], enter), maxlen=0)
+        return found
 
     def _enter(self, node: Any) -> Iterable[tuple[Any, Any]] | None:
         if isinstance(node, torch.nn.Module | torch.optim.Optimizer):
@@ -90,7 +103,9 @@ class _Move:
         return self._contents(node)
 
     def _contents(self, node: Any) -> Iterable[tuple[Any, Any]] | None:
-        return objects.attributes(node) if id(node) in self.helpers else contents(node)
+        if id(node) in self.helpers:
+            return objects.attributes(node)
+        return objects.children(node) if isinstance(node, dict | list) else contents(node)
 
     def _let_it_move(self, mover: Any) -> Any:
         """Call an object's own `to`. A container gets types that the device has first, and its aliases back after."""
@@ -150,7 +165,8 @@ class _Move:
     def update_helpers(self) -> None:
         for helper in self.helpers.values():
             items = objects.attributes(helper) or []
-            left = {t.device for _, t in named_tensors([value for _, value in items]) if id(t) in self.twins}
+            notes = [value for _, value in items] if any(type(value) is torch.device for _, value in items) else []
+            left = {t.device for _, t in named_tensors(notes) if id(t) in self.twins} if notes else set()
             for name, value in items:
                 # A cache makes its next tensors on the device that it noted for the first.
                 new = self.device if isinstance(value, torch.device) and value in left else self.rebuild(value)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from argparse import Namespace
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,10 +84,15 @@ def leaves(root: Any, inside: Inside = children) -> Iterator[tuple[Path, Any]]:
 
 
 class Rebuilder:
-    """Copies nests with their leaves replaced. Shared objects stay shared, and the original is not changed."""
+    """Copies nests with their leaves replaced. Shared objects stay shared, and the original is not changed.
 
-    def __init__(self, replace_leaf: Callable[[Any], Any], inside: Inside = children) -> None:
-        self._replace_leaf, self._inside = replace_leaf, inside
+    Only the lists, dicts and other mutable containers whose ids are `in_place` are changed, and not copied.
+    """
+
+    def __init__(
+        self, replace_leaf: Callable[[Any], Any], inside: Inside = children, in_place: Container[int] = ()
+    ) -> None:
+        self._replace_leaf, self._inside, self._in_place = replace_leaf, inside, in_place
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, node: Any) -> Any:
@@ -99,7 +104,7 @@ class Rebuilder:
         return self._done[id(node)][1]
 
     def _rebuild(self, node: Any, items: list[tuple[Any, Any]]) -> Any:
-        twin = _editable_copy(node)
+        twin = _editable(node, copy.copy if id(node) not in self._in_place else lambda same: same)
         if twin is not None:
             self._done[id(node)] = node, twin  # before the children, which may lead back here
         values = [self(value) for _, value in items]
@@ -128,11 +133,11 @@ def replace_marked(root: Any, mark: str, replace: Callable[[dict[str, Any]], Any
     )(root)
 
 
-def _editable_copy(node: Any) -> Any:
+def _editable(node: Any, make: Callable[[Any], Any]) -> Any:
     if isinstance(node, dict | UserDict | list | UserList | deque):
-        return copy.copy(node)
+        return make(node)
     # A shallow copy of any other mapping could share its contents with the original.
-    return None if isinstance(node, Mapping | tuple | set | frozenset) else copy.copy(node)
+    return None if isinstance(node, Mapping | tuple | set | frozenset) else make(node)
 
 
 def _construct(node: Any, steps: list[Any], values: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 from collections import UserDict
 from collections.abc import Iterable, Mapping
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 
+from torchferry.findings import callsite
+from torchferry.tensors import nests
 from torchferry.tensors.nests import ATOMS, Attribute
 
 # Their objects hold no state of a model's, and other threads change them meanwhile.
@@ -28,8 +31,22 @@ def attributes(node: Any) -> list[tuple[Any, Any]] | None:
     return [item for item in found if isinstance(item[1], dict | UserDict) or not isinstance(item[1], Mapping)] or None
 
 
+def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Return what `nests.children` does, with the attributes of a subclass of dict or list."""
+    items = nests.children(node)
+    if items is not None and isinstance(node, dict | list) and getattr(node, "__dict__", None):
+        return [*items, *(attributes(node) or ())]
+    return items
+
+
 def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
+
+
+def is_own(kind: type) -> bool:
+    """Return whether a class is the script's own, and not an installed library's."""
+    filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return callsite.is_own_file(filename) if filename else kind.__module__ == "__main__"
 
 
 def slot_names(kind: type) -> list[str]:
@@ -37,6 +54,8 @@ def slot_names(kind: type) -> list[str]:
         return ["cell_contents"]
     if kind is types.FunctionType:
         return ["__defaults__", "__kwdefaults__"]
+    if not hasattr(kind, "__slots__"):
+        return []
     slotted = (base for base in kind.__mro__ if "__slots__" in vars(base))
     return [name for base in slotted for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType]
 

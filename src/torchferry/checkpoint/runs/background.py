@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import multiprocessing
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
 def is_possible() -> bool:
     """Return whether Python will wait for a thread at exit, and then call the functions registered with `atexit`."""
     return threading.main_thread().is_alive() and multiprocessing.parent_process() is None
+
+
+@contextlib.contextmanager
+def counting_after_the_end() -> Iterator[None]:
+    """Make an error fail the process once the main thread has ended, when Python would only print it."""
+    try:
+        yield
+    except Exception as error:
+        if not threading.main_thread().is_alive():
+            _fail_the_process(error)
+        raise
 
 
 class Writer:
@@ -22,11 +34,11 @@ class Writer:
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, args=(write,), daemon=False)
         self._thread.start()
-        atexit.register(self._fail_the_process)
+        atexit.register(self._at_exit)
 
     def wait(self) -> None:
         self._thread.join()
-        atexit.unregister(self._fail_the_process)
+        atexit.unregister(self._at_exit)
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
@@ -37,12 +49,16 @@ class Writer:
         except BaseException as error:
             self._failure = error
 
-    def _fail_the_process(self) -> None:
+    def _at_exit(self) -> None:
         if self._failure is not None:
-            # `atexit` ignores SystemExit, and `os._exit` would skip the other handlers and lose unflushed files.
-            # Python exits with status 120 if its last flush of a standard stream fails, after all of that.
-            stream, sys.stderr = sys.stderr, _FailsItsLastFlush(sys.stderr)
-            print(f"torchferry: the last background save failed: {self._failure}", file=stream)
+            _fail_the_process(self._failure)
+
+
+def _fail_the_process(error: BaseException) -> None:
+    # `atexit` ignores SystemExit, and `os._exit` would skip the other handlers and lose unflushed files.
+    # Python exits with status 120 if its last flush of a standard stream fails, after all of that.
+    stream, sys.stderr = sys.stderr, _FailsItsLastFlush(sys.stderr)
+    print(f"torchferry: the last background save failed: {error}", file=stream)
 
 
 class _FailsItsLastFlush:

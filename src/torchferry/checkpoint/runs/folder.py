@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import re
 import shutil
@@ -23,6 +24,10 @@ if sys.platform != "win32":
 
 # In the zip comment of each file that `Checkpoints` writes. Only a rank's file needs a reader of version 2.
 NEWEST_FORMAT = 2
+MARKS, RANK_MARKS = {"checkpoints": 1}, {"checkpoints": NEWEST_FORMAT}
+
+# The checksums, by name, of the checkpoints that the run has gone back from. It is there only while they are.
+_ABANDONED = "abandoned.json"
 
 # A folder cannot be replaced atomically, so saving a step again makes a new folder with a numeric suffix.
 _NAME = re.compile(r"step-(\d{8,})(?:\.pt|\.(\d+))?")
@@ -30,36 +35,47 @@ _UNFINISHED = re.compile(r"\.step-\d{8,}(\.\d+)?\.(unfinished|pruned)")
 
 
 class Saved(NamedTuple):
-    branch: int  # how often the run had gone back to an earlier step
     step: int
     repeat: int
     path: Path
     checksum: str  # of its contents; empty if it is damaged, or `Checkpoints` did not write it
+    is_abandoned: bool
 
     def file_of(self, rank: int) -> Path:
         return self.path / f"rank-{rank}.pt" if self.path.is_dir() else self.path
 
 
 def listed(folder: Path) -> list[Saved]:
-    """Return the checkpoints in a folder, newest first. A later step is older than a save that went back from it."""
-    found, modified = [], {}
+    """Return the checkpoints in a folder, newest first, and those that the run has gone back from last."""
+    found, modified, abandoned = [], {}, _abandoned_in(folder)
     for match in filter(None, map(_NAME.fullmatch, os.listdir(folder) if folder.exists() else ())):
         path = folder / match[0]
         marks, modified[path] = _marks_and_time(path if path.suffix == ".pt" else path / "rank-0.pt")
         checksum = str(marks.get("structure")) if "checkpoints" in marks else ""
-        branch = marks["branch"] if type(marks.get("branch")) is int else 0
-        found.append(Saved(branch, int(match[1]), int(match[2] or 0), path, checksum))
-    # One with no mark may be the newest, so it must be tried, and not passed over in silence.
-    latest = max((saved.branch for saved in found), default=0)
-    found = [saved if saved.checksum else saved._replace(branch=latest) for saved in found]
-    return sorted(found, key=lambda saved: (saved.branch, saved.step, saved.repeat, modified[saved.path]), reverse=True)
+        is_abandoned = path.name in abandoned and checksum in ("", abandoned[path.name])
+        found.append(Saved(int(match[1]), int(match[2] or 0), path, checksum, is_abandoned))
+    return sorted(found, key=lambda s: (not s.is_abandoned, s.step, s.repeat, modified[s.path]), reverse=True)
 
 
-def marks_for(step: int, present: list[Saved], is_rank: bool) -> dict[str, int]:
-    """Return the zip comment that makes a new checkpoint the newest of those present."""
-    newest = next((saved for saved in present if saved.checksum), None)
-    branch = newest.branch + (newest.step > step) if newest else 0
-    return {"checkpoints": NEWEST_FORMAT if is_rank else 1, **({"branch": branch} if branch else {})}
+def abandon_later(present: list[Saved], newest: Path, step: int) -> None:
+    """Record that the run has left the steps after the one just saved. Those that it left before stay so."""
+    left = (saved for saved in present if saved.path != newest and (saved.is_abandoned or saved.step > step))
+    abandoned = {saved.path.name: saved.checksum for saved in left if saved.path.exists()}
+    if not abandoned:
+        newest.with_name(_ABANDONED).unlink(missing_ok=True)
+    elif abandoned != _abandoned_in(newest.parent):
+        with atomic.replacing(newest.with_name(_ABANDONED)) as file:
+            file.write(json.dumps(abandoned, indent=2).encode())
+
+
+def _abandoned_in(folder: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads((folder / _ABANDONED).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, TypeError):
+        cure = "Delete it, and name the step to resume from in restore(step)"
+        raise with_cure(CheckpointError, f"its {_ABANDONED} is damaged", cure) from None
 
 
 @contextlib.contextmanager
@@ -107,7 +123,7 @@ def prune(present: list[Saved], newest: Path, step: int, keep: int | None, damag
             continue
         has_room = keep is None or len(kept) < keep
         if has_room and saved.step not in kept:
-            if saved.path not in damaged and (keep is None or _is_ours(saved)):
+            if saved.path not in damaged and not saved.is_abandoned and (keep is None or _is_ours(saved)):
                 kept.add(saved.step)
         elif _is_ours(saved):
             _remove(saved.path)

@@ -13,56 +13,54 @@ from torchferry.checkpoint.runs.folder import Saved
 from torchferry.errors import CheckpointConflictError
 from torchferry.tensors import nests
 
-# A run is its objects and not its `Checkpoints`, so a new one for the same objects goes on where the last one was.
+# Kept for as long as their objects live, so that a new `Checkpoints` for those can go on where the last one ended.
 _LINEAGES: list[Lineage] = []
 
 
 class Lineage:
-    """What some live objects have been restored from, or saved to, in one folder."""
+    """What one `Checkpoints` has restored its objects from, or saved them to."""
 
-    def __init__(self, folder: Path, live: dict[str, Any]) -> None:
-        self._folder = os.path.realpath(folder)
+    def __init__(self, manager: object, folder: Path, live: dict[str, Any]) -> None:
+        self._manager, self._folder = weakref.ref(manager), os.path.realpath(folder)
         self._objects = {name: _reference(obj) for name, obj in live.items()}
         self._checksums: dict[str, str] = {}
         self._passed_over: list[str] = []
+        self._step, self._has_saved = -1, False
 
-    @classmethod
-    def of(cls, folder: Path, live: dict[str, Any]) -> Lineage:
-        """Return these objects' lineage. A new one inherits from that of any part of them."""
-        _LINEAGES[:] = [old for old in _LINEAGES if all(obj() is not None for obj in old._objects.values())]
-        new = cls(folder, live)
-        for old in _LINEAGES:
-            if old._folder == new._folder and all(obj() is live.get(name) for name, obj in old._objects.items()):
-                if old._objects.keys() == live.keys():
-                    return old
-                if old._objects:
-                    new._checksums.update(old._checksums)
-                    new._passed_over += [name for name in old._passed_over if name not in live]
-        _LINEAGES.append(new)
-        return new
-
-    def continues(self, present: Iterable[Saved], passed_over: Iterable[str] = ()) -> None:
-        """Note that the objects follow from these checkpoints, in which the names `passed_over` have no object."""
+    def continues(self, step: int, present: Iterable[Saved], has_saved: bool, passed_over: Iterable[str] = ()) -> None:
+        """Note that the objects are at `step` of these checkpoints, in which the names `passed_over` have no object."""
         self._checksums = {saved.path.name: saved.checksum for saved in present}
-        self._passed_over = list(passed_over)
+        self._step, self._has_saved, self._passed_over = step, has_saved or self._has_saved, list(passed_over)
+        _LINEAGES[:] = [old for old in _LINEAGES if old is not self and old._is_alive() and not self._takes_over(old)]
+        _LINEAGES.append(self)
 
     def check_save(self, step: int, present: list[Saved]) -> None:
         """Raise if saving `step` could replace, hide or prune state that the objects do not follow from."""
-        if others := [saved.path.name for saved in present if self._is_anothers(saved, step)]:
+        earlier = (old for old in reversed(_LINEAGES) if self._takes_over(old) and old._step < step)
+        known = self if self._step >= 0 else next(earlier, self)
+        if others := [saved.path.name for saved in present if known._is_anothers(saved, step)]:
             raise with_cure(
                 CheckpointConflictError,
                 f"it holds {nests.name_some(others, most=3)}, which this run neither saved nor restored. "
                 "Nothing was changed",
                 "To continue that run, call restore() first. Give any other run, or other Checkpoints, its own folder",
             )
-        if self._passed_over and present:
+        if present and (lost := [name for name in known._passed_over if name not in self._objects]):
             raise with_cure(
                 CheckpointConflictError,
-                f"its checkpoints also hold {', '.join(map(repr, self._passed_over))}, which would be lost. "
-                "Nothing was changed",
-                f"Pass that to Checkpoints too, save to another folder, or call restore(may_drop={self._passed_over})",
-                keys=tuple(self._passed_over),
+                f"its checkpoints also hold {', '.join(map(repr, lost))}, which would be lost. Nothing was changed",
+                f"Pass that to Checkpoints too, save to another folder, or call restore(may_drop={lost})",
+                keys=tuple(lost),
             )
+
+    def _is_alive(self) -> bool:
+        return all(obj() is not None for obj in self._objects.values())
+
+    def _takes_over(self, old: Lineage) -> bool:
+        """Return whether this has all of an earlier one's objects and its folder, and that one no longer saves."""
+        if old._folder != self._folder or (old._has_saved and old._manager() is not None):
+            return False
+        return all(name in self._objects and obj() is self._objects[name]() for name, obj in old._objects.items())
 
     def _is_anothers(self, saved: Saved, step: int) -> bool:
         if not saved.checksum:  # it is never pruned, so only a name or a place in the order can clash

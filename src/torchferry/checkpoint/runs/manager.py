@@ -73,6 +73,7 @@ class Checkpoints:
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep must be 1 or more, or None to keep every checkpoint, not {keep!r}")
+        self._given = stateful  # which keeps the loaders alive
         stateful = {name: resumable.standing_for(name, obj) for name, obj in stateful.items()}
         for name, obj in stateful.items():
             if not resumable.has_state(obj) and not isinstance(obj, torch.Generator):
@@ -80,7 +81,7 @@ class Checkpoints:
         self._folder = Path(folder).absolute()
         self._keep, self._allowed, self._stateful = keep, AllowedNames(allow), stateful
         self._damaged: set[Path] = set()
-        self._lineage = Lineage.of(self._folder, stateful)
+        self._lineage = Lineage(self, self._folder, self._given)
         self._writer: in_background.Writer | None = None
 
     def save(self, step: int, *, background: bool = False) -> Path:
@@ -110,7 +111,7 @@ class Checkpoints:
             >>> checkpoints.save(500).name
             'step-00000500.pt'
         """
-        with ranks.on_own_gpu(self._stateful.values()):
+        with ranks.on_own_gpu(self._stateful.values()), in_background.counting_after_the_end():
             steps = ranks.gathered(ranks.together(lambda: _checked_step(step)))
             if len(set(steps)) > 1:
                 with explaining("save", self._folder):
@@ -189,14 +190,14 @@ class Checkpoints:
             pickled = pickler.pickle_object(contents, self._allowed)
         with contextlib.ExitStack() as stack:
             stack.enter_context(folder.locked(self._folder))
-            marks = folder.marks_for(step, self._present_before(step), is_rank=False)
+            self._present_before(step)
             if background:
                 pickled = torch_format.snapshot(pickled)
             lock = stack.pop_all()
 
         def write() -> None:
             with lock:
-                self._write(pickled, path, marks)
+                self._write(pickled, path, folder.MARKS)
                 self._finish(path, step)
 
         if background:
@@ -220,7 +221,8 @@ class Checkpoints:
             with explaining("restore", self._folder):
                 cure = f"Name one of the steps {steps}" if steps else "Name the folder that the run saved to"
                 raise with_cure(CheckpointNotFoundError, f"it has no step {step}", cure)
-        for saved in (saved for saved in present if step in (None, saved.step)):
+        current = [saved for saved in present if not saved.is_abandoned] or present
+        for saved in current if step is None else [saved for saved in present if saved.step == step]:
             try:
                 contents = ranks.together(
                     functools.partial(resuming.read, saved, self._stateful, self._allowed, may_drop)
@@ -228,7 +230,7 @@ class Checkpoints:
                 if all(ranks.gathered(contents is not None)) and contents is not None:
                     for error in skipped:
                         callsite.warn(f"{error} Resuming from step {saved.step} instead.", TorchferryWarning)
-                    self._lineage.continues(present, self._load(saved, contents, may_drop))
+                    self._lineage.continues(saved.step, present, False, self._load(saved, contents, may_drop))
                     return int(contents["step"])
             except Exception as error:
                 if any(ranks.gathered(not os.path.lexists(saved.path))):
@@ -264,26 +266,28 @@ class Checkpoints:
 
     def _finish(self, newest: Path, step: int) -> None:
         self._damaged.discard(newest)
-        self._lineage.continues(present := folder.listed(self._folder))
-        folder.prune(present, newest, step, self._keep, self._damaged)
+        with explaining("save", self._folder):
+            self._lineage.continues(step, present := folder.listed(self._folder), has_saved=True)
+            folder.prune(present, newest, step, self._keep, self._damaged)
+            folder.abandon_later(present, newest, step)
 
     def _save_distributed(self, step: int, contents: dict[str, Any], shards: dict[str, Any]) -> Path:
         rank, size = ranks.rank_and_size()
 
-        def prepare() -> tuple[str, dict[str, int]] | None:
+        def prepare() -> str | None:
             if rank:
                 return None
             stack.enter_context(folder.locked(self._folder))
             present = self._present_before(step)
             with explaining("save", self._folder):
                 folder.clear_unfinished(self._folder)
-            return folder.folder_for(self._folder, step, present).name, folder.marks_for(step, present, is_rank=True)
+            return folder.folder_for(self._folder, step, present).name
 
         def write_own() -> None:
             path = unfinished / f"rank-{rank}.pt"
             with explaining("save", path):
                 pickled = pickler.pickle_object({**contents, **mine, "ranks": size, "shards": checksums}, self._allowed)
-            self._write(pickled, path, marks)
+            self._write(pickled, path, folder.RANK_MARKS)
 
         def commit() -> None:
             if rank == 0:
@@ -292,7 +296,7 @@ class Checkpoints:
                 self._finish(final, step)
 
         with contextlib.ExitStack() as stack:
-            name, marks = next(filter(None, ranks.gathered(ranks.together(prepare))))
+            name = next(filter(None, ranks.gathered(ranks.together(prepare))))
             final, unfinished = self._folder / name, self._folder / f".{name}.unfinished"
             checksums = sharded.write(unfinished / "shards", shards) if any(ranks.gathered(bool(shards))) else {}
             mine = replicas.divide(self._stateful, contents["state"])

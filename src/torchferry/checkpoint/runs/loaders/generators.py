@@ -4,42 +4,23 @@ from __future__ import annotations
 
 import array
 import random
-import types
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchferry.tensors import nests, objects
-
 Generators = dict[str, Any]
 
-# A longer container is taken for the data itself. Walking it would be slow, and copy it into each forked worker.
-_MOST_ITEMS_WALKED = 1000
-_NUMPYS = np.random.RandomState | np.random.Generator
+_KINDS = random.Random | torch.Generator | np.random.RandomState | np.random.Generator
+
+
+def is_generator(node: Any) -> bool:
+    return isinstance(node, _KINDS) and not isinstance(node, random.SystemRandom)
 
 
 def default() -> Generators:
     """Return the global generators of Python, numpy and torch's CPU."""
     return {"python": random, "numpy": np.random, "torch": torch.default_generator}
-
-
-def held_by(**roots: Any) -> Generators:
-    """Return the generators in the attributes of these objects, at any depth, by their paths."""
-
-    def is_generator(node: Any) -> bool:
-        is_pythons = isinstance(node, random.Random) and not isinstance(node, random.SystemRandom)
-        return is_pythons or isinstance(node, torch.Generator | _NUMPYS)
-
-    def inside(node: Any) -> Iterable[tuple[Any, Any]] | None:
-        if isinstance(node, dict | list | tuple):
-            return nests.children(node) if len(node) <= _MOST_ITEMS_WALKED else None
-        if isinstance(node, types.MethodType):
-            return [("__self__", node.__self__)]
-        return None if is_generator(node) else objects.attributes(node)
-
-    return {nests.path_text(path): leaf for path, leaf in nests.leaves(roots, inside) if is_generator(leaf)}
 
 
 def capture(generators: Generators) -> dict[str, Any]:
@@ -49,6 +30,14 @@ def capture(generators: Generators) -> dict[str, Any]:
 def restore(generators: Generators, states: dict[str, Any]) -> None:
     for name in generators.keys() & states.keys():
         _set_state(generators[name], states[name])
+
+
+def new_for(state: Any) -> Any:
+    """Return a new generator of the kind that `state` is from."""
+    if not isinstance(state, dict):
+        return torch.Generator() if isinstance(state, bytes) else random.Random()
+    bits = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}[state["bit_generator"]]()
+    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
 
 def _state_of(generator: Any) -> Any:

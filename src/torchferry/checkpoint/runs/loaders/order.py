@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torchferry._files.explaining import with_cure
-from torchferry.checkpoint.runs.loaders import generators
+from torchferry.checkpoint.runs.loaders import generators, search
 from torchferry.errors import UnresumableLoaderError
 from torchferry.tensors import nests
 
@@ -61,7 +61,7 @@ class _Pass:
 
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
-        self._generators = generators.held_by(sampler=sampler)
+        self._generators = search.held_by({"sampler": sampler})
         if not is_torchdatas_own(sampler):  # watching these takes as long as loading a tiny batch
             self._generators |= generators.default()
         self._start({})

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 import sys
+import weakref
 from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchferry._files.explaining import with_cure
-from torchferry.checkpoint.runs.loaders import generators, order, workers
+from torchferry.checkpoint.runs.loaders import generators, order, search, workers
 from torchferry.errors import UnresumableLoaderError
 
 _MARK = "torchferry.loader"
@@ -30,7 +32,7 @@ def standing_for(name: str, obj: Any) -> Any:
     # Not `isinstance`: Accelerate's wrapper passes for the loader inside it, but keeps a position of its own.
     if not issubclass(type(obj), getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", ())):
         return obj
-    return getattr(obj._get_iterator, "__self__", obj) if "_get_iterator" in vars(obj) else ResumableLoader(name, obj)
+    return obj._get_iterator if isinstance(obj._get_iterator, ResumableLoader) else ResumableLoader(name, obj)
 
 
 class ResumableLoader:
@@ -47,7 +49,8 @@ class ResumableLoader:
                 f"{name} reads {type(loader.dataset).__name__}, an IterableDataset that cannot tell where it is",
                 "Give it, or its iterator, state_dict() and load_state_dict()",
             )
-        self._name, self._loader = name, loader
+        # A cycle would leave the loader to the garbage collector, under which each worker takes five seconds to stop.
+        self._name, self._weak_loader = name, weakref.ref(loader)
         self._is_replayed = False  # whether the iterator's state has the sampler's in the form of `order.py`
         self._pending_is_replayed = False
         self.may_drop = False  # whether to start a new epoch if the saved one cannot be repeated
@@ -55,7 +58,11 @@ class ResumableLoader:
         if loader.num_workers or not (self._is_iterable or order.is_torchdatas_own(self._sampler)):
             self._unwatched, loader._iterator = loader._iterator, None
             loader._initial_iter_for_state_dict = False
-        loader._get_iterator = self._make_iterator
+        loader._get_iterator = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Give a copy of the loader torchdata's own method back."""
+        return functools.partial, (type(self._loader)._get_iterator, self._loader)
 
     def state_dict(self) -> dict[str, Any]:
         loader = self._loader
@@ -92,7 +99,11 @@ class ResumableLoader:
         self._loader.load_state_dict(state["position"] or {})
         self._pending_is_replayed = state["replayed"]
         order.set_epochs(self._sampler, state["epochs"])
-        generators.restore(self._generators(), state["generators"])
+        generators.restore(self._generators(state["generators"]), state["generators"])
+
+    @property
+    def _loader(self) -> Any:
+        return self._weak_loader()
 
     @property
     def _sampler(self) -> Any:
@@ -103,11 +114,11 @@ class ResumableLoader:
         length = len(loader.dataset) if hasattr(loader.dataset, "__len__") and not self._is_iterable else None
         return {"the data set's length": length, "batch_size": loader.batch_size, "num_workers": loader.num_workers}
 
-    def _generators(self) -> generators.Generators:
+    def _generators(self, saved: dict[str, Any] | None = None) -> generators.Generators:
         parts = ("dataset", "sampler", "batch_sampler", "collate_fn", "generator")
-        return generators.held_by(**{part: getattr(self._loader, part) for part in parts})
+        return search.held_by({part: getattr(self._loader, part) for part in parts}, saved)
 
-    def _make_iterator(self) -> Any:
+    def __call__(self) -> Any:
         """Make the iterator from a copy of the loader, so that the loader's own attributes stay as they are."""
         loader, position = self._loader, copy.deepcopy(self._loader.next_iter_state)
         needs_replay = not self._is_iterable and not any(map(has_state, order.samplers_in(self._sampler)))
@@ -135,7 +146,7 @@ class ResumableLoader:
         finally:
             generators.restore(everything, before)
         loader.next_iter_state = None
-        return self._make_iterator() if iterator is None else iterator
+        return self() if iterator is None else iterator
 
 
 def _refuse_stale() -> NoReturn:

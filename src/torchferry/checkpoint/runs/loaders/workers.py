@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from torchferry.checkpoint.runs.loaders import generators
+from torchferry.checkpoint.runs.loaders import generators, search
 
 _DRAWS = "torchferry.generators"
 
@@ -30,17 +30,16 @@ class Starter:
             self._own(number)
         # The worker calls this function once it has loaded its state, and after each batch. There is no public hook.
         worker: Any = importlib.import_module("torchdata.stateful_dataloader.worker")
-        make_state, found = worker._make_state_dict, generators.default()
-        is_first = True
+        make_state, saved = worker._make_state_dict, self._saved.get(number)
 
         def with_generators(worker_id: int, kind: Any, fetcher: Any, dataset: Any) -> dict[str, Any]:
-            nonlocal is_first
-            if is_first:
-                is_first = False
-                found.update(generators.held_by(dataset=dataset, collate_fn=fetcher.collate_fn))
-                if number in self._saved:
-                    draws, fetcher.ended = self._saved[number]
-                    generators.restore(found, draws)
+            nonlocal saved
+            # Searched each time, since a data set may make or replace a generator as it goes.
+            roots = {"dataset": dataset, "collate_fn": fetcher.collate_fn}
+            found = generators.default() | search.held_by(roots, saved[0] if saved else None)
+            if saved:
+                (draws, fetcher.ended), saved = saved, None
+                generators.restore(found, draws)
             state = make_state(worker_id, kind, fetcher, dataset)
             return {**state, "dataset_state": {"own": state["dataset_state"], _DRAWS: generators.capture(found)}}
 
