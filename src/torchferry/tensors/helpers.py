@@ -17,8 +17,9 @@ _TORCHS_DATA = ("torch.distributions", "torch.utils.data.dataset")
 
 
 def is_helper(node: Any) -> bool:
-    """Return whether a leaf is an object whose attributes can move."""
-    return _may_be_data(type(node)) and objects.attributes(node) is not None  # type: ignore[arg-type]
+    """Return whether a leaf is an object whose attributes can move. A record of plain values is none."""
+    items = objects.attributes(node) if _may_be_data(type(node)) else None  # type: ignore[arg-type]
+    return items is not None and any(type(value) not in nests.ATOMS for _, value in items)
 
 
 @functools.lru_cache(maxsize=1024)
