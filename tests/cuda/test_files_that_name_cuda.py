@@ -100,10 +100,9 @@ def test_several_saves_in_the_older_format_keep_their_sides(real):
     assert [(tensor.is_cuda, tensor.item()) for tensor in loaded] == [(True, 1), (False, 1), (True, 0)]
 
 
-def test_a_saved_device_still_leads_to_the_gpu(real):
-    device, x = there_and_back(lambda file: torch.save(torch.ones(1).cuda().device, file), torch.load), torch.ones(1)
-    x.to(device).zero_()
-    assert device == torch.device("cuda:0") and x.item() == 1
+def test_a_saved_device_is_the_real_one_so_that_plain_python_can_use_it(real):
+    torch.save(torch.ones(1).cuda().device, file := io.BytesIO())
+    assert b"cuda" not in file.getvalue()
 
 
 def test_a_capsule_keeps_its_side(real):

@@ -20,7 +20,6 @@ from torchferry.findings import callsite
 
 _Device: Any = torch.device
 _equals, _hash, _str, _repr = _Device.__eq__, _Device.__hash__, _Device.__str__, _Device.__repr__
-_reduce, _SERIALIZATION = _Device.__reduce__, torch.serialization.__file__
 
 
 def install(patches: Patches, target: Target) -> None:
@@ -70,16 +69,7 @@ def install(patches: Patches, target: Target) -> None:
         """Hash a GPU's side, the CUDA device and the real one alike, since the side equals both."""
         return real_hash if sides.real_type(device) == "cuda" else _hash(device)
 
-    def reduce(device: torch.device) -> Any:
-        """Save a GPU's side as CUDA if the script saves it, since the real device would come back without a side."""
-        frame = _getframe().f_back
-        while frame is not None and frame.f_code.co_filename.startswith((callsite.PACKAGE_FOLDER, _SERIALIZATION)):
-            frame = frame.f_back
-        is_cuda = is_gpu(device) and target.view.machine == "cuda" and target.tensor_device == "cuda"
-        return _reduce(sides.as_cuda(device) if is_cuda and callsite.is_on_the_scripts_behalf(frame) else device)
-
     members = {
-        "__reduce__": reduce,
         "type": property(get_type),
         "index": property(get_index),
         "__hash__": get_hash,
