@@ -75,8 +75,8 @@ def install(patches: Patches, target: Target) -> None:
 
 def is_bound_to_tensors(function: Any) -> bool:
     """Return whether a C function is an extension's that takes or gives tensors, by the signature from pybind11."""
-    is_torchs = (function.__module__ or "torch").partition(".")[0] in ("torch", "functorch")
-    return not is_torchs and "torch.Tensor" in (function.__doc__ or "")
+    home = str(function.__module__ or "torch")  # some C extensions put the module itself there
+    return "torch.Tensor" in (function.__doc__ or "") and home.partition(".")[0] not in ("torch", "functorch")
 
 
 def _refusing(target: Target, extension: str, owner: str, name: str) -> Function:
