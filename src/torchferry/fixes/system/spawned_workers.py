@@ -39,8 +39,8 @@ SPAWNED_WORKERS = Rule(
 NO_WORKERS = Rule(
     "no-workers",
     "fallback",
-    "On Windows, which cannot fork, such a DataLoader loads in the main process, unless it has a `worker_init_fn` or "
-    "an iterable data set.",
+    "On Windows, which cannot fork, a DataLoader whose workers cannot be spawned loads in the main process, unless "
+    "it has a `worker_init_fn` or an iterable data set.",
     SPAWNED_WORKERS.cure,
     problem=SPAWNED_WORKERS.problem,
 )
