@@ -240,7 +240,8 @@ def test_each_trial_starts_from_the_same_files(shell):
 
 
 def test_a_program_that_cannot_be_repeated_is_left_alone(shell):
-    script = shell.write("import os, torch\nassert not os.system('mkdir out')\ntorch.ones(1).cuda()\n")
+    command = f"test ! -x {shell.write('', 'mark')} && chmod +x mark"  # a shell's chmod is not undone
+    script = shell.write(f"import os, torch\nassert not os.system({command!r})\ntorch.ones(1).cuda()\n")
     assert "Make it repeatable" in shell.ferry("check", "--fix", script, status=2).stderr
     assert "DEVICE" not in (shell.folder / script).read_text()
 

@@ -165,6 +165,7 @@ def test_a_scaler_skips_no_step_even_where_the_values_are_real(shell):
 def test_its_peak_is_the_computed_runs(shell, kind):
     script = f"""
         import torch, transformers
+        torch.manual_seed(0)  # the computed peak depends on how the tokens are routed
         config = transformers.{kind}Config(
             vocab_size=2048, hidden_size=512, intermediate_size=512, num_hidden_layers=1, num_attention_heads=8,
             num_key_value_heads=8, num_local_experts=4, experts_implementation="eager",
