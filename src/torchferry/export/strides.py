@@ -50,12 +50,17 @@ def _is_aten(node: torch.fx.Node) -> bool:
     return getattr(node.target, "namespace", None) == "aten"
 
 
+def _users(node: torch.fx.Node) -> list[torch.fx.Node]:
+    """Return the nodes that use a tensor. An input that is returned as it is stays the caller's own."""
+    return [user for user in node.users if user.op != "output" or node.op != "placeholder"]
+
+
 def _strides_matter(node: torch.fx.Node) -> bool:
     """Return whether a tensor is viewed, or goes out of sight: to the caller, a subgraph or a custom operator."""
     value = node.meta.get("val")
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or not value.dim():
         return False
-    users = (user for user in node.users if user.op != "output" or node.op != "placeholder")
+    users = _users(node)
     return any(
         not _is_aten(user) or _may_alias(user) or user.target is torch.ops.aten._unsafe_view.default for user in users
     )
@@ -71,7 +76,7 @@ def _pin(node: torch.fx.Node) -> None:
         back = [order.index(axis) for axis in range(len(order))]
         steps = [(aten.permute.default, (order,), turned), (aten.contiguous.default, (), turned)]
         steps.append((aten.permute.default, (back,), value))
-    users, last = [user for user in node.users if user.op != "output" or node.op != "placeholder"], node
+    users, last = _users(node), node
     with node.graph.inserting_before(next(each for each in node.graph.nodes if each in node.users)):
         for operator, arguments, result in steps:
             last = node.graph.call_function(operator, (last, *arguments))

@@ -165,13 +165,17 @@ class _Move:
     def update_helpers(self) -> None:
         for helper in self.helpers.values():
             items = objects.attributes(helper) or []
-            notes = [value for _, value in items] if any(type(value) is torch.device for _, value in items) else []
-            left = {t.device for _, t in named_tensors(notes) if id(t) in self.twins} if notes else set()
+            values = [value for _, value in items]
+            # A cache makes its next tensors on the device that it noted for the first.
+            left = [value for value in values if isinstance(value, torch.device) and self._leaves(value, values)]
             for name, value in items:
-                # A cache makes its next tensors on the device that it noted for the first.
                 new = self.device if isinstance(value, torch.device) and value in left else self.rebuild(value)
                 if new is not value:
                     object.__setattr__(helper, str(name), new)
+
+    def _leaves(self, device: torch.device, nest: Any) -> bool:
+        """Return whether a tensor in the nest moves away from the device."""
+        return any(id(tensor) in self.twins and tensor.device == device for _, tensor in named_tensors(nest))
 
     def update_optimizers(self) -> None:
         for optimizer in self.optimizers:

@@ -101,7 +101,7 @@ class Checkpoints:
             ValueError: `step` is negative or a bool.
             TypeError: `step` is not a whole number.
             UnsavableError: A state holds something that could not be loaded again.
-            CheckpointConflictError: The folder holds checkpoints that these objects were not restored from.
+            CheckpointConflictError: The folder holds checkpoints that this run neither saved nor restored.
             CheckpointError: This checkpoint cannot be written, or the previous background save failed.
             UnsupportedError: The state is sharded, and torch is older than 2.5.
 
